@@ -1,0 +1,41 @@
+"""One exception per exit code. A message names the file, the cause and the next step."""
+
+
+class CkptctlError(Exception):
+    """Base of every error that ckptctl raises on purpose."""
+
+    exit_code = 2
+
+
+class InputError(CkptctlError):
+    """Bad usage or input: no such path, a refused policy, input past a limit."""
+
+    exit_code = 2
+
+
+class NothingSaved(CkptctlError):
+    """The path exists and nothing has been saved there: a fresh start is right."""
+
+    exit_code = 3
+
+
+class NoUsableCheckpoint(CkptctlError):
+    """Saves exist and none is usable. `skipped` holds each step tried, with its reason."""
+
+    exit_code = 4
+
+    def __init__(self, message: str, skipped: tuple[tuple[int | None, str], ...] = ()) -> None:
+        super().__init__(message)
+        self.skipped = skipped
+
+
+class StorageError(CkptctlError):
+    """Storage failed, the run is locked, or records cannot be parsed. Nothing was changed."""
+
+    exit_code = 5
+
+
+class Unfinished(CkptctlError):
+    """A change began and did not finish: run it again."""
+
+    exit_code = 6

@@ -1,0 +1,90 @@
+"""The small interface behind which every trainer's files sit."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckptctl.model import Checkpoint, Cut, Depth, Edit, Problem, Repair, Run, Save, Verdict
+from ckptctl.storage import Storage, Tree
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user says about a run, and how deep to look."""
+
+    depth: Depth = Depth.index
+    world_size: int | None = None
+    rank_pattern: re.Pattern[str] | None = None
+    step_pattern: re.Pattern[str] | None = None
+    lazy: bool = False  # only the resume point is wanted: list as little as possible
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a run is, before its files are read. Small enough to send to a worker."""
+
+    path: str
+    format: str
+    members: tuple[str, ...] = ()  # names of the subdirectories that belong to the run
+    state_file: str | None = None  # the file that the user named
+    part_of: str | None = None  # the larger run, when the user named one rank or one save
+
+
+class Part(NamedTuple):
+    """A share of one save's bytes that can be checked alone, in any process."""
+
+    key: str  # the same on every look at the same files
+    bytes: int
+    spec: Any = None  # the format's own, picklable
+
+
+class Format(ABC):
+    """Damage is a Problem or a Finding. Only storage's own errors are raised."""
+
+    name: str
+
+    @abstractmethod
+    def detect(self, tree: Tree, path: str, options: Options) -> Site | None:
+        """The run whose top is the directory `path`. Asked of every directory, so be quick."""
+
+    def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+        """The run for a path that the user named, if it is a state file or a part of a run."""
+        return None
+
+    @abstractmethod
+    def load(self, tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut]) -> Run:
+        """The run, judged as far as state files and the listing allow (`state`: no damage)."""
+
+    def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
+        """A cheap `load` that is right about the trainer's own pick only, or None."""
+        return None
+
+    @abstractmethod
+    def check_index(self, storage: Storage, save: Save) -> Verdict:
+        """Check a save that passed the listing, reading only indexes and headers."""
+
+    @abstractmethod
+    def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
+        """Split the bytes of a save that passed `check_index`, into parts of bounded size."""
+
+    @abstractmethod
+    def check_part(
+        self, storage: Storage, save: Save, part: Part, progress: Callable[[int], None]
+    ) -> Problem | None:
+        """Stream one part, telling `progress` of each number of bytes read."""
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        """What a check of this depth cannot see in such a save. One text for all of a kind."""
+        return None
+
+    def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
+        """The state files without the saves at these paths."""
+        return ()
+
+    @abstractmethod
+    def repair(self, run: Run, target: Checkpoint) -> Repair:
+        """Empty when the trainer would load `target` as things stand."""

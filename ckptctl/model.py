@@ -1,0 +1,199 @@
+"""What a scan finds, in terms that fit every trainer. Paths are absolute paths or URLs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "warning", "info"]
+Presence = Literal["present", "swept", "pruned"]
+
+
+class Depth(IntEnum):
+    """How much of a save a check reads."""
+
+    state = 0
+    files = 1
+    index = 2
+    data = 3
+
+
+class File(NamedTuple):
+    """One file as a listing saw it. A tuple, since a run can have a million."""
+
+    path: str
+    size: int
+    mtime: float
+    version: str  # changes whenever the content may have
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Why a save is not whole."""
+
+    message: str  # names the file relative to the save's parent: "ckpt-5.index is empty"
+    depth: Depth = Depth.files  # the shallowest check that sees it
+    unfinished: bool = False  # the completion marker is absent, as it is during a save
+    ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
+
+
+class Verdict(NamedTuple):
+    """The result of reading one save."""
+
+    depth: Depth
+    problem: Problem | None = None
+    fingerprint: str | None = None  # equal for equal content, whatever the name
+
+
+class Save(NamedTuple):
+    """The files under one prefix, or in one step's directory."""
+
+    path: str  # what the trainer is given to load it
+    series: int  # position in `Run.series`
+    rank: int | None
+    step: int | None
+    files: tuple[File, ...] = ()  # the trainer's own, completion marker first: deletion order
+    entry: str | None = None  # as the state file spells it
+    timestamp: float | None = None  # recorded by the trainer; never a file's time
+    listed: bool = True  # true too where there is no list
+    presence: Presence = "present"
+    problem: Problem | None = None
+    outside: bool = False  # listed here, but another directory's save
+    hold: str | None = None  # why the format forbids deleting it
+    directories: tuple[str, ...] = ()  # removed with it once empty, deepest first
+    strangers: tuple[str, ...] = ()  # files in it that the trainer did not write
+
+    @property
+    def whole(self) -> bool:
+        return self.problem is None and self.presence == "present"
+
+    @property
+    def bytes(self) -> int:
+        return sum([file.size for file in self.files])
+
+    @property
+    def mtime(self) -> float | None:
+        return max([file.mtime for file in self.files], default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """One writer: a rank, or the shared series (`rank` None)."""
+
+    path: str  # its directory
+    rank: int | None = None
+    pointer: str | None = None  # path of the save that the trainer itself would pick
+    pointer_fault: str | None = None  # why the trainer would fail to follow its pointer
+    clock_offset: float = 0.0  # usual lead of its timestamps over `Checkpoint.time`
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """The saves of one step and one attempt."""
+
+    step: int | None
+    saves: tuple[Save, ...]  # in series order
+    complete: bool = True  # every series and rank has a save here
+    ranks: tuple[int, ...] = ()  # the ranks that a resume from it needs
+    phase: str = ""  # the shared series' name; steps compare only within a phase
+    time: float | None = None
+    estimated: bool = False  # `time` comes from the files
+    abandoned: bool = False
+    cut: bool = False  # abandoned on purpose, by a repair
+    mixed: bool = False  # other series saved this step in another attempt
+    barred: str | None = None  # why a resume must pass it over: "comes after the pointer"
+    last_resort: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)  # recorded by the trainer
+
+    @property
+    def consistent(self) -> bool:
+        return self.complete and all([save.whole for save in self.saves])
+
+    @property
+    def bytes(self) -> int:
+        """Bytes inside the run."""
+        return sum([file.size for save in self.saves if not save.outside for file in save.files])
+
+    @property
+    def gone(self) -> bool:
+        """Only names are left of it."""
+        return all(save.presence != "present" for save in self.saves)
+
+
+@dataclass(frozen=True, slots=True)
+class Leftover:
+    """Temporary files of an interrupted save."""
+
+    path: str
+    files: tuple[File, ...]
+    directories: tuple[str, ...] = ()  # deepest first
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One event, however many ranks and saves it touches."""
+
+    code: str
+    severity: Severity
+    message: str
+    hint: str = ""
+    ranks: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """The series of one job."""
+
+    path: str
+    format: str
+    series: tuple[Series, ...]  # the shared series first, then by rank
+    checkpoints: tuple[Checkpoint, ...]  # oldest first
+    ranks: tuple[int, ...] = ()
+    absent_ranks: tuple[int, ...] = ()  # expected, with no series
+    leftovers: tuple[Leftover, ...] = ()
+    findings: tuple[Finding, ...] = ()  # those that only the format can see
+    needs_repair: str | None = None  # why nothing may be pruned before a repair
+    over_limit: str | None = None  # a file was refused unread
+    origin: float | None = None  # constant through one job's life, where the trainer has such
+    detail: object = None  # the format's own notes, for its edits
+
+
+class Moment(NamedTuple):
+    """When a checkpoint was saved. Outlives the checkpoint, in the index and in records."""
+
+    phase: str
+    step: int
+    time: float | None
+    estimated: bool = False
+    follows: int | None = None  # the step listed just before it, when that was seen
+
+
+class Cut(NamedTuple):
+    """A save that a repair took off its list."""
+
+    timestamp: float | None
+    mtime: float | None
+    target: str  # the save of the same series that the repair pointed at
+    when: float
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """Replace a state file's content. None stands for no file."""
+
+    path: str
+    before: bytes | None
+    after: bytes | None
+    summary: str = ""  # for the preview: "pointer 4000 -> 3500"
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """What makes the trainer's own resume load one checkpoint."""
+
+    edits: tuple[Edit, ...] = ()
+    cut: tuple[Save, ...] = ()  # stay in place, recorded as abandoned
+    aside: tuple[Save, ...] = ()  # directories moved, whole, out of the trainer's sight

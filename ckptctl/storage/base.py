@@ -1,0 +1,132 @@
+"""What every storage does. No method expands a pattern, and none caches a listing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from ckptctl.errors import StorageError
+from ckptctl.model import File
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Missing(StorageError):
+    """The store answered that there is no such file. Any other failure is a StorageError."""
+
+
+class Conflict(StorageError):
+    """A file is not as the caller last saw it, and was left alone."""
+
+
+class DiskFull(StorageError):
+    """No space or quota is left."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The names directly inside one directory."""
+
+    path: str
+    files: Mapping[str, File]  # a look-up may stat, and raise Missing; `in` never does
+    dirs: Collection[str] = ()
+    links: Mapping[str, str] = field(default_factory=dict)  # symbolic links and real targets
+
+
+class Storage(ABC):
+    """Paths are full ones, with no trailing slash: `/runs/a` or `s3://bucket/runs/a`.
+
+    Methods that take `root` refuse to act outside it or through a symbolic link below it.
+    Instances can be pickled, so that workers can read.
+    """
+
+    remote = False  # each operation is a request
+    swaps = False  # `replace` is a true compare-and-swap
+
+    @abstractmethod
+    def kind(self, path: str) -> Literal["file", "dir"] | None:
+        """None only when nothing is there."""
+
+    @abstractmethod
+    def stat(self, path: str) -> File | None:
+        """None when there is no regular file."""
+
+    @abstractmethod
+    def list(self, path: str, prefix: str = "") -> Listing:
+        """List a directory, or the names in it that start with `prefix`. Empty if it is absent."""
+
+    def list_tree(self, path: str) -> dict[str, Listing]:
+        """Every directory at and under `path`, where one flat listing is the cheap way."""
+        return {}
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        """The bytes in [start, end): fewer only where the file ends."""
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
+        """Map in order, several at once where that hides latency."""
+        return [function(item) for item in items]
+
+    def real(self, path: str) -> str:
+        """The path with symbolic links resolved."""
+        return path
+
+    @abstractmethod
+    def write(self, root: str, path: str, data: bytes) -> None:
+        """Create or replace one of our own files atomically, with its directories."""
+
+    def mark(self, root: str, path: str, data: bytes) -> None:
+        """Create or freshen a file whose name is what matters: `data` may be lost on a full disk."""
+        self.write(root, path, data)
+
+    @abstractmethod
+    def replace(self, root: str, path: str, before: bytes | None, after: bytes | None) -> None:
+        """Swap a file's content atomically, keeping mode and owner. None is no file.
+
+        Raises Conflict unless it holds `before`.
+        """
+
+    @abstractmethod
+    def changed(self, root: str, files: Sequence[File]) -> set[str]:
+        """The paths among `files` that now hold something else. One that is gone has not changed."""
+
+    @abstractmethod
+    def delete(self, root: str, files: Sequence[File]) -> dict[str, str]:
+        """Delete exactly these files, and return the cause for each one that stays.
+
+        One that is already gone is done.
+        """
+
+    @abstractmethod
+    def move(self, root: str, source: str, target: str) -> None:
+        """Move one file or symbolic link. Safe to repeat after a kill.
+
+        Raises Conflict rather than overwrite other content, and Missing if neither exists.
+        """
+
+    @abstractmethod
+    def remove_directory(self, root: str, path: str) -> None:
+        """Remove a directory, or its marker object, if it is empty. Otherwise do nothing."""
+
+    def make_directory(self, root: str, path: str) -> None:  # noqa: B027
+        """Create a directory and its parents, where the store has directories."""
+
+    def free_bytes(self, path: str) -> int | None:
+        """None where the store has no such figure."""
+        return None
+
+    def keeps_versions(self, path: str) -> bool:
+        """Whether a deleted file is known to go on taking space."""
+        return False
+
+
+def parts_below(root: str, path: str) -> list[str]:
+    """The names that lead from `root` down to `path`."""
+    base = root.rstrip("/") + "/"
+    parts = path[len(base) :].split("/")
+    if not path.startswith(base) or "" in parts or "." in parts or ".." in parts:
+        raise StorageError(f"{path} is not inside the run {root}, so it was left alone.")
+    return parts

@@ -1,0 +1,49 @@
+"""The listings of one look at storage, each made once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ckptctl.storage.base import Listing, Storage
+
+
+class Tree:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._listings: dict[str, Listing] = {}
+        self._flat: set[str] = set()
+
+    def list(self, path: str) -> Listing:
+        if path not in self._listings:
+            self.refresh(path)
+        return self._listings[path]
+
+    def refresh(self, path: str) -> Listing:
+        listing = self._listings[path] = self.storage.list(path)
+        return listing
+
+    def list_all(self, paths: Sequence[str]) -> Sequence[Listing]:
+        return self.storage.each(self.list, paths)
+
+    def preload(self, path: str) -> None:
+        """Everything under `path` is about to be needed: list it flat where that is cheaper."""
+        if path not in self._flat:
+            self._flat.add(path)
+            self._listings.update(self.storage.list_tree(path))
+
+    def walk(self, path: str) -> Iterator[Listing]:
+        """`path` and the directories below it, parents first, following no link."""
+        stack = [path]
+        while stack:
+            listing = self.list(stack.pop())
+            yield listing
+            below = sorted((d for d in listing.dirs if d not in listing.links), reverse=True)
+            stack += [f"{listing.path}/{name}" for name in below]
+
+    def links(self) -> dict[str, str]:
+        """Every symbolic link seen so far, with its real target."""
+        return {
+            f"{listing.path}/{name}": target
+            for listing in self._listings.values()
+            for name, target in listing.links.items()
+        }
