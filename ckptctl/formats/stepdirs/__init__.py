@@ -1,0 +1,1 @@
+"""What the trainers that save one directory per step have in common."""
