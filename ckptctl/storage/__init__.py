@@ -9,9 +9,19 @@ from collections.abc import Mapping
 from ckptctl.errors import InputError
 from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage
 from ckptctl.storage.local import LocalStorage
+from ckptctl.storage.options import parse_options
 from ckptctl.storage.tree import Tree
 
-__all__ = ["Conflict", "DiskFull", "Listing", "Missing", "Storage", "Tree", "open_storage"]
+__all__ = [
+    "Conflict",
+    "DiskFull",
+    "Listing",
+    "Missing",
+    "Storage",
+    "Tree",
+    "open_storage",
+    "parse_options",
+]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)://")
 
@@ -21,11 +31,14 @@ def open_storage(path: str, options: Mapping[str, object] | None = None) -> tupl
     if not path or "\0" in path:
         raise InputError(f"{path!r} is not a path. Check the variable that it came from.")
     url = _URL.match(path)
-    if url and url[1] not in ("file", "local"):
+    if url and url[1].lower() not in ("file", "local"):
         # fsspec takes longer to import than a local `latest` takes to run.
         from ckptctl.storage.remote import open_remote
 
         return open_remote(path, dict(options or {}))
+    if url and url.end() == len(path):
+        raise InputError(f"{path} names no directory. Check the variable that it came from.")
     path = os.path.expanduser(path[url.end() :] if url else path)
     # Dropping "link/.." as text would name another directory than the kernel does.
-    return LocalStorage(), os.path.realpath(path) if ".." in path else os.path.abspath(path)
+    path = os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+    return LocalStorage(), "/" + path.lstrip("/")

@@ -79,7 +79,7 @@ class Storage(ABC):
         """Create or replace one of our own files atomically, with its directories."""
 
     def mark(self, root: str, path: str, data: bytes) -> None:
-        """Create or freshen a file whose name is what matters: `data` may be lost on a full disk."""
+        """Create or freshen a file whose name is what matters: a full disk may lose `data`."""
         self.write(root, path, data)
 
     @abstractmethod
@@ -91,7 +91,7 @@ class Storage(ABC):
 
     @abstractmethod
     def changed(self, root: str, files: Sequence[File]) -> set[str]:
-        """The paths among `files` that now hold something else. One that is gone has not changed."""
+        """The paths among `files` that now hold something else. A missing one has not changed."""
 
     @abstractmethod
     def delete(self, root: str, files: Sequence[File]) -> dict[str, str]:

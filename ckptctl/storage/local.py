@@ -7,8 +7,10 @@ below the run is followed, even one that appears after the plan was made.
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import stat
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
@@ -20,11 +22,22 @@ from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage, 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+_READ = os.O_RDONLY | os.O_NONBLOCK  # opening a FIFO would otherwise wait for a writer
+_SUFFIX = ".ckptctl-tmp"
+
+
+def temporary_name(name: str) -> str:
+    """Unique, so that no writer can rename another's half-written file into place."""
+    return f".{name[:50]}.{os.urandom(6).hex()}{_SUFFIX}"
+
+
+def is_temporary(candidate: str, name: str) -> bool:
+    return candidate.endswith(_SUFFIX) and candidate.rsplit(".", 2)[0] == f".{name[:50]}"
 
 
 def _error(action: str, path: str, error: OSError) -> StorageError:
     cause = f"Cannot {action} {path}: {error.strerror or error}."
-    if error.errno == errno.ENOENT:
+    if error.errno == errno.ENOENT or (action == "read" and error.errno == errno.ENOTDIR):
         return Missing(f"{cause} Run the command again.")
     if error.errno in _FULL:
         return DiskFull(f"{cause} Free some space and run the command again.")
@@ -101,11 +114,18 @@ def _make(parent: int, name: str) -> None:
             os.chmod(name, stat.S_IMODE(like.st_mode), dir_fd=parent)
 
 
-def _by_directory(files: Sequence[File]) -> dict[str, list[tuple[str, File]]]:
+def _split(root: str, path: str) -> tuple[str, str]:
+    parts_below(root, path)
+    return os.path.split(path)
+
+
+def _by_directory(root: str, files: Sequence[File]) -> dict[str, list[tuple[str, File]]]:
     groups: dict[str, list[tuple[str, File]]] = {}
     for file in files:
         directory, _, name = file.path.rpartition("/")
-        groups.setdefault(directory, []).append((name, file))
+        groups.setdefault(directory or "/", []).append((name, file))
+    for group in groups.values():  # refuse before anything is touched
+        parts_below(root, group[0][1].path)
     return groups
 
 
@@ -119,18 +139,43 @@ def _differs(fd: int, name: str, file: File) -> bool:
 
 def _content(fd: int, name: str) -> bytes | None:
     try:
-        with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=fd), "rb") as stream:
+        if not stat.S_ISREG(os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode):
+            raise OSError(errno.EINVAL, "it is a symbolic link or not a regular file")
+        with open(os.open(name, _READ | os.O_NOFOLLOW, dir_fd=fd), "rb") as stream:
             return stream.read()
     except FileNotFoundError:
         return None
 
 
+def _take_turn(fd: int) -> None:
+    """Keep our other writers out of a directory until `fd` is closed, where that can be done."""
+    for _ in range(200):  # not for ever: a cron job may hold this lock around the command
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:  # not every network filesystem locks directories
+            return
+
+
+def _exists(root: str, parent: str, name: str) -> bool:
+    try:
+        with _directory(root, parent) as fd:
+            os.stat(name, dir_fd=fd, follow_symlinks=False)
+    except FileNotFoundError:
+        return False
+    return True
+
+
 @contextmanager
 def _staged(fd: int, name: str, data: bytes) -> Iterator[str]:
-    """A durable copy beside `name`. Its name is fixed, so a retry clears what a kill left."""
-    temporary = f".{name}.ckptctl-tmp"
-    with suppress(FileNotFoundError):
-        os.unlink(temporary, dir_fd=fd)
+    """A durable copy beside `name`. A retry clears what a kill left."""
+    for left in os.listdir(fd):
+        if is_temporary(left, name):
+            with suppress(OSError):
+                os.unlink(left, dir_fd=fd)
+    temporary = temporary_name(name)
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(temporary, flags, 0o666, dir_fd=fd), "wb") as stream:
@@ -188,17 +233,19 @@ class LocalStorage(Storage):
                     elif entry.is_dir():
                         dirs.add(entry.name)
         except OSError as error:
-            if error.errno not in _ABSENT:
+            if error.errno not in _ABSENT or names or dirs:  # part of a listing is no listing
                 raise _error("list", path, error) from error
         return Listing(path, _Files(path, names), dirs, links)
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         try:
-            fd = os.open(path, os.O_RDONLY)
+            fd = os.open(path, _READ)
             try:
-                if end is None or end - start > 1 << 24:  # never allocate a claimed length
-                    size = os.fstat(fd).st_size
-                    end = size if end is None else min(end, size)
+                info = os.fstat(fd)
+                if not stat.S_ISREG(info.st_mode):
+                    raise OSError(errno.EINVAL, "it is not a regular file")
+                # Never allocate a claimed length.
+                end = info.st_size if end is None else min(end, info.st_size)
                 data = os.pread(fd, end - start, start) if end > start else b""
                 while len(data) < end - start:
                     more = os.pread(fd, end - start - len(data), start + len(data))
@@ -215,33 +262,34 @@ class LocalStorage(Storage):
         return os.path.realpath(path)
 
     def write(self, root: str, path: str, data: bytes) -> None:
-        parent, name = os.path.split(path)
-        with (
-            _doing("write", path),
-            _directory(root, parent, create=True) as fd,
-            _staged(fd, name, data) as temporary,
-        ):
-            os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
+        parent, name = _split(root, path)
+        with _doing("write", path), _directory(root, parent, create=True) as fd:
+            _take_turn(fd)
+            with _staged(fd, name, data) as temporary:
+                os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
 
     def mark(self, root: str, path: str, data: bytes) -> None:
-        parent, name = os.path.split(path)
+        parent, name = _split(root, path)
         with _doing("write", path), _directory(root, parent, create=True) as fd:
-            marker = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=fd)
-            os.utime(marker)
-            with suppress(OSError):  # NFS reports a full disk at close
-                try:
-                    os.write(marker, data)
-                finally:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+            marker = os.open(name, flags, 0o666, dir_fd=fd)
+            try:
+                os.utime(marker)
+                with suppress(OSError):
+                    os.ftruncate(marker, os.write(marker, data))
+            finally:
+                with suppress(OSError):  # NFS reports a full disk at close
                     os.close(marker)
 
     def replace(self, root: str, path: str, before: bytes | None, after: bytes | None) -> None:
-        parent, name = os.path.split(path)
+        parent, name = _split(root, path)
 
         def compare() -> None:
             if _content(fd, name) != before:
                 raise Conflict(f"{path} has changed since it was read, so it was left alone.")
 
         with _doing("rewrite", path), _directory(root, parent) as fd:
+            _take_turn(fd)
             compare()
             if after is None:
                 with suppress(FileNotFoundError):
@@ -255,8 +303,12 @@ class LocalStorage(Storage):
 
     def changed(self, root: str, files: Sequence[File]) -> set[str]:
         found = set()
-        for parent, group in _by_directory(files).items():
-            with _doing("read", parent), suppress(FileNotFoundError), _directory(root, parent) as fd:
+        for parent, group in _by_directory(root, files).items():
+            with (
+                _doing("read", parent),
+                suppress(FileNotFoundError),
+                _directory(root, parent) as fd,
+            ):
                 for name, file in group:
                     try:
                         if _differs(fd, name, file):
@@ -267,7 +319,7 @@ class LocalStorage(Storage):
 
     def delete(self, root: str, files: Sequence[File]) -> dict[str, str]:
         failed = {}
-        for parent, group in _by_directory(files).items():
+        for parent, group in _by_directory(root, files).items():
             try:
                 with _directory(root, parent) as fd:
                     for name, file in group:
@@ -287,12 +339,15 @@ class LocalStorage(Storage):
         return failed
 
     def move(self, root: str, source: str, target: str) -> None:
-        (old_parent, old), (new_parent, new) = os.path.split(source), os.path.split(target)
+        (old_parent, old), (new_parent, new) = _split(root, source), _split(root, target)
         with _doing("move", source):
-            if os.path.lexists(target):
-                if os.path.lexists(source):
-                    raise Conflict(f"{target} exists, so {source} was not moved there.")
+            there, arrived = _exists(root, old_parent, old), _exists(root, new_parent, new)
+            if there and arrived:
+                raise Conflict(f"{target} exists, so {source} was not moved there.")
+            if arrived:
                 return
+            if not there:
+                raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
             with (
                 _directory(root, old_parent) as out,
                 _directory(root, new_parent, create=True) as into,
@@ -300,7 +355,7 @@ class LocalStorage(Storage):
                 os.rename(old, new, src_dir_fd=out, dst_dir_fd=into)
 
     def remove_directory(self, root: str, path: str) -> None:
-        parent, name = os.path.split(path)
+        parent, name = _split(root, path)
         try:
             with _directory(root, parent) as fd:
                 os.rmdir(name, dir_fd=fd)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ckptctl.model import File
 from ckptctl.storage.base import Listing, Storage
 
 
@@ -11,6 +12,7 @@ class Tree:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._listings: dict[str, Listing] = {}
+        self._files: dict[str, File | None] = {}
         self._flat: set[str] = set()
 
     def list(self, path: str) -> Listing:
@@ -21,6 +23,15 @@ class Tree:
     def refresh(self, path: str) -> Listing:
         listing = self._listings[path] = self.storage.list(path)
         return listing
+
+    def stat(self, path: str) -> File | None:
+        """From the directory's listing if there is one, so as to save a request."""
+        directory, _, name = path.rpartition("/")
+        if directory in self._listings:
+            return self._listings[directory].files.get(name)
+        if path not in self._files:
+            self._files[path] = self.storage.stat(path)
+        return self._files[path]
 
     def list_all(self, paths: Sequence[str]) -> Sequence[Listing]:
         return self.storage.each(self.list, paths)

@@ -1,0 +1,326 @@
+"""A bucket of keys as directories. S3, GCS and Azure supply the single requests.
+
+They call their library's client directly: its path methods expand patterns, cache listings,
+and turn some failures into "not found".
+"""
+
+from __future__ import annotations
+
+import inspect
+import time
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from fsspec.asyn import sync
+
+from ckptctl.errors import InputError, StorageError
+from ckptctl.model import File
+from ckptctl.storage.base import Conflict, Listing, parts_below
+from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
+
+R = TypeVar("R")
+
+ABSENT = ""  # as the version that a write expects: there must be no object
+FIRST_ANSWER = 30  # seconds; the libraries would go on trying a dead endpoint for minutes
+FEW = 64  # up to this many files, asking for each beats listing a run
+_FSSPEC_OPTIONS = {"use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"}
+
+
+class Entry(NamedTuple):
+    """An object. A key that ends in a slash is a directory: a marker or a common prefix."""
+
+    key: str
+    size: int = 0
+    mtime: float = 0.0
+    version: str = ""
+
+
+@dataclass
+class _Snapshot:
+    root: str
+    files: dict[str, File]
+    expires: float
+
+
+class ObjectStorage(ClientStorage):
+    swaps = True
+    batch = 1000
+
+    def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
+        super().__init__(filesystem, url, options)
+        swaps = self._options.pop("conditional_writes", True)
+        if not isinstance(swaps, bool):
+            raise InputError("The storage option conditional_writes is true or false.")
+        self.swaps = swaps
+        known = _FSSPEC_OPTIONS.union(
+            *(inspect.signature(base.__init__).parameters for base in filesystem.__mro__)
+        ) - {"self", "args", "kwargs", "asynchronous", "loop"}
+        for name in self._options:
+            if name not in known and not self._passed_on(name):
+                near = "".join(f" Did you mean {n}?" for n in get_close_matches(name, known, 1))
+                raise InputError(f"{name} is not an option of {filesystem.__name__}.{near}")
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._snapshot: _Snapshot | None = None
+        self._answered = False
+
+    def _passed_on(self, option: str) -> bool:
+        """Whether the library hands this option, which it does not name, to its client."""
+        return False
+
+    @abstractmethod
+    def _status(self, error: Exception) -> int | None:
+        """The HTTP status of a failure. None when the store itself gave no answer."""
+
+    @abstractmethod
+    def _head(self, bucket: str, key: str) -> Entry: ...
+
+    @abstractmethod
+    def _page(
+        self, bucket: str, prefix: str, flat: bool, limit: int | None, token: str | None
+    ) -> tuple[Sequence[Entry], str | None]: ...
+
+    @abstractmethod
+    def _get(self, bucket: str, key: str, start: int, end: int | None) -> tuple[bytes, str]:
+        """The bytes and their version."""
+
+    @abstractmethod
+    def _put(self, bucket: str, key: str, data: bytes, version: str | None) -> None: ...
+
+    @abstractmethod
+    def _remove(self, bucket: str, key: str, file: File | None) -> None:
+        """Raise Conflict, or fail with 412, unless the object is still `file`."""
+
+    def _remove_batch(self, bucket: str, files: Mapping[str, File]) -> set[str]:
+        """Return the keys that the store confirms are gone. The rest are tried one by one."""
+        return set()
+
+    def _ambiguous(self, key: str) -> bool:
+        return False
+
+    def _run(self, request: Callable[[Any], Awaitable[R]], small: bool = False) -> R:
+        fs = self.open()
+        timeout = FIRST_ANSWER if small and not self._answered else None
+        try:
+            result: R = sync(fs.loop, request, fs, timeout=timeout)
+        except TimeoutError:
+            raise TimeoutError("the store did not answer in time") from None
+        self._answered = True
+        return result
+
+    def _split(self, path: str) -> tuple[str, str]:
+        host, _, key = path.partition("://")[2].partition("/")
+        if key and (not plain(key) or self._ambiguous(key)):
+            raise self._misread(path)
+        return host.partition("@")[0], key
+
+    def _entries(
+        self, path: str, prefix: str = "", flat: bool = False, limit: int | None = None
+    ) -> Iterator[tuple[str, Entry]]:
+        """What is below `path`, with names relative to it."""
+        bucket, key = self._split(path)
+        base, token = f"{key}/" if key else "", None
+        while True:
+            with self._doing("list", path):
+                try:
+                    entries, token = self._page(bucket, base + prefix, flat, limit, token)
+                except Exception as error:
+                    if token is None and self._status(error) == 404:  # no such bucket
+                        return
+                    raise
+            for entry in entries:
+                if entry.key.startswith(base + prefix):
+                    yield entry.key[len(base) :], entry
+            if not token:
+                return
+
+    def kind(self, path: str) -> Literal["file", "dir"] | None:
+        bucket, key = self._split(path)
+        if not key:
+            with self._doing("list", path):
+                try:
+                    self._page(bucket, "", False, 1, None)
+                except Exception as error:
+                    if self._status(error) == 404:
+                        return None
+                    raise
+            return "dir"
+        if next(self._entries(path, limit=1), None):
+            return "dir"
+        entry = self._entry(path)
+        return None if entry is None else "dir" if entry.key.endswith("/") else "file"
+
+    def _entry(self, path: str) -> Entry | None:
+        bucket, key = self._split(path)
+        with self._doing("read", path):
+            try:
+                return self._head(bucket, key) if key else None
+            except Exception as error:
+                if self._status(error) == 404:
+                    return None
+                raise
+
+    def stat(self, path: str) -> File | None:
+        entry = self._entry(path)
+        return None if entry is None or entry.key.endswith("/") else File(path, *entry[1:])
+
+    def list(self, path: str, prefix: str = "") -> Listing:
+        return self._listings(path, prefix, flat=False)[path]
+
+    def list_tree(self, path: str) -> dict[str, Listing]:
+        return self._listings(path, "", flat=True)
+
+    def _listings(self, path: str, prefix: str, flat: bool) -> dict[str, Listing]:
+        if "/.ckptctl" not in path:  # a new plan may follow; reading the lock or pins is not one
+            self._snapshot = None
+        tree: dict[str, tuple[dict[str, File], set[str]]] = {path: ({}, set())}
+        for relative, entry in self._entries(path, prefix, flat):
+            parent, slash, name = relative.rpartition("/")
+            at = f"{path}/{parent}" if slash else path
+            if at not in tree:
+                above = path
+                for part in parent.split("/"):
+                    if not plain(part):  # no path leads to a key such as a//b
+                        break
+                    tree[above][1].add(part)
+                    above = f"{above}/{part}"
+                    tree.setdefault(above, ({}, set()))
+            if at in tree and name not in ("", ".", ".."):
+                tree[at][0][name] = File(f"{at}/{name}", entry.size, entry.mtime, entry.version)
+        for files, dirs in tree.values():
+            for name in dirs & files.keys():
+                if not files[name].size:  # some tools write a marker with no slash
+                    del files[name]
+        return {at: Listing(at, files, dirs) for at, (files, dirs) in tree.items()}
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        bucket, key = self._split(path)
+        if (end is not None and end <= start) or start >> 60 or not key:
+            if self.stat(path) is None:
+                raise self._missing("read", path)
+            return b""
+        with self._doing("read", path):
+            try:  # servers ignore or reject a range that overflows
+                return self._get(bucket, key, start, None if end is None or end >> 60 else end)[0]
+            except Exception as error:
+                if self._status(error) == 416:  # starts past the end
+                    return b""
+                if self._status(error) == 404:
+                    raise self._missing("read", path) from None
+                raise
+
+    def write(self, root: str, path: str, data: bytes) -> None:
+        parts_below(root, path)
+        with self._doing("write", path):
+            self._put(*self._split(path), data, None)
+
+    def _current(self, bucket: str, key: str) -> tuple[bytes, str]:
+        return self._get(bucket, key, 0, None)
+
+    def replace(self, root: str, path: str, before: bytes | None, after: bytes | None) -> None:
+        parts_below(root, path)
+        bucket, key = self._split(path)
+        with self._doing("rewrite", path):
+            # Before the content, so that a delete cannot take a version that was not compared.
+            file = self.stat(path) if after is None else None
+            try:
+                content, version = self._current(bucket, key)
+            except Exception as error:
+                if self._status(error) != 404:
+                    raise
+                content, version = None, ABSENT
+            if content != before or (after is None and (file is None) != (before is None)):
+                raise conflict(path)
+            try:
+                if after is not None:
+                    self._put(bucket, key, after, version if self.swaps else None)
+                elif file:
+                    self._remove(bucket, key, file)
+            except Exception as error:
+                status = self._status(error)
+                if status in (409, 412) or (status == 404 and before is not None):
+                    raise conflict(path) from None
+                raise
+
+    def changed(self, root: str, files: Sequence[File]) -> set[str]:
+        refused = {f.path for f in files if self._ambiguous("/".join(parts_below(root, f.path)))}
+        doubtful = [file for file in files if file.path not in refused]
+        if len(doubtful) > FEW:
+            snapshot = self._snapshot
+            if snapshot is None or snapshot.root != root or time.monotonic() > snapshot.expires:
+                snapshot = self._snapshot = self._take_snapshot(root)
+                doubtful = [file for file in doubtful if file.path in snapshot.files]
+            # A listing vouches for a file once: whoever asks again gets a fresh answer.
+            doubtful = [file for file in doubtful if snapshot.files.pop(file.path, None) != file]
+        now = self.each(self.stat, [file.path for file in doubtful])
+        return refused | {
+            old.path for old, new in zip(doubtful, now, strict=True) if new and new != old
+        }
+
+    def _take_snapshot(self, root: str) -> _Snapshot:
+        self._snapshot, began, files = None, time.monotonic(), {}
+        for name, entry in self._entries(root, flat=True):
+            path = f"{root}/{name}"
+            files[path] = File(path, entry.size, entry.mtime, entry.version)
+        ended = time.monotonic()
+        # Listing then takes at most a fifth of a prune, whatever the run's size.
+        return _Snapshot(root, files, ended + max(2.0, 4 * (ended - began)))
+
+    def delete(self, root: str, files: Sequence[File]) -> dict[str, str]:
+        failed: dict[str, str] = {}
+        keys: list[tuple[str, File]] = []
+        for file in files:
+            parts_below(root, file.path)
+            try:
+                keys.append((self._split(file.path)[1], file))
+            except StorageError:
+                failed[file.path] = "the store's client could take its name for another one"
+        bucket = self._split(root)[0]
+        down: list[str] = []  # once the store stops answering, do not wait for each file
+
+        def one(item: tuple[str, File]) -> None:
+            key, file = item
+            if down:
+                failed[file.path] = down[0]
+                return
+            try:
+                self._remove(bucket, key, file)
+            except Exception as error:
+                status = self._status(error)
+                if status == 412 or isinstance(error, Conflict):
+                    failed[file.path] = CHANGED
+                elif status != 404:
+                    failed[file.path] = self._cause(error)
+                    if status is None or status >= 500:
+                        down.append(failed[file.path])
+
+        for at in range(0, len(keys), self.batch):
+            batch, gone = dict(keys[at : at + self.batch]), set()
+            if not down:
+                with suppress(Exception):  # each file then gets its own try, and its own cause
+                    gone = self._remove_batch(bucket, batch)
+            self.each(one, [item for item in batch.items() if item[0] not in gone])
+        return failed
+
+    def remove_directory(self, root: str, path: str) -> None:
+        parts_below(root, path)
+        names = [name for name, _ in islice(self._entries(path, limit=2), 2)]
+        if not any(names):
+            bucket, key = self._split(path)
+            with self._doing("remove", path):
+                try:
+                    if names:
+                        self._remove(bucket, f"{key}/", None)
+                    self._remove_folder(bucket, key)
+                except Exception as error:
+                    if self._status(error) not in (404, 409):  # gone, or no longer empty
+                        raise
+
+    def _remove_folder(self, bucket: str, key: str) -> None:
+        """Remove an empty directory that the store keeps under a name with no slash."""
