@@ -1,0 +1,133 @@
+"""A V2 bundle's index: whether it is whole, and whether the shards are as long as it says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from hashlib import blake2b
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ckptctl import text
+from ckptctl.formats.tensorflow import lfs, table
+from ckptctl.formats.tensorflow.table import Damaged, TooLarge
+from ckptctl.model import Depth, Problem, Save, Verdict
+from ckptctl.storage import Storage
+
+if TYPE_CHECKING:
+    from ckptctl.formats.tensorflow.generated.bundle_pb2 import Entry, Header
+
+LIMIT = 64 << 20
+
+
+@cache
+def messages() -> ModuleType:
+    """Loaded on first use: protobuf is slow to import, and shallow checks do without it."""
+    from ckptctl.formats.tensorflow.generated import bundle_pb2
+
+    return bundle_pb2
+
+
+@cache
+def decode_error() -> type[Exception]:
+    from google.protobuf.message import DecodeError
+
+    return DecodeError
+
+
+def unchecked(save: Save) -> str | None:
+    """Why this save's index will not be read."""
+    if save.files[0].size > LIMIT:
+        return f"Saves with an index over {LIMIT >> 20} MiB were checked by their listing only."
+    return None
+
+
+def read_index(storage: Storage, save: Save) -> tuple[Header, Iterator[tuple[bytes, Entry]]]:
+    """The header, and each key with its entry. Both raise Damaged or TooLarge."""
+    if save.files[0].size > LIMIT:
+        raise TooLarge
+    data = storage.read(save.files[0].path)
+    if lfs.is_pointer(data):
+        raise Damaged(lfs.FAULT)
+    records = table.records(data)
+    key, value = next(records, (None, b""))
+    if key != b"":
+        raise Damaged("is damaged: it has no header")
+    try:
+        header = messages().Header.FromString(value)
+    except decode_error():
+        raise Damaged("is damaged: its header cannot be parsed") from None
+    return header, _entries(records, header.num_shards)
+
+
+def _entries(records: Iterator[tuple[bytes, bytes]], shards: int) -> Iterator[tuple[bytes, Entry]]:
+    parse = messages().Entry.FromString
+    for key, value in records:
+        try:
+            entry = parse(value)
+        except decode_error():
+            entry = None
+        if entry is None or not 0 <= entry.shard_id < shards or entry.offset | entry.size < 0:
+            raise Damaged(f"is damaged: the entry for {describe(key)} is not valid")
+        yield key, entry
+
+
+def describe(key: bytes) -> str:
+    """`tensor dense/kernel`, or `a slice of tensor dense/kernel`"""
+    is_slice = key.startswith(b"\0")
+    name = (key[1:].partition(b"\0\1")[0] if is_slice else key).decode("utf-8", "replace")
+    name = name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")
+    name = text.printable(name if len(name) <= 200 else f"{name[:197]}...")
+    return f"a slice of tensor {name}" if is_slice else f"tensor {name}"
+
+
+def shard_path(save: Save, shard: int, shards: int) -> str:
+    return f"{save.path}.data-{shard:05d}-of-{shards:05d}"
+
+
+def index_problem(save: Save, error: Damaged, depth: Depth = Depth.index) -> Problem:
+    return Problem(f"{text.name(save.files[0].path)} {error}", depth)
+
+
+def check_index(storage: Storage, save: Save) -> Verdict:
+    """A verdict of depth `files` means that the index is too large to check."""
+    ends: dict[int, int] = {}
+    digest = blake2b(digest_size=8)
+    try:
+        header, entries = read_index(storage, save)
+        for key, entry in entries:
+            # Not the shard or the offset: where a tensor lies is no part of its content.
+            digest.update(b"%b\0%b\0%d %d\0" % (key, entry.shape, entry.dtype, entry.crc32c))
+            shard, end = entry.shard_id, entry.offset + entry.size
+            if end > ends.get(shard, -1) and (end or not entry.slices):
+                ends[shard] = end
+    except Damaged as error:
+        return Verdict(Depth.index, index_problem(save, error))
+    except TooLarge:
+        return Verdict(Depth.files)
+    problem = _check_shards(storage, save, ends, header.num_shards)
+    return Verdict(Depth.index, problem, None if problem else digest.hexdigest())
+
+
+def _check_shards(
+    storage: Storage, save: Save, ends: dict[int, int], shards: int
+) -> Problem | None:
+    """TensorFlow opens only the shards that hold a tensor, and reads none to its end."""
+    sizes = {file.path: file.size for file in save.files}
+    for shard in sorted(ends):
+        path, needed = shard_path(save, shard, shards), ends[shard]
+        size = sizes.get(path)
+        if size == needed:
+            continue
+        if size is None:
+            fault = "is missing"
+        elif size in lfs.SIZES and lfs.is_pointer(storage.read(path, 0, size)):
+            fault = lfs.FAULT
+        elif size > needed:
+            continue
+        elif size == 0:
+            fault = "is empty"
+        else:
+            fault = f"is cut short: it has {size:,} of {needed:,} bytes"
+        return Problem(f"{text.name(path)} {fault}", Depth.index)
+    return None

@@ -1,0 +1,118 @@
+"""The `checkpoint` state file: its values, and the plain form in which TensorFlow writes them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptctl.formats.tensorflow import state_text
+
+LIMIT = 64 << 20
+
+_POINTER = "model_checkpoint_path"
+_PATH = "all_model_checkpoint_paths"
+_TIME = "all_model_checkpoint_timestamps"
+_PRESERVED = "last_preserved_timestamp"
+
+# Each pattern takes one whole line, so counting the matches shows that no line was left out.
+_STRING = r'"(.*)"'
+_NUMBER = r"((?:0|[1-9][0-9]*)(?:\.[0-9]+)?)"
+_LINES = [
+    re.compile(rf"\n{field}: {value}\r?(?=\n)")
+    for field, value in (
+        (_POINTER, _STRING),
+        (_PATH, _STRING),
+        (_TIME, _NUMBER),
+        (_PRESERVED, _NUMBER),
+    )
+]
+_ESCAPE = re.compile(r"""\\(?:[\\"'nrt]|[0-3][0-7][0-7])""")
+_ESCAPES = {code: f"\\{code:03o}" for code in (*range(32), 127)} | {
+    ord(raw): f"\\{letter}" for raw, letter in zip("\t\n\r\"'\\", "tnr\"'\\", strict=True)
+}
+_LAST_NUMBER = re.compile(rb"_timestamp(s?): ([0-9]+)(\.[0-9]*)?\Z")
+
+
+@dataclass(frozen=True)
+class State:
+    pointer: str = ""
+    paths: tuple[str, ...] = ()
+    timestamps: tuple[float, ...] = ()
+    last_preserved: float = 0.0
+
+
+class Parsed(NamedTuple):
+    state: State | None  # None when it cannot be read at all
+    fault: str | None  # why TensorFlow finds no checkpoint in it; follows the file's name
+    hint: str = ""  # the next step, where a repair is not the answer
+    cut: bool = False  # TensorFlow accepts it, but it looks cut short
+
+
+def parse(data: bytes) -> Parsed:
+    """TensorFlow's values, or the reason why it has none. Never raises."""
+    if len(data) > LIMIT:
+        fault = f"is past the limit of {LIMIT >> 20} MiB for a state file"
+        return Parsed(None, fault, "If it is not a TensorFlow state file, rename it.")
+    state, fault = parse_plain(data), None
+    if state is None:
+        try:
+            values, fault = state_text.read(data)
+        except state_text.Unreadable as error:
+            return Parsed(None, error.fault, error.hint)
+        state = State(*values)
+    if fault is None and not state.pointer:
+        fault = f"has no {_POINTER}, so TensorFlow fails on it"
+    return Parsed(state, fault, cut=_looks_cut(data, state))
+
+
+def parse_plain(data: bytes) -> State | None:
+    """The fast path: one value on each line. None for anything else, valid or not."""
+    if not (data.startswith(_POINTER.encode()) and data.endswith(b"\n")):
+        return None
+    try:
+        text = "\n" + data.decode()
+        pointers, paths, times, preserved = found = [line.findall(text) for line in _LINES]
+        if sum(map(len, found)) != data.count(b"\n") or len(pointers) != 1:
+            return None
+        strings = pointers + paths
+        if "\\" in text or data.count(b'"') != 2 * len(strings):
+            strings = [_unescape(string) for string in strings]
+    except ValueError:
+        return None
+    last_preserved = float(preserved[-1]) if preserved else 0.0
+    return State(strings[0], tuple(strings[1:]), tuple(map(float, times)), last_preserved)
+
+
+def _unescape(string: str) -> str:
+    rest = _ESCAPE.sub("", string)
+    if "\\" in rest or '"' in rest:
+        raise ValueError("not an escape that TensorFlow writes")
+    return string.encode().decode("unicode_escape").encode("latin-1").decode()
+
+
+def _looks_cut(data: bytes, state: State) -> bool:
+    times = state.timestamps
+    if 0 < len(times) < len(state.paths):
+        return True
+    last = _LAST_NUMBER.search(data[-80:])
+    if not last:
+        return False
+    if last[1]:  # a manager never ends the file with these
+        return not state.last_preserved
+    # A lost newline or a shorter fraction changes nothing, so only lost seconds count.
+    return last[3] == b"." or (not last[3] and bool(times) and int(last[2]) * 5 < times[0])
+
+
+def render(state: State) -> bytes:
+    """Byte for byte what TensorFlow writes. Under protobuf 4 it spells non-ASCII in octal."""
+    lines = [f"{_POINTER}: {_quote(state.pointer)}\n"] if state.pointer else []
+    lines += [f"{_PATH}: {_quote(path)}\n" for path in state.paths]
+    lines += [f"{_TIME}: {float(time)!r}\n" for time in state.timestamps]
+    if state.last_preserved:
+        lines.append(f"{_PRESERVED}: {float(state.last_preserved)!r}\n")
+    return "".join(lines).encode("utf-8", "surrogateescape")
+
+
+def _quote(string: str) -> str:
+    return f'"{string.translate(_ESCAPES)}"'

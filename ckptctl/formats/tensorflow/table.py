@@ -1,0 +1,123 @@
+"""The sorted table in an `.index` file. Every length in it is a claim until it is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from google_crc32c import value as crc32c
+
+EXPANDED_LIMIT = 256 << 20  # compression and shared prefixes let a small file claim far more
+RECORD_LIMIT = 1_000_000
+
+_FOOTER = 48
+_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_TRAILER = 5  # after each block: its type and its checksum
+_SNAPPY_RATIO = 22  # the densest Snappy element makes 64 bytes from 3
+
+
+class Damaged(Exception):
+    """The message follows the file's name."""
+
+
+class TooLarge(Exception):
+    """Past a limit, which says nothing against the file."""
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def varint(data: bytes, position: int) -> tuple[int, int]:
+    """A value and the position after it. Raises IndexError if it does not end in time."""
+    value = shift = 0
+    while (byte := data[position]) > 127:
+        value |= (byte & 127) << shift
+        position += 1
+        shift += 7
+        if shift > 63:
+            raise IndexError("a varint has at most ten bytes")
+    return value | byte << shift, position + 1
+
+
+def records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each key with its value, in order. Raises Damaged or TooLarge."""
+    if not data:
+        raise Damaged("is empty")
+    if len(data) < _FOOTER or not data.endswith(_MAGIC):
+        raise Damaged("is cut short or is not an index: it has no footer")
+    footer = data[-_FOOTER : -len(_MAGIC)]
+    room, count, done = EXPANDED_LIMIT, 0, 0
+    try:
+        # TensorFlow never reads the metaindex block, whose handle comes first.
+        start, size, _ = _handle(footer, _handle(footer, 0)[2])
+        for _, handle in _block_records(_block(data, start, size)):
+            start, size, _ = _handle(handle, 0)
+            if start < done:
+                raise Damaged("is damaged: its blocks overlap")
+            done = start + size + _TRAILER
+            block = _block(data, start, size)
+            room -= len(block)
+            for record in _block_records(block):
+                room -= len(record[0])
+                count += 1
+                if room < 0 or count > RECORD_LIMIT:
+                    raise TooLarge
+                yield record
+            if room < 0:
+                raise TooLarge
+    except IndexError:
+        raise Damaged("is damaged: a length in it is not valid") from None
+
+
+def _handle(data: bytes, position: int) -> tuple[int, int, int]:
+    start, position = varint(data, position)
+    size, position = varint(data, position)
+    return start, size, position
+
+
+def _block(data: bytes, start: int, size: int) -> bytes:
+    end = start + size
+    if end + _TRAILER > len(data):
+        raise Damaged("is damaged: a block lies past its end")
+    if mask(crc32c(data[start : end + 1])) != int.from_bytes(data[end + 1 : end + 5], "little"):
+        raise Damaged(f"is damaged: the block at byte {start:,} fails its checksum")
+    if data[end] > 1:
+        raise Damaged(f"is damaged: the block at byte {start:,} has an unknown compression")
+    return _unsnap(data[start:end]) if data[end] else data[start:end]
+
+
+def _unsnap(block: bytes) -> bytes:
+    import cramjam  # only the earliest writers compressed
+
+    claimed = varint(block, 0)[0]
+    if claimed <= _SNAPPY_RATIO * len(block):
+        if claimed > EXPANDED_LIMIT // 4:
+            raise TooLarge
+        try:
+            return bytes(cramjam.snappy.decompress_raw(block))
+        except cramjam.DecompressionError:
+            pass
+    raise Damaged("is damaged: a block is not valid Snappy data")
+
+
+def _block_records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
+    if end < 0:
+        raise IndexError("more restart points than bytes")
+    key, position, room = b"", 0, EXPANDED_LIMIT
+    while position < end:
+        shared, fresh, size = block[position], block[position + 1], block[position + 2]
+        if (shared | fresh | size) < 128:
+            position += 3
+        else:
+            shared, position = varint(block, position)
+            fresh, size, position = _handle(block, position)
+            room -= shared
+            if room < 0 and shared <= len(key):
+                raise TooLarge
+        middle = position + fresh
+        if shared > len(key) or middle + size > end:
+            raise IndexError("a record runs past its block")
+        key = key[:shared] + block[position:middle]
+        position = middle + size
+        yield key, block[middle:position]
