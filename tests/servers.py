@@ -77,28 +77,46 @@ def _serving(directory, command, connect, ports=1, env=()):
 
 class S3Server:
     def __init__(self, port):
+        self.endpoint, self._denied = f"http://{HOST}:{port}", {}
+        self.client = self._client("test")
+        self.make_bucket(BUCKET)
+
+    def _client(self, name):
         import botocore.config
         import botocore.session
 
-        self.endpoint, self._statements = f"http://{HOST}:{port}", {}
-        self.client = botocore.session.Session().create_client(
+        return botocore.session.Session().create_client(
             "s3",
             endpoint_url=self.endpoint,
-            aws_access_key_id="testkey",
-            aws_secret_access_key="testsecret",
+            aws_access_key_id=f"{name}key",
+            aws_secret_access_key=f"{name}secret",
             config=botocore.config.Config(proxies={}),
         )
-        self.make_bucket(BUCKET)
 
     def make_bucket(self, name):
         if name not in [bucket["Name"] for bucket in self.client.list_buckets().get("Buckets", ())]:
             self.client.create_bucket(Bucket=name)
         self.client.put_object(Bucket=name, Key="ready", Body=b"a volume is writable")
 
-    def add_statement(self, bucket, statement):
-        self._statements.setdefault(bucket, []).append(statement)
-        policy = {"Version": "2012-10-17", "Statement": self._statements[bucket]}
+    def deny_delete(self, bucket, keys):
+        """Forbid the identity `limited` to delete these keys, and wait until that holds."""
+        # SeaweedFS judges a batch by its bucket alone, so that is denied too.
+        arn, probe = f"arn:aws:s3:::{bucket}", _prefix()
+        denied = self._denied.setdefault(bucket, [arn])
+        denied += [f"{arn}/{key}" for key in (*keys, probe)]
+        statement = {
+            "Effect": "Deny",
+            "Principal": "arn:aws:iam::000000000000:user/limited",
+            "Action": "s3:DeleteObject",
+            "Resource": denied,
+        }
+        policy = {"Version": "2012-10-17", "Statement": [statement]}
         self.client.put_bucket_policy(Bucket=bucket, Policy=json.dumps(policy))
+        limited = self._client("limited")
+        with pytest.raises(limited.exceptions.ClientError, match="AccessDenied"):
+            for _ in range(300):
+                limited.delete_object(Bucket=bucket, Key=probe)
+                time.sleep(0.05)
 
 
 @pytest.fixture(scope="session")

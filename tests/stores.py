@@ -116,13 +116,7 @@ class S3Store(Store):
 
         `*` and `?` are wildcards. The store's own identity can still delete them.
         """
-        statement = {
-            "Effect": "Deny",
-            "Principal": {"AWS": "arn:aws:iam::000000000000:user/limited"},
-            "Action": "s3:DeleteObject",
-            "Resource": [f"arn:aws:s3:::{self.bucket}/{self.base}{name}" for name in patterns],
-        }
-        self.server.add_statement(self.bucket, statement)
+        self.server.deny_delete(self.bucket, [self.base + name for name in patterns])
         limited = copy.copy(self)
         limited.options = {**self.options, "key": "limitedkey", "secret": "limitedsecret"}
         return limited

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ckptctl.errors import InputError, StorageError
@@ -30,7 +30,6 @@ class AzureStorage(ObjectStorage):
         "Check the credentials (AZURE_STORAGE_CONNECTION_STRING, an account key, a SAS token or "
         "`az login`), their permissions and the connection, then run the command again."
     )
-    batch = 256
 
     def _passed_on(self, option: str) -> bool:
         # Arguments of DefaultAzureCredential.
@@ -107,16 +106,6 @@ class AzureStorage(ObjectStorage):
     def _put(self, bucket: str, key: str, data: bytes, version: str | None) -> None:
         condition = _unchanged(version) if version else {}
         self._blob("upload_blob", bucket, key, data, overwrite=version != ABSENT, **condition)
-
-    def _remove_batch(self, bucket: str, files: Mapping[str, File]) -> set[str]:
-        async def remove(fs: Any) -> set[str]:
-            blobs = [{"name": key, **_unchanged(file.version)} for key, file in files.items()]
-            container = fs.service_client.get_container_client(bucket)
-            answers = await container.delete_blobs(*blobs, raise_on_any_failure=False)
-            codes = [answer.status_code async for answer in answers]
-            return {key for key, code in zip(files, codes, strict=True) if code == 202}
-
-        return self._run(remove) if len(files) > 1 else set()
 
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
         try:

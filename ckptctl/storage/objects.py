@@ -26,7 +26,8 @@ from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
 R = TypeVar("R")
 
 ABSENT = ""  # as the version that a write expects: there must be no object
-FIRST_ANSWER = 30  # seconds; the libraries would go on trying a dead endpoint for minutes
+FIRST_ANSWER = 20  # seconds; the libraries would go on trying a dead endpoint for minutes
+BATCH = 1000
 FEW = 64  # up to this many files, asking for each beats listing a run
 _FSSPEC_OPTIONS = {"use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"}
 
@@ -49,7 +50,6 @@ class _Snapshot:
 
 class ObjectStorage(ClientStorage):
     swaps = True
-    batch = 1000
 
     def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
         super().__init__(filesystem, url, options)
@@ -300,8 +300,8 @@ class ObjectStorage(ClientStorage):
                     if status is None or status >= 500:
                         down.append(failed[file.path])
 
-        for at in range(0, len(keys), self.batch):
-            batch, gone = dict(keys[at : at + self.batch]), set()
+        for at in range(0, len(keys), BATCH):
+            batch, gone = dict(keys[at : at + BATCH]), set()
             if not down:
                 with suppress(Exception):  # each file then gets its own try, and its own cause
                     gone = self._remove_batch(bucket, batch)

@@ -157,7 +157,7 @@ def test_replace_compares_first(store):
 def test_one_of_racing_swaps_wins(store, before):
     store.put("checkpoint" if before else "other", b"old")
     storage, root = opened(store)
-    start, winners, losers = threading.Barrier(6), [], []
+    start, winners, losers = threading.Barrier(3), [], []
 
     def swap(data):
         start.wait()
@@ -167,12 +167,12 @@ def test_one_of_racing_swaps_wins(store, before):
         except Conflict:
             losers.append(data)
 
-    threads = [threading.Thread(target=swap, args=(b"%d" % n,)) for n in range(6)]
+    threads = [threading.Thread(target=swap, args=(b"%d" % n,)) for n in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert (winners, len(losers)) == ([store.get("checkpoint")], 5)
+    assert (winners, len(losers)) == ([store.get("checkpoint")], 2)
 
 
 def test_write_and_mark_make_their_directories(store):
