@@ -71,6 +71,8 @@ _FRACTION = (
 )
 _NUMBER = re.compile(rf"(?P<time>{_TIME})|(?P<fraction>{_FRACTION})|\d+", _FLAGS)
 _WHOLE_TIME = re.compile(_TIME, _FLAGS)
+_PART_OF_TIME = re.compile(rf"(?<!\d)(?:{_YEAR}-{_MONTH}|{_DATE}-{_HOUR})\Z", _FLAGS)
+_UNFILLED = re.compile(r"(?:\{\w*:|%)\Z")  # the width in `{epoch:04d}` or `%04d`
 
 
 def _label(endings: str, words: str) -> re.Pattern[str]:
@@ -116,7 +118,7 @@ def split(name: str) -> Name:
             kind = Kind.METRIC if kind is Kind.METRIC else Kind.FRACTION
         elif match["time"] and not (kind is Kind.STEP and text.isdigit()):
             kind = Kind.TIME
-        elif len(text) > MAX_DIGITS:
+        elif len(text) > MAX_DIGITS or _UNFILLED.search(before[-24:]):
             kind = Kind.FIXED
         numbers.append(Number(before, text, kind))
     return Name(tuple(numbers), name[position:])
@@ -128,5 +130,5 @@ def swallows(head: str, digits: str) -> bool:
     if last.kind is Kind.FRACTION:  # not the `3e-10` that ends a hash
         return not last.before[-1:].isalpha() or label(last.before) is not Kind.PLAIN
     if last.text == digits:
-        return last.kind is Kind.TIME
+        return last.kind is Kind.TIME or bool(_PART_OF_TIME.search(f"{head[-24:]}-{digits}"))
     return not (len(digits) == 4 and int(digits) % 500 == 0)  # more often a step than 15:00

@@ -52,8 +52,8 @@ class Parsed(NamedTuple):
 def parse(data: bytes) -> Parsed:
     """TensorFlow's values, or the reason why it has none. Never raises."""
     if len(data) > LIMIT:
-        fault = f"is past the limit of {LIMIT >> 20} MiB for a state file"
-        return Parsed(None, fault, "If it is not a TensorFlow state file, rename it.")
+        too_large = f"is past the limit of {LIMIT >> 20} MiB for a state file"
+        return Parsed(None, too_large, state_text.RENAME)
     state, fault = parse_plain(data), None
     if state is None:
         try:
@@ -68,12 +68,12 @@ def parse(data: bytes) -> Parsed:
 
 def parse_plain(data: bytes) -> State | None:
     """The fast path: one value on each line. None for anything else, valid or not."""
-    if not (data.startswith(_POINTER.encode()) and data.endswith(b"\n")):
+    if not data.startswith(_POINTER.encode()):
         return None
     try:
-        text = "\n" + data.decode()
+        text = "\n" + data.decode().rstrip("\n") + "\n"
         pointers, paths, times, preserved = found = [line.findall(text) for line in _LINES]
-        if sum(map(len, found)) != data.count(b"\n") or len(pointers) != 1:
+        if sum(map(len, found)) != text.count("\n") - 1 or len(pointers) != 1:
             return None
         strings = pointers + paths
         if "\\" in text or data.count(b'"') != 2 * len(strings):

@@ -16,7 +16,7 @@ Values = tuple[str, tuple[str, ...], tuple[float, ...], float]
 
 _IGNORED = "so TensorFlow sees no checkpoint there"
 _FAILS = "so TensorFlow fails on it"
-_RENAME = "If it is not a TensorFlow state file, rename it."
+RENAME = "If it is not a TensorFlow state file, rename it."
 _FIELDS = (
     "model_checkpoint_path",
     "all_model_checkpoint_paths",
@@ -47,11 +47,11 @@ def read(data: bytes) -> tuple[Values, str | None]:
         raise Unreadable(lfs.FAULT, lfs.HINT)
     if len(data) > LIMIT:
         if _CONTROL.search(data, 0, 4096):
-            raise Unreadable("is a binary file, not a state file", _RENAME)
+            raise Unreadable("is a binary file, not a state file", RENAME)
         raise Unreadable(
             f"is not in the form that TensorFlow writes, and is past the limit of "
             f"{LIMIT >> 20} MiB for other forms",
-            _RENAME,
+            RENAME,
         )
     text, fault = _decode(data)
     if not text.strip():
@@ -87,7 +87,7 @@ def _decode(data: bytes) -> tuple[str, str | None]:
         return data.decode(encoding), fault
     except UnicodeDecodeError as error:
         if encoding == "utf-8" and _CONTROL.search(data) and b"_checkpoint_" not in data:
-            raise Unreadable("is a binary file, not a state file", _RENAME) from None
+            raise Unreadable("is a binary file, not a state file", RENAME) from None
         if error.reason in ("unexpected end of data", "truncated data"):
             raise Unreadable(f"is cut short inside a character, {_FAILS}") from None
         if encoding.startswith("utf-16"):
@@ -126,7 +126,7 @@ def _diagnose(text: str, refusal: _Refused) -> Unreadable:
     if "\0" in text and ("_checkpoint_" in text or not text.strip("\0")):
         return Unreadable(f"has NUL bytes, as a crash during a write leaves, {_IGNORED}")
     if _CONTROL.search(text.encode()) and "_checkpoint_" not in text:
-        return Unreadable("is a binary file, not a state file", _RENAME)
+        return Unreadable("is a binary file, not a state file", RENAME)
     if len(text) < 1024 and _LINK.fullmatch(text) and not _FIELDS[0].startswith(text):
         hint = "Restore the link, or copy the file that it names over this one."
         return Unreadable(f"is a symbolic link saved as text, to {_excerpt(text)}", hint)
