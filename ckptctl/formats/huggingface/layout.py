@@ -1,0 +1,210 @@
+"""What a Trainer save needs, and what the saves of a run say about each other."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from ckptctl import text
+from ckptctl.formats.base import Options
+from ckptctl.formats.huggingface import headers, names, records
+from ckptctl.formats.stepdirs import neighbours, pretrained
+from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.folder import Folder, Piece
+from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
+from ckptctl.formats.stepdirs.reading import JSON_LIMIT, Damage, read_whole, too_large
+from ckptctl.model import Depth, File, Finding, Save
+from ckptctl.storage import Storage, Tree
+
+_TRAINING = Piece("", "optimizer, scheduler or RNG state")
+_SCALER = Piece("training", names.SCALER)
+_SIGNS = (names.STATE, names.ARGUMENTS, names.INCOMPLETE, names.RNG, "rng_state_0.pth")
+
+
+class TrainerLayout(Layout):
+    name = "huggingface"
+    takes_any_directory = True
+
+    def recognises(self, tree: Tree, path: str) -> bool:
+        return any(name in tree.list(path).files for name in _SIGNS)
+
+    def is_own_directory(self, name: str) -> bool:
+        return name in names.SHARDED
+
+    def is_lone_save(self, tree: Tree, path: str) -> bool:
+        # Many jobs end by writing their model and state to the output directory. That is no save.
+        files = tree.list(path).files
+        if names.rng_ranks(files) or any(name in files for name in names.ARCHIVES):
+            return True
+        return bool(records.read_arguments(tree.storage, files.get(names.ARGUMENTS)).model_only)
+
+    def lone_step(self, tree: Tree, path: str) -> int | None:
+        state = _state(tree.storage, tree.list(path).files.get(names.STATE))
+        return state.step if state else None
+
+    def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
+        folder.claim(names.own(folder.names), names.STATE)
+        if names.INCOMPLETE in folder.names:
+            folder.fail(names.INCOMPLETE, "says that the save did not finish", unfinished=True)
+        folder.need_marker(names.STATE)
+        folder.need([names.STATE])
+        unjudged = names.unjudged(folder.names)
+        if unjudged:
+            folder.keep(f"it holds {unjudged} state, which ckptctl does not judge")
+        folder.scopes.add("")
+        _need_weights(folder, optional=bool(unjudged))
+        _need_training_state(folder, bool(unjudged))
+        world = options.world_size
+        if world and 0 < len(folder.ranks) < world:
+            if _arguments(tree.storage, folder).world == len(folder.ranks):
+                have = text.count(len(folder.ranks), "rank")
+                folder.barred = f"has RNG state for {have}, not {world}"
+            else:
+                folder.need([f"rng_state_{rank}.pth" for rank in range(world)], range(world))
+
+    def point(self, draft: Draft, steps: Steps) -> None:
+        draft.pointer = f"{draft.path}/{steps[-1][1]}" if steps else None
+
+    def stands_alone(self, folder: Folder) -> bool:
+        return _TRAINING in folder.pieces
+
+    def judge(self, draft: Draft) -> None:
+        arguments = cache(lambda folder: _arguments(draft.tree.storage, folder))
+
+        def meant(folder: Folder, piece: Piece) -> bool | None:
+            model_only, fp16, world = arguments(folder)
+            if piece == _TRAINING:
+                return None if model_only is None else not model_only
+            if piece == _SCALER:
+                return False if fp16 is False else None
+            world = world or draft.options.world_size
+            return None if world is None else world > len(folder.ranks)
+
+        draft.findings += neighbours.compare(draft.folders, meant)
+        finished = [folder for folder in draft.folders if folder.finished]
+        for folder in finished:
+            if (size := folder.file(names.STATE).size) > JSON_LIMIT:
+                draft.over_limit = f"{folder.path}/{names.STATE} {too_large(size, JSON_LIMIT)}"
+        stripped = finished and not any(_TRAINING in folder.pieces for folder in finished)
+        if stripped and meant(finished[-1], _TRAINING):
+            draft.findings.append(
+                Finding(
+                    "less-saved",
+                    "warning",
+                    f"No save has {_TRAINING.label}, though the job did not set save_only_model.",
+                    "A resume loads the weights and starts a fresh optimizer without saying so.",
+                )
+            )
+
+    def annotate(self, draft: Draft) -> None:
+        """Each state repeats the history before it, so few of them need to be read."""
+        storage = draft.tree.storage
+        by_name = {text.name(folder.path): folder for folder in draft.folders}
+        finished = [folder for folder in draft.folders if folder.finished]
+        # A save that is kept for another reason may be of another branch, with its own best.
+        branches = {f for f in finished if f.hold and f.hold.startswith("file times")}
+        # A resume takes its best from the save that it loads, which `data` may yet reject.
+        wanted = 2 if draft.options.depth == Depth.data else 1
+        history: dict[int, dict[str, float]] | None = None
+        for folder in reversed(finished):
+            state = None
+            if wanted or folder in branches:
+                state = _state(storage, folder.file(names.STATE))
+            if state:
+                history = state.metrics()
+                if best := by_name.get(state.best or ""):
+                    best.keep("it is the Trainer's best_model_checkpoint")
+                usable = wanted and not folder.problem and not folder.barred
+                if usable and not (best and self.verdict(storage, folder.save()).problem):
+                    wanted -= 1
+            if history and folder.step is not None:
+                folder.metrics = history.get(folder.step, {})
+
+    def inspect(self, inspection: Inspection) -> None:
+        headers.inspect(inspection)
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        strangers = [path[len(save.path) + 1 :] for path in save.strangers]
+        if kind := names.unjudged(strangers):
+            return f"The {kind} state in a save is not checked, and prune keeps such saves."
+        if names.has_named_adapters(strangers):
+            return "Adapters in subdirectories of a save are neither checked nor deleted."
+        if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
+            return "safetensors files have no checksums, so a changed weight cannot be seen."
+        return None
+
+
+def _state(storage: Storage, file: File | None) -> records.State | None:
+    try:
+        return records.parse_state(read_whole(storage, file)) if file else None
+    except Damage:
+        return None
+
+
+def _arguments(storage: Storage, folder: Folder) -> records.Arguments:
+    there = names.ARGUMENTS in folder.names
+    return records.read_arguments(storage, folder.file(names.ARGUMENTS) if there else None)
+
+
+def _need_sharded(folder: Folder, directory: str) -> None:
+    folder.need([f"{directory}/.metadata"])
+    folder.needed += [name for name in folder.own if name.startswith(f"{directory}/")]
+
+
+def _need_weights(folder: Folder, optional: bool) -> None:
+    weights = names.weights(folder.names)
+    shards = [match for name in folder.own if (match := pretrained.SHARD.fullmatch(name))]
+    if len(weights) > 1:
+        folder.keep(f"it has both {weights[0]} and {weights[1]}, and one may be yours")
+    if weights and weights[0] not in pretrained.INDEXES.values():
+        folder.need(weights[:1])
+    elif shards:
+        folder.need(weights[:1] or [pretrained.INDEXES[shards[0][3]]])
+        # With stale shards of another count beside them, only the index knows which are needed.
+        if len({match.group(2, 3) for match in shards}) == 1:
+            stem, (total, suffix) = shards[0][0].partition("-")[0], shards[0].group(2, 3)
+            folder.need([f"{stem}-{n:05}-of-{total}.{suffix}" for n in range(1, int(total) + 1)])
+    elif weights:
+        if not any(name.endswith((".safetensors", ".bin")) for name in folder.strangers):
+            folder.fail(weights[0], "lists shards that are missing")
+        folder.need(weights[:1])
+    if names.SHARDED_WEIGHTS in folder.directories:
+        _need_sharded(folder, names.SHARDED_WEIGHTS)
+    elif names.FSDP_WEIGHTS in folder.names:
+        folder.need([names.FSDP_WEIGHTS])
+    elif not weights and not optional:
+        if names.has_named_adapters(folder.names) and "adapter_config.json" not in folder.names:
+            folder.keep("its weights are adapters in subdirectories, which ckptctl does not judge")
+        else:
+            adapter = "adapter_config.json" in folder.names
+            folder.need([pretrained.ADAPTERS[0] if adapter else pretrained.SINGLE[0]])
+    if weights and weights[0] in pretrained.ADAPTERS:
+        folder.need(["adapter_config.json"])
+
+
+def _need_training_state(folder: Folder, unjudged: bool) -> None:
+    """The optimizer, the scheduler and the RNG state are saved together or not at all."""
+    ranks = names.rng_ranks(folder.names)
+    sharded = names.SHARDED_OPTIMIZER in folder.directories
+    present = [name for name in names.ARCHIVES[1:] if name in folder.names]
+    if not (ranks or sharded or present or unjudged):
+        return
+    folder.pieces.add(_TRAINING)
+    folder.scopes.add(_SCALER.scope)
+    if sharded:
+        _need_sharded(folder, names.SHARDED_OPTIMIZER)
+    elif not unjudged:
+        fsdp = names.FSDP_OPTIMIZER in folder.names or names.FSDP_WEIGHTS in folder.names
+        folder.need([names.FSDP_OPTIMIZER if fsdp else names.OPTIMIZER])
+    if not unjudged:
+        folder.need([names.SCHEDULER])
+    if names.SCALER in folder.names:
+        folder.pieces.add(_SCALER)
+        folder.need([names.SCALER])
+    if ranks:
+        folder.ranks = tuple(range(max(ranks[-1] + 1, 2)))  # one rank alone gets no number
+        folder.need([f"rng_state_{rank}.pth" for rank in folder.ranks], folder.ranks)
+        folder.scopes.add("ranks")
+        folder.pieces.update(Piece("ranks", f"rng_state_{rank}.pth") for rank in ranks)
+    elif present or not unjudged:
+        folder.ranks = (0,)
+        folder.need([names.RNG], folder.ranks)

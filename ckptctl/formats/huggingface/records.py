@@ -1,0 +1,84 @@
+"""What a save records about its job: `trainer_state.json` and `training_args.bin`."""
+
+from __future__ import annotations
+
+import math
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from ckptctl.formats.stepdirs import archive, opcodes
+from ckptctl.formats.stepdirs.reading import Damage, Reader, json_object
+from ckptctl.model import File
+from ckptctl.storage import Storage
+
+_ARGUMENTS_LIMIT = 4 << 20
+
+
+class State(NamedTuple):
+    step: int
+    best: str | None  # the name alone: the recorded path is that of the time of saving
+    history: object
+
+    def metrics(self) -> dict[int, dict[str, float]]:
+        by_step: dict[int, dict[str, float]] = {}
+        for entry in self.history if isinstance(self.history, list) else ():
+            if isinstance(entry, dict) and isinstance(step := entry.get("step"), int):
+                by_step.setdefault(step, {}).update(
+                    (key, float(value))
+                    for key, value in entry.items()
+                    if key != "step" and _is_number(value)
+                )
+        return by_step
+
+
+class Arguments(NamedTuple):
+    """None where the save does not say."""
+
+    model_only: bool | None = None
+    fp16: bool | None = None
+    world: int | None = None
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return type(value) is int and abs(value) < 1 << 63
+
+
+def parse_state(raw: bytes) -> State:
+    state = json_object(raw)
+    step, best = state.get("global_step"), state.get("best_model_checkpoint")
+    if not isinstance(step, int) or not 0 <= step < 1 << 63:
+        raise Damage("is corrupt: it has no global_step")
+    name = None
+    if isinstance(best, str):
+        name = re.split(r"[/\\]", best[-300:].rstrip("/\\"))[-1]
+    elif isinstance(best_step := state.get("best_global_step"), int):
+        name = f"checkpoint-{best_step}"
+    return State(step, name, state.get("log_history"))
+
+
+def read_arguments(storage: Storage, file: File | None) -> Arguments:
+    """A resume does not read this file, so its absence or damage only means knowing less."""
+    if file is None or file.size > _ARGUMENTS_LIMIT:
+        return Arguments()
+    reader = Reader(storage, file.path, file.size, ahead=file.size)
+    found: dict[object, int] = {}
+    try:
+        reader.read(0, file.size)
+        members = archive.members(reader, 0, file.size)
+        pickled = [m for m in members if m.name.endswith(b"/data.pkl")]
+        if not pickled or pickled[0].size > _ARGUMENTS_LIMIT:
+            return Arguments()
+        for key, value in pairwise(opcodes.values(b"".join(archive.content(reader, pickled[0])))):
+            if key in ("save_only_model", "fp16", "num_processes") and isinstance(value, int):
+                found.setdefault(key, value)
+    except Damage:
+        return Arguments()
+    model_only, fp16, world = (found.get(k) for k in ("save_only_model", "fp16", "num_processes"))
+    return Arguments(
+        None if model_only is None else bool(model_only),
+        None if fp16 is None else bool(fp16),
+        world if world and 0 < world <= 1_000_000 else None,
+    )

@@ -1,0 +1,71 @@
+"""Saves that lack what others of their run have: damage, or a change of settings?
+
+One such save is damaged. Two or more in a row were saved that way. A prune must not turn the
+second case into the first, so both ends of such a stretch are kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from ckptctl.formats.stepdirs.folder import Folder, Piece
+from ckptctl.model import Finding, Problem
+
+# Whether a save was meant to have a piece, where the save itself records that.
+Meant = Callable[[Folder, Piece], bool | None]
+
+
+def compare(folders: Sequence[Folder], meant: Meant) -> list[Finding]:
+    """Set problems, holds and bars on `folders`, which are in step order."""
+    finished = [folder for folder in folders if folder.finished]
+    findings = []
+    for piece in sorted({piece for folder in finished for piece in folder.pieces}):
+        peers = [
+            folder
+            for folder in finished
+            if piece in folder.pieces or (piece.scope in folder.scopes and not folder.problem)
+        ]
+        having = {folder: piece in folder.pieces for folder in peers}
+        groups = [list(group) for _, group in groupby(peers, having.get)]
+        for at, group in enumerate(groups):
+            if piece not in group[0].pieces:
+                before = groups[at - 1][-1] if at else None
+                after = groups[at + 1][0] if at + 1 < len(groups) else None
+                findings += _judge(piece, group, before, after, meant)
+    return findings[:1]
+
+
+def _judge(
+    piece: Piece, stretch: list[Folder], before: Folder | None, after: Folder | None, meant: Meant
+) -> list[Finding]:
+    witness = before or after
+    assert witness
+    lack = f"has no {piece.label}, which {witness.name} has"
+    unexplained = []
+    for folder in stretch:
+        answer = meant(folder, piece)
+        if answer or (answer is None and len(stretch) == 1):
+            folder.problem = Problem(f"{folder.name} {lack}")
+        elif answer is None:
+            unexplained.append(folder)
+    if unexplained:
+        for end in stretch[0], stretch[-1]:
+            end.keep(f"it shows where the job saved no {piece.label}")
+    if after:
+        for folder in unexplained:
+            folder.barred = folder.barred or f"has no {piece.label}, which later saves have"
+        return []
+    accepted = [folder for folder in stretch if not folder.problem]
+    if not accepted or (piece.scope and not unexplained):  # such as a recorded change of world
+        return []
+    witness.keep(f"it is the newest save with {piece.label}")
+    return [
+        Finding(
+            "less-saved",
+            "warning",
+            f"{accepted[-1].name} {lack}. This looks like a change of settings.",
+            f"If a resume needs it, run `ckptctl repair` with `--to {witness.step}`.",
+            steps=tuple(folder.step for folder in accepted if folder.step is not None),
+        )
+    ]

@@ -1,0 +1,63 @@
+"""Ranged reads that trust no length found in a file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ckptctl import text
+from ckptctl.model import File
+from ckptctl.storage import Storage
+
+JSON_LIMIT = 128_000_000
+CHUNK = 8 << 20
+
+
+class Damage(Exception):
+    """What is wrong with a file, worded to follow its name."""
+
+
+class Reader:
+    """One file, read `ahead` bytes at a time up to `end`, so that small reads share a request."""
+
+    def __init__(self, storage: Storage, path: str, end: int, ahead: int = 0) -> None:
+        self._storage, self._path, self.end, self._ahead = storage, path, end, ahead
+        self._start, self._held = 0, b""
+
+    def read(self, start: int, end: int) -> bytes:
+        if not 0 <= start <= end <= self.end:
+            raise Damage("is cut or corrupt: it refers to bytes that it does not have")
+        if start < self._start or end > self._start + len(self._held):
+            stop = min(max(end, start + self._ahead), self.end)
+            self._start = start
+            self._held = self._storage.read(self._path, start, stop) if stop > start else b""
+            if len(self._held) < end - start:
+                raise Damage("is shorter than it was when listed")
+        return self._held[start - self._start : end - self._start]
+
+    def chunks(self, start: int, end: int) -> Iterator[bytes]:
+        for at in range(start, end, CHUNK):
+            yield self.read(at, min(at + CHUNK, end))
+
+
+def too_large(size: int, limit: int) -> str:
+    return f"is {text.size(size)}, past the limit of {text.size(limit)}"
+
+
+def read_whole(storage: Storage, file: File, limit: int = JSON_LIMIT) -> bytes:
+    if file.size > limit:
+        raise Damage(too_large(file.size, limit))
+    if not file.size:
+        raise Damage("is empty")
+    return Reader(storage, file.path, file.size).read(0, file.size)
+
+
+def json_object(raw: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(raw.decode())  # as text, so that a BOM fails as it does in a trainer
+    except (ValueError, RecursionError):
+        raise Damage("is cut or corrupt: its JSON does not parse") from None
+    if not isinstance(value, dict):
+        raise Damage("is corrupt: its JSON is not an object")
+    return value

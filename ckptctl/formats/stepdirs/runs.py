@@ -1,0 +1,132 @@
+"""From step directories to a Run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+
+from ckptctl import text
+from ckptctl.formats.base import Options
+from ckptctl.formats.stepdirs import times
+from ckptctl.formats.stepdirs.folder import Folder
+from ckptctl.formats.stepdirs.format import Notes
+from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
+from ckptctl.model import Checkpoint, Cut, Depth, Run, Series
+from ckptctl.storage import Tree
+
+
+def load(
+    layout: Layout, tree: Tree, path: str, steps: Steps, options: Options, cut: Mapping[str, Cut]
+) -> Run:
+    draft = Draft(tree, path, options)
+    layout.point(draft, steps)
+    _judge(layout, draft, steps, cut)
+    current = [folder for folder in draft.folders if not folder.cut]
+    draft.findings += times.suspect_rollback(current) + times.suspect_overwrite(current)
+    for one, other in pairwise(draft.folders):
+        if one.step == other.step:
+            one.keep(f"{other.name} has the same step")
+            other.keep(f"{one.name} has the same step")
+    if not options.lazy:
+        layout.annotate(draft)
+    return _run(layout, draft)
+
+
+def peek(layout: Layout, tree: Tree, path: str, steps: Steps, options: Options) -> Run | None:
+    """The trainer's pick, what is above it, and the save before it to compare it with."""
+    draft = Draft(tree, path, options)
+    layout.point(draft, steps)
+    paths = [f"{path}/{name}" for _, name in steps]
+    if draft.pointer not in paths[2:]:
+        return None
+    at = paths.index(draft.pointer)
+    _judge(layout, draft, steps[at - 1 :], {})
+    pair = draft.folders[:2]
+    if [f.path for f in pair] != paths[at - 1 : at + 1] or any(f.problem or f.barred for f in pair):
+        return None
+    if pair[0].pieces != pair[1].pieces or not layout.stands_alone(pair[1]):
+        return None
+    return _run(layout, draft)
+
+
+def load_one_of(
+    layout: Layout,
+    tree: Tree,
+    top: str,
+    steps: Steps,
+    options: Options,
+    cut: Mapping[str, Cut],
+    path: str,
+) -> Run:
+    """One save of the run at `top`, judged beside the others as though it were the pick."""
+    draft = Draft(tree, top, options, pointer=path)
+    _judge(layout, draft, steps, cut)
+    folders = [folder for folder in draft.folders if folder.path == path]
+    return _single(layout, Draft(tree, path, options, folders, over_limit=draft.over_limit))
+
+
+def load_lone(layout: Layout, tree: Tree, path: str, options: Options) -> Run:
+    step = layout.lone_step(tree, path)
+    if step is None:
+        named = re.search(r"(?:step|checkpoint|ckpt)[-_=]?([0-9]{1,18})\b", text.name(path))
+        step = int(named[1]) if named else None
+    return _single(layout, Draft(tree, path, options, [layout.folder(tree, path, step, options)]))
+
+
+def _single(layout: Layout, draft: Draft) -> Run:
+    draft.pointer = draft.path
+    for folder in draft.folders:
+        folder.keep("it was named on its own")
+    return _run(layout, draft)
+
+
+def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -> None:
+    tree, links = draft.tree, draft.tree.list(draft.path).links
+
+    def survey(item: tuple[int, str]) -> Folder:
+        folder = layout.folder(tree, f"{draft.path}/{item[1]}", item[0], draft.options)
+        folder.keep_if_linked(item[1] in links)
+        record = cut.get(folder.path)
+        if record and folder.path != draft.pointer:
+            newest = max((folder.file(name).mtime for name in folder.own), default=0.0)
+            folder.cut = newest <= (record.mtime or 0.0)
+        return folder
+
+    # The user's own files, as a prune leaves them, are no save unless the trainer picks them.
+    folders = tree.storage.each(survey, steps)
+    draft.folders = [f for f in folders if not f.foreign or f.path == draft.pointer]
+    if layout.takes_any_directory:
+        draft.strays = tuple(f.save() for f in folders if f.foreign and f.path != draft.pointer)
+    layout.judge(draft)
+
+
+def _run(layout: Layout, draft: Draft) -> Run:
+    damage = draft.options.depth > Depth.state
+    checkpoints = tuple(
+        Checkpoint(
+            folder.step,
+            (folder.save(damage),),
+            ranks=folder.ranks,
+            time=(time := folder.time),
+            estimated=time is not None,
+            abandoned=folder.cut,
+            cut=folder.cut,
+            barred=folder.barred,
+            metrics=folder.metrics,
+        )
+        for folder in draft.folders
+    )
+    best = sorted(draft.folders, key=lambda f: (bool(f.ranks), not f.problem, not f.barred))
+    return Run(
+        draft.path,
+        layout.name,
+        (Series(draft.path, None, draft.pointer, draft.pointer_fault),),
+        checkpoints,
+        ranks=best[-1].ranks if best else (),
+        leftovers=tuple(draft.leftovers),
+        findings=tuple(draft.findings),
+        needs_repair=draft.needs_repair,
+        over_limit=draft.over_limit,
+        detail=Notes(draft.strays, draft.pointer_file),
+    )

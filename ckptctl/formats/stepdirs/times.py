@@ -1,0 +1,72 @@
+"""What file times suggest. A copy scrambles them, so they only ever warn and keep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from ckptctl import text
+from ckptctl.formats.stepdirs.folder import Folder
+from ckptctl.model import Finding
+
+LONG = 60.0  # seconds: more than clocks differ by, and less than a restart takes
+
+
+def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
+    """Keep both branches when a lower step was written long after a higher one."""
+    timed = [(folder, time) for folder in folders if (time := folder.time) is not None]
+    times = [time for _, time in timed]
+    newest_below = accumulate(times, max)
+    oldest_above = reversed(list(accumulate(reversed(times), min)))
+    late, overtaken = [], []
+    for (folder, time), below, above in zip(timed, newest_below, oldest_above, strict=True):
+        if time - above > LONG:
+            late.append(folder)
+        elif below - time > LONG:
+            overtaken.append(folder)
+    if not late:
+        return []
+    for folder in late + overtaken:
+        folder.keep("file times suggest a rollback, and it is on one of the branches")
+    return [
+        Finding(
+            "rollback",
+            "warning",
+            f"By file times, {text.steps(_steps(late))} came after {text.steps(_steps(overtaken))}:"
+            " a rollback, a reused directory, or a copy that did not keep times.",
+            "Prune keeps both branches. If the lower steps are the job to continue,"
+            " run `ckptctl repair` with `--to STEP`.",
+            steps=_steps(late + overtaken),
+        )
+    ]
+
+
+def suspect_overwrite(folders: Sequence[Folder]) -> list[Finding]:
+    """Trainers save a step again in place, under the marker that the first attempt left."""
+    finished = [folder for folder in folders if folder.finished and not folder.problem]
+    marked = [folder.file(folder.own[0]).mtime for folder in finished]
+    gaps = sorted(abs(b - a) for a, b in pairwise(marked))
+    # Reaching a step again takes an interval of training, which a slow rank or copy does not.
+    limit = max(LONG, gaps[len(gaps) // 2]) if gaps else float("inf")
+    torn = []
+    for at, folder in enumerate(finished):
+        if (folder.time or 0) - marked[at] > limit:
+            torn.append(folder)
+            if at:
+                finished[at - 1].keep(f"file times suggest that {folder.name} is partly rewritten")
+    if not torn:
+        return []
+    return [
+        Finding(
+            "mixed-attempts",
+            "warning",
+            f"At {text.steps(_steps(torn))}, some files are much newer than the one that marks"
+            " the save as complete. It may hold parts of two attempts.",
+            "No checksum spans files, so `verify` cannot tell. Prune keeps the save before it.",
+            steps=_steps(torn),
+        )
+    ]
+
+
+def _steps(folders: Sequence[Folder]) -> tuple[int, ...]:
+    return tuple(sorted({folder.step for folder in folders if folder.step is not None}))

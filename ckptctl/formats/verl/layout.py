@@ -1,0 +1,211 @@
+"""What a verl save needs, and what its pointer and rotation mean for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptctl import text
+from ckptctl.formats.base import Options
+from ckptctl.formats.stepdirs import neighbours, pretrained
+from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.folder import Folder, Piece
+from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
+from ckptctl.formats.stepdirs.reading import Damage, json_object, read_whole
+from ckptctl.formats.verl import POINTER, names, pointer
+from ckptctl.model import Depth, File, Finding, Leftover, Problem, Save
+from ckptctl.storage import Storage, Tree
+
+
+class VerlLayout(Layout):
+    name = "verl"
+
+    def recognises(self, tree: Tree, path: str) -> bool:
+        listing = tree.list(path)
+        places = [listing, *(tree.list(f"{path}/{r}") for r in names.ROLES if r in listing.dirs)]
+        if any(names.SHARD.fullmatch(name) for place in places for name in place.files):
+            return True
+        return names.MARKER in listing.files and "actor" in listing.dirs
+
+    def owns(self, tree: Tree, path: str, saves: Sequence[str], options: Options) -> bool:
+        if super().owns(tree, path, saves, options):
+            return True
+        folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
+        return POINTER in tree.list(path).files and not all(folder.foreign for folder in folders)
+
+    def is_own_directory(self, name: str) -> bool:
+        return names.is_own_directory(name)
+
+    def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
+        grid = names.grid(folder.names)
+        supervised = "" in grid or names.SUPERVISED_MARKER in folder.names
+        marker = names.MARKER
+        if supervised and marker not in folder.names:
+            marker = names.SUPERVISED_MARKER
+        folder.claim(filter(names.writes, folder.names), marker)
+        folder.need_marker(marker)
+        folder.need([marker])
+        roles = [role for role in names.ROLES if role in folder.directories]
+        if supervised:
+            roles = [""]
+        elif not roles:
+            folder.fail("actor", "is missing")
+        elif "actor" not in roles:
+            folder.barred = "has no actor/"
+        folder.scopes.add("")
+        folder.pieces.update(Piece("", f"{role}/") for role in roles if role)
+        unjudged = names.unjudged_roles(folder.names)
+        for role in roles:
+            if role in grid:
+                _need_role(folder, role, grid[role], tree.storage, options)
+            elif role in unjudged:
+                folder.keep("it holds a backend's files that ckptctl does not judge")
+            elif _has_export(folder, role):
+                folder.keep("it holds an exported model, which ckptctl does not judge")
+                folder.barred = "holds an exported model and no shards to resume from"
+            else:
+                folder.fail(names.join(role, "model_world_size_*"), "is missing")
+        if supervised:
+            _need_data(folder)
+
+    def point(self, draft: Draft, steps: Steps) -> None:
+        pointer.read(draft, steps)
+
+    def judge(self, draft: Draft) -> None:
+        _sort_out_husks(draft)
+        pointed = pointer.step_of(draft.pointer)
+        if pointed is None:
+            _report_pointer(draft)
+        elif draft.pointer_fault and draft.options.depth > Depth.state:
+            _add_lost_save(draft, pointed)
+        current = [f for f in draft.folders if pointed is None or (f.step or 0) <= pointed]
+        beyond = draft.folders[len(current) :]
+        current = _bar_rotated([folder for folder in current if not folder.cut])
+        # Saves beyond the pointer may be another job's, with other settings.
+        draft.findings += neighbours.compare(current, lambda *_: None)
+        neighbours.compare(beyond, lambda *_: None)
+        for folder in beyond:
+            folder.barred = "comes after the pointer"
+        # The pointer is written last of all, so it is what says that a save has finished.
+        for folder in draft.folders if pointed is not None else ():
+            if folder.problem:
+                folder.problem = replace(folder.problem, unfinished=folder in beyond)
+
+    def inspect(self, inspection: Inspection) -> None:
+        files = inspection.files
+        wanted = [name for name in files if names.DATA.fullmatch(name)]
+        for role, worlds in names.grid(files).items():
+            world = _world(worlds, files.get(names.join(role, names.CONFIG)), inspection.storage)
+            for kind, ranks in worlds[world].items():
+                wanted += [names.shard(role, kind, world, rank) for rank in ranks if rank < world]
+        checksums = inspection.read_archives(sorted(wanted))
+        inspection.distinct = checksums and any("model_world_size_" in name for name in wanted)
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        strangers = [path[len(save.path) + 1 :] for path in save.strangers]
+        if names.unjudged_roles(strangers):
+            return "Only verl's FSDP files are checked. Prune keeps saves of other backends."
+        if any(names.SHARD.fullmatch(text.name(name)) for name in strangers):
+            return f"Roles other than {', '.join(names.ROLES)} are neither checked nor deleted."
+        if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
+            return "Exported safetensors are not read: they have no checksums."
+        return None
+
+
+def _has_export(folder: Folder, role: str) -> bool:
+    prefix = names.join(role, "huggingface/")
+    return folder.finished and any(
+        name.startswith(prefix) and pretrained.is_weights(text.name(name)) for name in folder.own
+    )
+
+
+def _world(worlds: dict[int, dict[str, set[int]]], config: File | None, storage: Storage) -> int:
+    """A step that was saved again by another number of ranks has both sets of files."""
+    if len(worlds) > 1 and config:
+        with suppress(Damage):  # it is written after the shards, so it names a finished set
+            world = json_object(read_whole(storage, config, 1 << 20)).get("world_size")
+            if isinstance(world, int) and world in worlds:
+                return world
+    return max(worlds, key=lambda world: (sum(map(len, worlds[world].values())) / world, world))
+
+
+def _need_role(
+    folder: Folder,
+    role: str,
+    worlds: dict[int, dict[str, set[int]]],
+    storage: Storage,
+    options: Options,
+) -> None:
+    config = names.join(role, names.CONFIG)
+    world = _world(worlds, folder.file(config) if config in folder.names else None, storage)
+    kinds: Collection[str] = worlds[world].keys()
+    folder.scopes.add(f"{role}/")
+    folder.pieces.update(Piece(f"{role}/", names.join(role, f"{kind} shards")) for kind in kinds)
+    slots = [(k, r) for k in names.KINDS if k in kinds or k == "model" for r in range(world)]
+    folder.need([names.shard(role, k, world, r) for k, r in slots], [r for _, r in slots])
+    if not folder.ranks:  # the actor's: other roles may have a pool of their own
+        folder.ranks = tuple(range(world))
+        if options.world_size not in (None, world):
+            folder.barred = (
+                f"was saved by {text.count(world, 'rank')}, so {options.world_size} cannot load it"
+            )
+
+
+def _need_data(folder: Folder) -> None:
+    """The supervised trainer saves a data loader for each data-parallel rank."""
+    found = [int(m[1]) for name in folder.own if (m := names.DATA.fullmatch(name)) and m[1]]
+    wanted = [f"data_{rank}.pt" for rank in range(max(found, default=-1) + 1)]
+    scope = f"world {len(folder.ranks)}"
+    folder.need(wanted)
+    folder.scopes.add(scope)
+    folder.pieces.update(Piece(scope, name) for name in wanted)
+
+
+def _is_husk(folder: Folder) -> bool:
+    return (
+        names.MARKER in folder.own
+        and all(map(names.is_data, folder.own))
+        and not any(role in folder.directories for role in names.ROLES)
+        and not folder.hold
+    )
+
+
+def _sort_out_husks(draft: Draft) -> None:
+    """Rotation removes the roles and leaves the rest. It never does so to the newest save."""
+    saves = []
+    for folder in draft.folders:
+        if _is_husk(folder) and folder.path != draft.pointer and folder is not draft.folders[-1]:
+            save = folder.save()
+            draft.leftovers.append(Leftover(save.path, save.files, save.directories))
+        else:
+            saves.append(folder)
+    draft.folders = saves
+
+
+def _bar_rotated(folders: list[Folder]) -> list[Folder]:
+    """Each role has its own rotation, so the oldest saves may have lost some. Returns the rest."""
+    finished = [folder for folder in folders if folder.finished]
+    newest = {piece for folder in finished[-1:] for piece in folder.pieces if not piece.scope}
+    for folder in finished:
+        lost = sorted(piece.label for piece in newest - folder.pieces)
+        if not lost:
+            break
+        folder.barred = f"has no {lost[0]}, as after verl's own rotation"
+        folders.remove(folder)
+    return folders
+
+
+def _report_pointer(draft: Draft) -> None:
+    if draft.pointer_file is None and not any(folder.finished for folder in draft.folders):
+        return  # verl writes it after the first save
+    draft.needs_repair = draft.pointer_fault
+    hint = "Saves are ordered by step meanwhile. Run `ckptctl repair` to write the pointer."
+    draft.findings.append(Finding("bad-state", "error", f"{draft.pointer_fault}.", hint))
+
+
+def _add_lost_save(draft: Draft, step: int) -> None:
+    assert draft.pointer
+    lost = Folder(draft.tree, draft.pointer, step, names.is_own_directory)
+    lost.problem = Problem(f"{lost.name} is missing")
+    draft.folders = sorted([*draft.folders, lost], key=lambda folder: folder.step or 0)
