@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptctl.model import Checkpoint, Cut, Depth, Edit, Problem, Repair, Run, Save, Verdict
-from ckptctl.storage import Storage, Tree
+from ckptctl.storage import Listing, Storage, Tree
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ class Format(ABC):
     def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
         """The run for a path that the user named, if it is a state file or a part of a run."""
         return None
+
+    def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
+        """Whether a subdirectory holds this trainer's files and yet no run."""
+        return False
 
     @abstractmethod
     def load(self, tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut]) -> Run:

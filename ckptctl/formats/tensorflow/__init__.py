@@ -1,0 +1,58 @@
+"""TensorFlow: a `checkpoint` state file in each series' directory, and V2 bundles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from ckptctl.formats.base import Format, Options, Part, Site
+from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, tensors
+from ckptctl.model import Checkpoint, Cut, Depth, Edit, Problem, Repair, Run, Save, Verdict
+from ckptctl.storage import Listing, Storage, Tree
+
+
+def _is_v1(save: Save) -> bool:
+    return bool(save.files) and save.files[0].path != f"{save.path}.index"
+
+
+class TensorFlow(Format):
+    name = discovery.NAME
+
+    def detect(self, tree: Tree, path: str, options: Options) -> Site | None:
+        return discovery.detect(tree, path, options)
+
+    def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+        return discovery.detect_named(tree, path, is_file, options)
+
+    def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
+        return discovery.is_scratch(tree, parent, name)
+
+    def load(self, tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut]) -> Run:
+        return loading.load(tree, site, options, cut)
+
+    def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
+        if not site.members:
+            return None
+        run = loading.load(tree, site, options, {}, pointers_only=True)
+        return run if loading.is_plain(run) else None
+
+    def check_index(self, storage: Storage, save: Save) -> Verdict:
+        return Verdict(Depth.index) if _is_v1(save) else bundle.check_index(storage, save)
+
+    def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
+        return () if _is_v1(save) else tensors.data_parts(storage, save)
+
+    def check_part(
+        self, storage: Storage, save: Save, part: Part, progress: Callable[[int], None]
+    ) -> Problem | None:
+        return tensors.check_part(storage, save, part, progress)
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        if depth >= Depth.index and _is_v1(save):
+            return "Saves in TensorFlow's V1 format were checked by their listing only."
+        return None
+
+    def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
+        return edits.after_prune(run, gone)
+
+    def repair(self, run: Run, target: Checkpoint) -> Repair:
+        return edits.repair(run, target)

@@ -1,0 +1,181 @@
+"""When each checkpoint of a job was saved, over its whole life."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from statistics import median
+
+from ckptctl.model import Moment, Run
+
+_UNKNOWN_INTERVAL = 3600.0
+
+
+def usual_interval(steps: Sequence[int]) -> int | None:
+    """The commonest rise, and the smallest of those that tie."""
+    rises = Counter([b - a for a, b in pairwise(steps) if b > a])
+    return min(rises, key=lambda rise: (-rises[rise], rise), default=None)
+
+
+def series_steps(run: Run) -> list[list[int]]:
+    """The steps that each series lists, in order."""
+    steps: list[list[int]] = [[] for _ in run.series]
+    for checkpoint in run.checkpoints:
+        if checkpoint.step is not None:
+            for save in checkpoint.saves:
+                if save.listed:
+                    steps[save.series].append(checkpoint.step)
+    return steps
+
+
+def series_intervals(run: Run) -> list[int | None]:
+    steps = list(map(tuple, series_steps(run)))
+    known = {distinct: usual_interval(distinct) for distinct in set(steps)}
+    return [known[own] for own in steps]
+
+
+def moments(run: Run) -> dict[int, Moment]:
+    """By position in the run. Series may differ in interval, so the longest sets the beat."""
+    steps = series_steps(run)
+    if not steps:
+        return {}
+    lead = max(range(len(steps)), key=lambda n: len(steps[n]))
+    interval = usual_interval(steps[lead])
+    beats = {step % interval for step in steps[lead]} if interval else set()
+    found: dict[int, Moment] = {}
+    previous: int | None = None
+    for position, checkpoint in enumerate(run.checkpoints):
+        step = checkpoint.step
+        if step is None:
+            continue
+        own = next((save for save in checkpoint.saves if save.series == lead), None)
+        if own is None and (checkpoint.mixed or not interval or step % interval not in beats):
+            continue
+        listed = any(save.listed for save in checkpoint.saves)
+        follows = previous if listed else None
+        found[position] = Moment(
+            checkpoint.phase, step, checkpoint.time, checkpoint.estimated, follows
+        )
+        previous = step if listed else previous
+    return found
+
+
+def seconds_between(line: Sequence[Moment]) -> float | None:
+    """The usual time from one save to the next."""
+    times = [moment.time for moment in line if moment.time is not None]
+    spans = [b - a for a, b in pairwise(times) if b >= a]
+    return median(spans) if spans else None
+
+
+def same(a: Moment, b: Moment, tolerance: float) -> bool:
+    if (a.phase, a.step) != (b.phase, b.step):
+        return False
+    if a.time is None or b.time is None or a.estimated or b.estimated:
+        return True
+    return abs(a.time - b.time) <= tolerance
+
+
+def tolerance(line: Sequence[Moment]) -> float:
+    return max(1.0, (seconds_between(line) or 0.0) / 2)
+
+
+def merge(current: Sequence[Moment], remembered: Iterable[Moment]) -> list[Moment]:
+    """The present order stands. What is only remembered is slotted in by time, else by step."""
+    remembered = list(remembered)
+    if not remembered:
+        return list(current)
+    close = min(tolerance(current), tolerance(sorted(remembered, key=lambda m: m.time or 0)))
+    line = list(current)
+    at_step: dict[tuple[str, int], list[int]] = {}
+    for position, moment in enumerate(line):
+        at_step.setdefault((moment.phase, moment.step), []).append(position)
+    for old in remembered:
+        twins = at_step.setdefault((old.phase, old.step), [])
+        position = next((n for n in twins if same(line[n], old, close)), -1)
+        if position < 0:
+            twins.append(len(line))
+            line.append(old)
+            continue
+        new = line[position]
+        if new.time is None or new.estimated:  # the first sight of a file's time is the truest
+            new = new._replace(time=old.time, estimated=old.estimated) if old.time else new
+        line[position] = new._replace(follows=new.follows if old.follows is None else old.follows)
+
+    def earlier(a: Moment, b: Moment) -> bool:
+        dated = a.time is not None and b.time is not None
+        if a.phase == b.phase and (not dated or a.estimated or b.estimated):
+            return a.step < b.step
+        return not dated or (a.time or 0) < (b.time or 0)
+
+    extra = line[len(current) :]
+    if any(moment.estimated or moment.time is None for moment in extra):
+        first = {m.phase: m.time or 0 for m in sorted(extra, key=lambda m: -m.step)}
+        extra.sort(key=lambda m: (first[m.phase], m.phase, m.step), reverse=True)
+    else:
+        extra.sort(key=lambda m: m.time or 0, reverse=True)
+    merged = []
+    for moment in line[: len(current)]:
+        while extra and earlier(extra[-1], moment):
+            merged.append(extra.pop())
+        merged.append(moment)
+    return merged + extra[::-1]
+
+
+def whole_life(run: Run, remembered: Iterable[Moment] = ()) -> list[Moment]:
+    return merge(list(moments(run).values()), remembered)
+
+
+def stretches(line: Sequence[Moment]) -> list[list[Moment]]:
+    """Split at each rollback and each phase."""
+    found: list[list[Moment]] = []
+    for moment in line:
+        if not found or moment.phase != found[-1][-1].phase or moment.step <= found[-1][-1].step:
+            found.append([])
+        found[-1].append(moment)
+    return found
+
+
+def save_interval(run: Run, line: Sequence[Moment]) -> float | None:
+    """Seconds between saves, for saves with no step too."""
+    stepless = [Moment("", 0, checkpoint.time) for checkpoint in run.checkpoints]
+    return seconds_between(line if len(line) > 1 else stepless)
+
+
+def is_live(run: Run, line: Sequence[Moment], now: float) -> bool | None:
+    """None when the newest save is recent and there is no interval to measure that by."""
+    saves = [save for checkpoint in run.checkpoints for save in checkpoint.saves]
+    times = [save.timestamp for save in saves if save.timestamp is not None]
+    times = times or [file.mtime for save in saves for file in save.files]
+    if not times:
+        return False
+    interval = save_interval(run, line)
+    if interval is None:
+        return None if now - max(times) < 3 * _UNKNOWN_INTERVAL else False
+    return now - max(times) < 3 * interval
+
+
+def continues(
+    current: Sequence[Moment], seen: Sequence[Moment], same_origin: bool, same_files: bool
+) -> bool:
+    """Whether a run is the one seen at its path before, and not a new job in its place."""
+    if same_files:
+        return True
+    dated = {(m.phase, m.step): m.time for m in seen if m.time is not None}
+    if any(abs(dated.get((m.phase, m.step), -1e9) - m.time) < 1e-3 for m in current if m.time):
+        return True
+    if not current or not seen or current[0].step <= seen[-1].step:
+        return False
+    if same_origin:
+        return True
+    # All that was seen has been swept. Could a new job have come this far in the time since?
+    rates = [
+        (b.time - a.time) / (b.step - a.step)
+        for a, b in pairwise(current)
+        if a.time is not None and b.time is not None and b.step > a.step
+    ]
+    first, last = current[0], seen[-1]
+    if not rates or first.time is None or last.time is None or first.phase != last.phase:
+        return False
+    elapsed, rate = first.time - last.time, median(rates)
+    return 0.5 * rate * (first.step - last.step) < elapsed < 0.9 * rate * first.step

@@ -1,0 +1,196 @@
+"""`ls` and `drift`: a run's checkpoints, and how they were saved."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Unpack
+
+from ckptctl.analysis import resume
+from ckptctl.analysis.cadence import Cadence
+from ckptctl.api.session import Failure, Paths, Session, Settings
+from ckptctl.api.survey import Survey, surveys
+from ckptctl.database import scans
+from ckptctl.errors import InputError
+
+_WORTH_SAYING = ("bad-state", "no-state", "cut-state", "bad-record", "part-of-run")
+
+
+class SaveRow(NamedTuple):
+    entry: str | None
+    path: str
+    rank: int | None
+    timestamp: float | None
+    bytes: int
+    listed: bool
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class CheckpointRow:
+    step: int | None
+    status: str
+    bytes: int
+    time: float | None
+    estimated: bool
+    phase: str
+    latest: bool
+    pinned: bool
+    reason: str | None  # why a resume would pass it over
+    saves: tuple[SaveRow, ...]
+
+
+@dataclass(frozen=True)
+class RunListing:
+    path: str
+    format: str
+    ranks: tuple[int, ...]
+    checked: str
+    checkpoints: tuple[CheckpointRow, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [{**vars(c), "saves": [s._asdict() for s in c.saves]} for c in self.checkpoints]
+        return {**vars(self), "ranks": [*self.ranks], "checkpoints": rows}
+
+
+@dataclass(frozen=True)
+class RunDrift:
+    path: str
+    checked: str
+    cadence: Cadence = field(repr=False)
+    gpus: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        cadence = self.cadence
+        return {
+            "path": self.path,
+            "checked": self.checked,
+            "saves": len(cadence.moments),
+            "step_interval": cadence.step_interval,
+            "seconds_per_step": cadence.seconds_per_step,
+            "estimated": cadence.estimated,
+            "off_cadence": [*cadence.off_cadence],
+            "gaps": [gap._asdict() for gap in cadence.gaps],
+            "cadence_changes": [change._asdict() for change in cadence.changes],
+            "stalls": [stall._asdict() for stall in cadence.stalls],
+            "stalled_seconds": cadence.stalled_seconds,
+            "elapsed_seconds": cadence.elapsed_seconds,
+            "stalled_gpu_hours": self.gpus and self.gpus * cadence.stalled_seconds / 3600,
+            "drift": [move._asdict() for move in cadence.drift],
+            "skew": [skew._asdict() for skew in cadence.skew],
+        }
+
+
+@dataclass(frozen=True)
+class Listing:
+    runs: tuple[RunListing, ...]
+    failures: tuple[Failure, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        failures = [failure._asdict() for failure in self.failures]
+        return {"runs": [run.to_json() for run in self.runs], "failures": failures}
+
+
+@dataclass(frozen=True)
+class Drift:
+    runs: tuple[RunDrift, ...]
+    failures: tuple[Failure, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        failures = [failure._asdict() for failure in self.failures]
+        return {"runs": [run.to_json() for run in self.runs], "failures": failures}
+
+
+class _Remarks:
+    """These commands show no findings, so what limits their answer is said aside."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.unreadable: list[str] = []
+        self.shown = 0
+
+    def take(self, survey: Survey) -> Survey:
+        run = survey.scan.run
+        remarks = [f for f in survey.findings if f.code in _WORTH_SAYING]
+        lines = [f"{run.path}: {f.message} {f.hint}".strip() for f in remarks]
+        if run.checkpoints or not remarks:
+            self.shown += 1
+            for line in lines:
+                self.session.observer.warn(line)
+        else:
+            self.unreadable.append(lines[0])
+        return survey
+
+    def close(self) -> None:
+        if self.unreadable and not self.shown:
+            raise InputError(self.unreadable[0])
+        for line in self.unreadable:
+            self.session.observer.warn(line)
+
+
+def _listing(survey: Survey) -> RunListing:
+    run, rows = survey.scan.run, []
+    for position, c in enumerate(run.checkpoints):
+        usable = c.consistent and not (c.abandoned or c.barred)
+        status = resume.status(c)
+        saves = (
+            SaveRow(
+                s.entry,
+                s.path,
+                s.rank,
+                s.timestamp,
+                s.bytes,
+                s.listed,
+                s.problem.message if s.problem else None,
+            )
+            for s in c.saves
+        )
+        rows.append(
+            CheckpointRow(
+                step=c.step,
+                status=status,
+                bytes=c.bytes,
+                time=c.time,
+                estimated=c.estimated,
+                phase=c.phase,
+                latest=position == survey.latest,
+                pinned=c.step in survey.scan.records.pins,
+                reason=None if usable or status in ("pruned", "swept") else resume.why_not(run, c),
+                saves=tuple(saves),
+            )
+        )
+    return RunListing(run.path, run.format, run.ranks, survey.scan.depth.name, tuple(rows))
+
+
+def ls(paths: Paths, **settings: Unpack[Settings]) -> Listing:
+    """Each run's checkpoints, oldest first."""
+    with Session(settings) as session:
+        remarks = _Remarks(session)
+        runs = [_listing(remarks.take(survey)) for survey in surveys(session, paths)]
+        remarks.close()
+        return Listing(tuple(runs), tuple(session.failures))
+
+
+def indexed_runs(**settings: Unpack[Settings]) -> list[dict[str, Any]]:
+    """The runs in the index, as their last scan saw them. Reads no storage."""
+    with Session(settings) as session:
+        rows = scans.runs(session.index())
+        for row in rows:
+            row["ranks"] = json.loads(row["ranks"])
+            row["checkpoints"] = scans.checkpoints(session.index(), row.pop("id"))
+            del row["origin"]
+        return rows
+
+
+def drift(paths: Paths, *, gpus: int | None = None, **settings: Unpack[Settings]) -> Drift:
+    """Cadence, gaps, stalls, drift and skew, over as much of each job's life as is known."""
+    if gpus is not None and gpus < 1:
+        raise InputError(f"--gpus must be 1 or more, not {gpus}.")
+    with Session(settings) as session:
+        remarks = _Remarks(session)
+        runs = [
+            RunDrift(survey.scan.run.path, survey.scan.depth.name, survey.cadence, gpus)
+            for survey in map(remarks.take, surveys(session, paths))
+        ]
+        remarks.close()
+        return Drift(tuple(runs), tuple(session.failures))

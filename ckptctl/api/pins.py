@@ -1,0 +1,50 @@
+"""`pin` and `unpin`."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from ckptctl import text
+from ckptctl.analysis import resume
+from ckptctl.api import changing
+from ckptctl.api.session import Path, Session, Settings
+from ckptctl.errors import InputError
+from ckptctl.records import pins
+from ckptctl.scan import checks, look
+
+
+def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -> str:
+    """Protect every checkpoint of this step from `prune`. Returns the run's path."""
+    # Under the lock, so that a pin which succeeds was not overtaken by a prune.
+    with (
+        Session(settings) as session,
+        changing.locked(session, session.finder(path).one()) as (found, _),
+    ):
+        scan = checks.steadily(found, session.options, lambda f: look.load(f, session.options))
+        changing.require_records(scan)
+        run = scan.run
+        there = [c for c in run.checkpoints if c.step == step and not c.gone]
+        if not there:
+            raise InputError(
+                f"{run.path} has no checkpoint of step {step}. "
+                f"See: ckptctl ls {text.quote(run.path)}"
+            )
+        why = why or scan.records.pins.get(step, "")
+        pins.add(found.tree.storage, run.path, step, why, session.now())
+        if not any(checkpoint.consistent for checkpoint in there):
+            session.observer.warn(f"Step {step} is not whole: {resume.why_not(run, there[-1])}.")
+        session.observer.warn(
+            "A pin binds ckptctl only. It cannot stop the trainer's own rotation (max_to_keep, "
+            "save_total_limit): copy the checkpoint elsewhere if the job will go on."
+        )
+        return run.path
+
+
+def unpin(path: Path, step: int, **settings: Unpack[Settings]) -> bool:
+    """Remove a pin, and say whether there was one."""
+    with (
+        Session(settings) as session,
+        changing.locked(session, session.finder(path).one()) as (found, _),
+    ):
+        storage, root = found.tree.storage, found.site.path
+        return step in pins.read(storage, root) and pins.remove(storage, root, step)

@@ -1,0 +1,98 @@
+"""What every change needs: its record, and honest exit codes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from ckptctl.errors import StorageError, Unfinished
+from ckptctl.model import Edit, File, Save
+from ckptctl.records import journal
+from ckptctl.records.journal import Change, Entry
+from ckptctl.records.lock import Lock
+from ckptctl.scan.look import Scan
+from ckptctl.storage import Storage, Tree
+
+
+@dataclass(frozen=True)
+class Job:
+    storage: Storage
+    scan: Scan
+    lock: Lock
+    now: float
+    progress: Callable[[int], None]
+
+    @property
+    def root(self) -> str:
+        return self.scan.run.path
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(f"{self.root}/")
+
+    def entry(self, save: Save, moved: bool = False, target: str | None = None) -> Entry:
+        marker = self.relative(save.files[0].path) if moved and save.files else None
+        return Entry(
+            self.relative(save.path), save.step, save.timestamp, save.mtime, marker, target
+        )
+
+    def open_change(self, kind: journal.Kind) -> Change:
+        """The record of the same change if a kill left it open, so that one undo covers both."""
+        changes = self.scan.changes
+        if changes and (changes[-1].kind, changes[-1].stage) == (kind, "started"):
+            return changes[-1]
+        name = journal.new_name(self.scan.records.changes, kind)
+        return Change(name, kind, "started", self.now, self.scan.run.format)
+
+    def record(self, change: Change) -> None:
+        self.lock.confirm()
+        journal.write(self.storage, self.root, change)
+
+    def with_edits(self, change: Change, edits: Iterable[Edit]) -> Change:
+        """Each file keeps the content that it had before the change first began."""
+        merged = {edit.path: edit for edit in change.edits}
+        for edit in edits:
+            path = self.relative(edit.path)
+            earlier = merged.get(path)
+            untouched = earlier is None or edit.before != earlier.after
+            before = edit.before if earlier is None or untouched else earlier.before
+            merged[path] = Edit(path, before, edit.after)
+        return replace(change, edits=tuple(merged.values()))
+
+
+def with_entries(change: Change, entries: Iterable[Entry]) -> Change:
+    """The first sight of a save is the fullest: later only its remains may be there."""
+    merged = {entry.path: entry for entry in change.saves}
+    for entry in entries:
+        old = merged.get(entry.path)
+        if old is None or (entry.mtime or 0) > (old.mtime or 0):
+            merged[entry.path] = entry
+    return replace(change, saves=tuple(merged.values()))
+
+
+@contextmanager
+def begun(what: str, root: str) -> Iterator[None]:
+    """From here on, a failure leaves the change unfinished rather than undone."""
+    try:
+        yield
+    except StorageError as error:
+        raise Unfinished(f"The {what} of {root} did not finish: run it again. {error}") from error
+    except KeyboardInterrupt:
+        raise Unfinished(f"The {what} of {root} was interrupted: run it again.") from None
+
+
+def contents(storage: Storage, path: str) -> tuple[list[File], list[str], list[str]]:
+    """The files, symbolic links and directories (deepest first) at and under `path`."""
+    tree = Tree(storage)
+    tree.preload(path)
+    files, links, directories = list[File](), list[str](), list[str]()
+    for listing in tree.walk(path):
+        files += [listing.files[name] for name in listing.files if name not in listing.links]
+        links += [f"{listing.path}/{name}" for name in listing.links]
+        directories.append(listing.path)
+    return files, links, directories[::-1]
+
+
+def remove_directories(job: Job, directories: Sequence[str]) -> None:
+    for directory in directories:
+        job.storage.remove_directory(job.root, directory)

@@ -1,0 +1,202 @@
+"""Record the plan, delete, rewrite the state files, record the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ckptctl import text
+from ckptctl.analysis import timeline
+from ckptctl.changes.common import Job, begun, remove_directories, with_entries
+from ckptctl.errors import StorageError, Unfinished
+from ckptctl.formats import FORMATS
+from ckptctl.model import Edit, File, Leftover, Save
+from ckptctl.records import journal
+from ckptctl.records.journal import Change
+from ckptctl.retention.plan import Plan
+from ckptctl.storage import Conflict, DiskFull, Missing
+
+Unit = Sequence[Save | Leftover]  # what goes together or not at all
+
+
+@dataclass
+class Outcome:
+    gone: set[str] = field(default_factory=set)  # paths of the saves and leftovers removed
+    changed: set[str] = field(default_factory=set)  # and of those that stay for having changed
+    notes: list[str] = field(default_factory=list)
+
+
+class _Remover:
+    def __init__(self, job: Job, trash: str | None) -> None:
+        self.job, self.trash = job, trash
+        self.outcome = Outcome()
+        self.failed: dict[str, str] = {}
+        self.touched = False
+
+    def _take(self, files: Sequence[File]) -> None:
+        job = self.job
+        job.lock.confirm()
+        if self.trash is None:
+            failed = job.storage.delete(job.root, files) if files else {}
+        else:
+            causes = job.storage.each(self._move, files)
+            failed = {f.path: cause for f, cause in zip(files, causes, strict=True) if cause}
+        self.failed |= failed
+        self.touched |= len(failed) < len(files)
+        job.progress(len(files))
+
+    def _move(self, file: File) -> str | None:
+        job = self.job
+        try:
+            job.storage.move(job.root, file.path, f"{self.trash}/{job.relative(file.path)}")
+        except Missing as error:
+            return str(error) if job.storage.stat(file.path) else None
+        except StorageError as error:
+            return str(error)
+        return None
+
+    def remove(self, units: Sequence[Unit]) -> None:
+        job = self.job
+        files = [file for unit in units for item in unit for file in item.files]
+        changed = job.storage.changed(job.root, files)
+        items: list[Save | Leftover] = []
+        for unit in units:
+            if changed and any(file.path in changed for item in unit for file in item.files):
+                self.outcome.changed.update(item.path for item in unit)
+            else:
+                items += unit
+        # Markers first, so that a kill leaves nothing that looks whole and is not.
+        self._take([item.files[0] for item in items if item.files])
+        items = [item for item in items if not item.files or item.files[0].path not in self.failed]
+        self._take([file for item in items for file in item.files[1:]])
+        for item in items:
+            if not self.failed or not any(file.path in self.failed for file in item.files):
+                remove_directories(job, item.directories)
+                self.outcome.gone.add(item.path)
+
+
+def _batches(units: Sequence[Unit], most: int) -> Iterator[Sequence[Unit]]:
+    """Oldest first. They start small, so that an early kill or refusal touches little."""
+    batch, files, limit = list[Unit](), 0, 1
+    for unit in units:
+        batch.append(unit)
+        files += sum(len(item.files) for item in unit)
+        if files >= limit:
+            yield batch
+            batch, files, limit = [], 0, min(most, 2 * files)
+    if batch:
+        yield batch
+
+
+def carry_out(job: Job, plan: Plan, trash: bool, live: bool) -> Outcome:
+    run = job.scan.run
+    units: list[Unit] = [run.checkpoints[n].saves for n in plan.remove]
+    units += [(leftover,) for leftover in plan.leftovers]
+    saves = [save for n in plan.remove for save in run.checkpoints[n].saves]
+    # Entries that outlived their files: a killed prune's, or written back by a live trainer.
+    stale = {
+        s.path for c in run.checkpoints for s in c.saves if s.presence == "pruned" and not s.files
+    }
+    stale -= {series.pointer for series in run.series}
+    unfinished = [c for c in job.scan.changes if c.kind != "repair" and c.stage == "started"]
+    change = job.open_change("trash" if trash else "prune")
+    remover = _Remover(job, change.trash(job.root) if trash else None)
+    outcome = remover.outcome
+    if not units and not unfinished:
+        _rewrite(job, _edits(job, stale, live, outcome), outcome)
+        return outcome
+
+    moments = timeline.moments(run)
+    adopted = change
+    change = replace(
+        with_entries(change, [job.entry(save, moved=trash) for save in saves]),
+        moments=tuple(
+            dict.fromkeys([*change.moments, *filter(None, map(moments.get, plan.remove))])
+        ),
+    )
+    units = _record_making_room(job, change, units, remover)
+    with begun("prune", job.root):
+        for batch in _batches(units, 2000 if job.storage.remote else 20000):
+            remover.remove(batch)
+        if remover.failed and not remover.touched and not adopted.saves:
+            journal.discard(job.storage, job.root, change)
+        else:
+            edits = _edits(job, stale | outcome.gone, live, outcome)
+            if trash and edits:
+                change = job.with_edits(change, edits)
+                job.record(change)
+            _rewrite(job, edits, outcome)
+            if not remover.failed:
+                _finish(job, change, unfinished, outcome)
+    if remover.failed:
+        path, cause = next(iter(remover.failed.items()))
+        error = Unfinished if remover.touched or adopted.saves else StorageError
+        raise error(
+            f"{text.count(len(remover.failed), 'file')} could not be removed, such as {path}: "
+            f"{cause.rstrip('.')}. Mend that, then run the same command again."
+        )
+    return outcome
+
+
+def _record_making_room(
+    job: Job, change: Change, units: list[Unit], remover: _Remover
+) -> list[Unit]:
+    """On a full disk the oldest planned checkpoints go first. Returns the units still to go."""
+    for taken in range(len(units) + 1):
+        try:
+            job.record(change)
+            return units[taken:]
+        except StorageError as error:
+            can_free = isinstance(error, DiskFull) and not remover.trash and taken < len(units)
+            if not can_free and not remover.touched:
+                raise
+            with begun("prune", job.root):
+                if not can_free:
+                    raise
+                remover.remove([units[taken]])
+    raise AssertionError("the last round returns or raises")
+
+
+def _edits(job: Job, gone: set[str], live: bool, outcome: Outcome) -> list[Edit]:
+    edits = FORMATS[job.scan.run.format].after_prune(job.scan.run, gone)
+    if edits and live and not job.storage.swaps:
+        outcome.notes.append(
+            "The job is live, so its state files were left as they are: it would write the old "
+            "lists back. Pass --stopped once it has ended."
+        )
+        return []
+    linked = [edit.path for edit in edits if edit.path in job.scan.links]
+    outcome.notes += [f"{path} is a symbolic link, so it was left as it is." for path in linked]
+    return [edit for edit in edits if edit.path not in linked]
+
+
+def _rewrite(job: Job, edits: Sequence[Edit], outcome: Outcome) -> None:
+    def one(edit: Edit) -> bool:
+        try:
+            job.storage.replace(job.root, edit.path, edit.before, edit.after)
+        except Conflict:
+            return False
+        return True
+
+    with begun("prune", job.root):
+        job.lock.confirm()
+        if lost := job.storage.each(one, edits).count(False):
+            outcome.notes.append(
+                f"{text.count(lost, 'state file')} changed meanwhile and stayed as the trainer "
+                "wrote it. The entries that remain show as pruned."
+            )
+
+
+def _finish(job: Job, change: Change, unfinished: Sequence[Change], outcome: Outcome) -> None:
+    """A finished record holds only what really went: a newer pin may have spared some."""
+    spared = {
+        job.relative(save.path): (checkpoint.phase, checkpoint.step)
+        for checkpoint in job.scan.run.checkpoints
+        for save in checkpoint.saves
+        if save.presence == "present" and save.path not in outcome.gone
+    }
+    for record in (*(c for c in unfinished if c.name != change.name), change):
+        saves = tuple(entry for entry in record.saves if entry.path not in spared)
+        steps = {entry.step for entry in saves}
+        moments = tuple(moment for moment in record.moments if moment.step in steps)
+        job.record(replace(record, stage="finished", saves=saves, moments=moments))

@@ -1,0 +1,54 @@
+"""Record the old state, then point the trainer at one checkpoint. No save is deleted."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptctl.analysis import timeline
+from ckptctl.changes.common import Job, begun, contents, remove_directories, with_entries
+from ckptctl.errors import StorageError
+from ckptctl.model import Checkpoint, Repair
+
+
+def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
+    storage, root, run = job.storage, job.root, job.scan.run
+    change = job.open_change("repair")
+    if not (repair.edits or repair.aside or change in job.scan.changes):
+        return
+    for path in [*(edit.path for edit in repair.edits), *(save.path for save in repair.aside)]:
+        for link in job.scan.links:
+            if f"{path}/".startswith(f"{link}/") and link.startswith(f"{root}/"):
+                raise StorageError(
+                    f"{link} is a symbolic link, and ckptctl changes nothing through one. "
+                    "Put the real file or directory in its place, then repair again."
+                )
+
+    aside = {save: contents(storage, save.path) for save in repair.aside}
+    pointed = {save.series: job.relative(save.path) for save in target.saves}
+    entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
+    entries += [job.entry(save, moved=True) for save in aside]
+    leaving = {save.path for save in (*repair.cut, *aside)}
+    moments = [
+        moment
+        for position, moment in timeline.moments(run).items()
+        if any(save.path in leaving for save in run.checkpoints[position].saves)
+    ]
+    directories = [job.relative(d) for _, _, found in aside.values() for d in found]
+    change = replace(
+        job.with_edits(with_entries(change, entries), repair.edits),
+        moments=tuple(dict.fromkeys([*change.moments, *moments])),
+        directories=tuple(dict.fromkeys([*change.directories, *directories])),
+    )
+    job.record(change)
+    with begun("repair", root):
+        for edit in repair.edits:
+            job.lock.confirm()
+            storage.replace(root, edit.path, edit.before, edit.after)
+        # Oldest first: until the last has gone, the trainer's own pick stays what it was.
+        for save, (files, links, directories) in aside.items():
+            marker = [file.path for file in save.files[:1]]
+            for path in dict.fromkeys([*marker, *(file.path for file in files), *links]):
+                job.lock.confirm()
+                storage.move(root, path, f"{change.trash(root)}/{job.relative(path)}")
+            remove_directories(job, directories)
+        job.record(replace(change, stage="finished"))

@@ -1,0 +1,138 @@
+"""Take back the last repair or `prune --trash`, or free the trash for good."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ckptctl import text
+from ckptctl.changes.common import Job, begun, contents, remove_directories
+from ckptctl.errors import InputError, StorageError, Unfinished
+from ckptctl.model import Edit, File
+from ckptctl.records import files, journal
+from ckptctl.records.journal import Change
+from ckptctl.scan.look import Scan
+from ckptctl.storage import DiskFull, Storage
+from ckptctl.storage.base import parts_below
+
+
+@dataclass(frozen=True)
+class Undoing:
+    change: Change
+    moves: tuple[tuple[str, str], ...]  # from the trash, to the run; markers last
+    edits: tuple[Edit, ...]
+    bytes: int
+    notes: tuple[str, ...]
+
+
+def _content(storage: Storage, path: str) -> bytes | None:
+    return storage.read(path) if storage.stat(path) else None
+
+
+def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
+    root = scan.run.path
+    change = next((c for c in reversed(scan.changes) if c.kind != "prune"), None)
+    if change is None or change.stage == "emptied":
+        cause = "its trash was emptied" if change else "it has no repair or prune --trash on record"
+        raise InputError(f"Nothing can be undone in {root}: {cause}.")
+    if live and change.kind == "repair":
+        raise StorageError(f"The job in {root} is live. Stop it, then pass --stopped.")
+
+    edits, left = [], []
+    for edit in change.edits:
+        path = f"{root}/{edit.path}"
+        parts_below(root, path)
+        now = _content(storage, path)
+        if now == edit.after and (storage.swaps or not live):
+            edits.append(Edit(path, edit.after, edit.before))
+        elif now != edit.before:
+            left.append(path)
+    if left and change.kind == "repair":
+        raise StorageError(
+            f"{left[0]} has been written since the repair, and undoing would lose its entries. "
+            f"To resume from another checkpoint: ckptctl repair {text.quote(root)} --to STEP"
+        )
+    notes = [f"{text.count(len(left), 'state file')} moved on, so the saves come back unlisted."]
+
+    trash = change.trash(root)
+    found, links, _ = contents(storage, trash)
+    homes = {p: f"{root}/{p.removeprefix(f'{trash}/')}" for p in [*(f.path for f in found), *links]}
+    _refuse_clashes(scan, change, set(homes.values()))
+    markers = {f"{root}/{entry.marker}" for entry in change.saves}
+    moves = sorted(homes.items(), key=lambda move: (move[1] in markers, move[1]))
+    size = sum(file.size for file in found)
+    return Undoing(change, tuple(moves), tuple(edits), size, tuple(notes if left else ()))
+
+
+def _refuse_clashes(scan: Scan, change: Change, returning: set[str]) -> None:
+    """Old files must never be mixed into a save that was written again under the same name."""
+    root = scan.run.path
+    taken = {f"{root}/{entry.path}": entry for entry in change.saves if entry.target is None}
+    for save in (save for checkpoint in scan.run.checkpoints for save in checkpoint.saves):
+        entry = taken.get(save.path)
+        # What an interrupted undo has put back on an object store is new too.
+        newer = entry and change.stage != "undoing" and (save.mtime or 0) > (entry.mtime or 0)
+        if newer and any(path.startswith((f"{save.path}.", f"{save.path}/")) for path in returning):
+            raise StorageError(
+                f"{save.path} has been saved again, so the old one cannot come back. "
+                f"Its files are in {change.trash(root)}; move the new save away to undo."
+            )
+
+
+def carry_out(job: Job, undoing: Undoing) -> None:
+    storage, root, change = job.storage, job.root, undoing.change
+    job.record(replace(change, stage="undoing"))
+    with begun("undo", root):
+        for source, target in undoing.moves:
+            job.lock.confirm()
+            storage.move(root, source, target)
+            job.progress(1)
+        for directory in change.directories:
+            storage.make_directory(root, f"{root}/{directory}")
+        for edit in undoing.edits:
+            job.lock.confirm()
+            storage.replace(root, edit.path, edit.before, edit.after)
+        remove_directories(job, contents(storage, change.trash(root))[2])
+        job.record(replace(change, stage="undone"))
+
+
+def trash_files(storage: Storage, root: str) -> list[File]:
+    return contents(storage, files.path(root, journal.TRASH))[0]
+
+
+def empty(job: Job) -> list[File]:
+    storage, root = job.storage, job.root
+    changes = job.scan.records.changes
+    for change in changes:
+        if change.stage == "undoing" or (change.kind, change.stage) == ("repair", "started"):
+            again = "undo" if change.stage == "undoing" else "repair"
+            raise StorageError(
+                f"An earlier {again} of {root} did not finish, and its trash is still needed. "
+                f"Finish it first: ckptctl {again} {text.quote(root)} --apply"
+            )
+    found, _, directories = contents(storage, files.path(root, journal.TRASH))
+    held = [c for c in changes if c.kind == "trash" or c.directories]
+    held = [change for change in held if change.stage in ("started", "finished")]
+    markers = {f"{c.trash(root)}/{entry.marker}" for c in held for entry in c.saves}
+
+    def close() -> None:
+        while held:
+            change = held[0]
+            # What a killed `prune --trash` left in the run is now the remains of a plain prune.
+            killed = change.stage == "started"
+            kind, stage = ("prune", "started") if killed else (change.kind, "emptied")
+            job.record(replace(change, kind=kind, stage=stage, edits=()))  # type: ignore[arg-type]
+            held.pop(0)
+
+    try:
+        close()  # first, so that no undo brings back half a save
+    except StorageError as error:
+        if not isinstance(error, DiskFull):
+            raise
+    with begun("emptying", root):
+        failed = storage.delete(root, [file for file in found if file.path in markers])
+        failed |= storage.delete(root, [file for file in found if file.path not in markers])
+        remove_directories(job, directories)
+        close()
+    for path, cause in failed.items():
+        raise Unfinished(f"Cannot delete {path}: {cause}. Mend that, then run the command again.")
+    return found

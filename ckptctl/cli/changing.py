@@ -1,0 +1,130 @@
+"""The commands that write in a run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ckptctl import text
+from ckptctl.cli import options
+from ckptctl.cli.shell import calling, finish, print_json
+
+
+@click.command()
+@options.stack(options.paths, options.keep_rules, options.apply)
+@click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
+@click.option("--include-unlisted", is_flag=True, help="Let saves that no state file lists go.")
+@click.option("--include-abandoned", is_flag=True, help="Let abandoned saves above the latest go.")
+@click.option("--leftovers", is_flag=True, help="Remove what interrupted saves left.")
+@click.option(
+    "--grace",
+    metavar="DURATION",
+    default="1h",
+    show_default=True,
+    help="Unlisted saves and leftovers stay until this old.",
+)
+@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
+    """Show which checkpoints a policy removes; --apply removes them.
+
+    Rules only keep, and one is enough. The latest checkpoint, anything newer, and pinned
+    checkpoints always stay.
+
+    \b
+    Example: ckptctl prune runs/ --keep-last 3 --keep-every 10000 --apply
+    """
+    from ckptctl.api.prune import prune
+    from ckptctl.cli.views import changes
+
+    policies = options.take_policies(given)
+    own = ("apply", "trash", "include_unlisted", "include_abandoned", "leftovers", "grace")
+    flags = {name: given.pop(name) for name in own}
+    with calling(given, lambda _: {"applied": False, "runs": []}) as settings:
+        result = prune(paths, policies, **flags, **settings)
+    if given["as_json"]:
+        print_json(result.to_json())
+    else:
+        changes.show_prune(result, flags["trash"], show_all)
+    finish(result.exit_code, result.failures)
+
+
+@click.command()
+@options.path
+@click.option("--to", type=options.STEP, metavar="STEP", help="This checkpoint, not the latest.")
+@options.stack(options.apply, options.check, options.stopped, options.scheduler, options.common)
+def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
+    """Make the trainer's own resume load the latest checkpoint.
+
+    It deletes no save, and `undo` takes it back.
+    """
+    from ckptctl.api.repair import repair
+    from ckptctl.cli.views import changes
+
+    with calling(given, lambda _: {"applied": False, "step": None}) as settings:
+        result = repair(path, to=to, apply=apply, **settings)
+    print_json(result.to_json()) if given["as_json"] else changes.show_repair(result)
+
+
+@click.command()
+@options.stack(options.path, options.apply, options.stopped, options.common)
+def undo(path: str, apply: bool, **given: Any) -> None:
+    """Take back the last repair or prune --trash."""
+    from ckptctl.api.repair import undo
+    from ckptctl.cli.views import changes
+
+    with calling(given, lambda _: {"applied": False}) as settings:
+        result = undo(path, apply=apply, **settings)
+    print_json(result.to_json()) if given["as_json"] else changes.show_undo(result)
+
+
+@click.command("empty-trash")
+@options.path
+@click.option("--all-runs", is_flag=True, help="Of every run under PATH.")
+@click.option("--dry-run", is_flag=True, help="Only say how much is there.")
+@options.common
+def empty_trash(path: str, all_runs: bool, dry_run: bool, **given: Any) -> None:
+    """Delete for good what prune --trash and repair set aside."""
+    from ckptctl.api.repair import empty_trash
+
+    with calling(given, lambda _: {"applied": False}) as settings:
+        result = empty_trash(path, all_runs=all_runs, dry_run=dry_run, **settings)
+    amount = f"{text.count(result.files, 'file')} ({text.size(result.bytes)})"
+    message = f"The trash holds {amount}." if dry_run else f"Deleted {amount} from the trash."
+    print_json(result.to_json()) if given["as_json"] else click.echo(message)
+
+
+@click.command()
+@options.path
+@click.argument("step", type=options.STEP)
+@click.option("--why", metavar="TEXT", default="", help="Shown wherever the pin keeps it.")
+@options.common
+def pin(path: str, step: int, why: str, **given: Any) -> None:
+    """Protect a checkpoint from pruning."""
+    from ckptctl.api.pins import pin
+
+    with calling(given, lambda _: {"pinned": False}) as settings:
+        run = pin(path, step, why=why, **settings)
+    if given["as_json"]:
+        print_json({"path": run, "step": step, "pinned": True})
+    else:
+        click.echo(text.printable(f"Pinned step {step} of {run}."))
+
+
+@click.command()
+@options.path
+@click.argument("step", type=options.STEP)
+@options.common
+def unpin(path: str, step: int, **given: Any) -> None:
+    """Remove a pin."""
+    from ckptctl.api.pins import unpin
+
+    with calling(given, lambda _: {"pinned": False}) as settings:
+        removed = unpin(path, step, **settings)
+    if given["as_json"]:
+        print_json({"step": step, "pinned": False, "removed": removed})
+    else:
+        click.echo(f"Unpinned step {step}." if removed else f"Step {step} was not pinned.")
+
+
+COMMANDS = (prune, repair, undo, empty_trash, pin, unpin)

@@ -1,0 +1,178 @@
+"""The commands that only read a run."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from ckptctl import text
+from ckptctl.cli import options
+from ckptctl.cli.shell import calling, finish, print_json, say_skipped
+from ckptctl.errors import CkptctlError, InputError
+
+if TYPE_CHECKING:
+    from ckptctl.api.audit import Audit
+
+
+def _judge(result: Audit, fail_on: str) -> NoReturn:
+    counted = ("error", "warning") if fail_on == "warning" else ("error",)
+    found = any(run.count(severity) for run in result.runs for severity in counted)
+    finish(5 if result.failures else int(found), result.failures)
+
+
+@click.command()
+@options.paths
+@click.option(
+    "--fail-on",
+    type=click.Choice(["error", "warning"]),
+    default="error",
+    show_default=True,
+    help="The least severity that exits 1.",
+)
+@click.option(
+    "--max-age", metavar="AGE", help="Fail if the latest is older: 2h, or 3x save intervals."
+)
+@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+def audit(
+    paths: tuple[str, ...], fail_on: str, max_age: str | None, show_all: bool, **given: Any
+) -> None:
+    """Show what is wrong, across ranks, and where to resume."""
+    from ckptctl.api.audit import audit
+
+    with calling(given) as settings:
+        result = audit(paths, max_age=max_age, **settings)
+    if given["as_json"]:
+        print_json(result.to_json())
+    else:
+        from ckptctl.cli.views import audits
+
+        audits.show(result, show_all)
+    _judge(result, fail_on)
+
+
+@click.command()
+@options.path
+@click.option("--rank", type=options.STEP, metavar="N", help="Print this rank's prefix.")
+@click.option("--step", "step_only", is_flag=True, help="Print the step instead.")
+@options.stack(options.check, options.stopped, options.scheduler, options.common)
+def latest(path: str, rank: int | None, step_only: bool, **given: Any) -> None:
+    """Print the checkpoint to resume from.
+
+    Only its prefix goes to stdout; what was skipped, and why, goes to stderr. Exit code 3 means
+    that a fresh start is right, and 4 that it is not.
+    """
+    from ckptctl.api.latest import latest
+
+    def empty(error: CkptctlError) -> dict[str, Any]:
+        skipped = [{"step": s, "reason": r} for s, r in getattr(error, "skipped", ())]
+        return {
+            "step": None,
+            "path": None,
+            "ranks": {},
+            "checked": given["check"],
+            "skipped": skipped,
+        }
+
+    with calling(given, empty) as settings:
+        result = latest(path, rank=rank, **settings)
+    if not given["quiet"]:
+        say_skipped(result.skipped)
+    if given["as_json"]:
+        print_json(result.to_json())
+    elif not step_only:
+        # A script needs the very bytes; a terminal must not act on them.
+        click.echo(text.printable(result.path) if sys.stdout.isatty() else os.fsencode(result.path))
+    elif result.step is None:
+        raise InputError(f"The name {result.path} holds no step. Give one with --step-pattern.")
+    else:
+        click.echo(result.step)
+
+
+@click.command()
+@options.paths
+@click.option("--gpus", type=int, metavar="N", help="Price the stalls in GPU-hours.")
+@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any) -> None:
+    """Show cadence, gaps, stalls, drift and skew between ranks."""
+    from ckptctl.api.listing import drift
+
+    with calling(given) as settings:
+        result = drift(paths, gpus=gpus, **settings)
+    if given["as_json"]:
+        print_json(result.to_json())
+    else:
+        from ckptctl.cli.views import cadences
+
+        cadences.show(result, show_all)
+    finish(5 if result.failures else 0, result.failures)
+
+
+@click.command()
+@options.optional_paths
+@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+def ls(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
+    """List checkpoints, or with no PATH the indexed runs."""
+    from ckptctl.api.listing import indexed_runs, ls
+    from ckptctl.cli.views import listings
+
+    if not paths:
+        with calling(given) as settings:
+            runs = indexed_runs(**settings)
+        print_json({"runs": runs}) if given["as_json"] else listings.show_indexed(runs)
+        return
+    with calling(given) as settings:
+        result = ls(paths, **settings)
+    print_json(result.to_json()) if given["as_json"] else listings.show(result, show_all)
+    finish(5 if result.failures else 0, result.failures)
+
+
+@click.command()
+@options.paths
+@click.option("--forget", is_flag=True, help="Drop the runs under PATH from the index instead.")
+@options.stack(options.check, options.stopped, options.scheduler, options.common)
+def index(paths: tuple[str, ...], forget: bool, **given: Any) -> None:
+    """Scan runs into the SQLite index."""
+    from ckptctl.api import audit
+
+    if forget:
+        with calling(given) as settings:
+            dropped = audit.forget(paths, **settings)
+        message = f"Dropped {text.count(len(dropped), 'run')} from the index."
+        print_json({"forgotten": dropped}) if given["as_json"] else click.echo(message)
+        return
+    with calling(given) as settings:
+        result = audit.index(paths, **settings)
+    if given["as_json"]:
+        print_json(result.to_json())
+    else:
+        checkpoints = text.count(sum(run.checkpoints for run in result.runs), "checkpoint")
+        click.echo(f"Indexed {text.count(len(result.runs), 'run')} with {checkpoints}.")
+    finish(5 if result.failures else 0, result.failures)
+
+
+@click.command()
+@options.paths
+@click.option("--step", type=options.STEP, metavar="N", help="Only this checkpoint.")
+@options.stack(options.show_all, options.stopped, options.scheduler, options.common)
+def verify(paths: tuple[str, ...], step: int | None, show_all: bool, **given: Any) -> None:
+    """Check every byte against its checksum.
+
+    If interrupted, it goes on where it stopped. Later audits report what it finds.
+    """
+    from ckptctl.api.audit import verify
+
+    with calling(given) as settings:
+        result = verify(paths, step=step, **settings)
+    if given["as_json"]:
+        print_json(result.to_json())
+    else:
+        from ckptctl.cli.views import audits
+
+        audits.show(result, show_all) if step is None else audits.show_step(result, step)
+    _judge(result, "error")
+
+
+COMMANDS = (audit, latest, drift, ls, index, verify)

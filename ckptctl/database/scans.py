@@ -1,0 +1,246 @@
+"""What scans have seen: read before a scan to spare work, and written after it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptctl.analysis import resume, timeline
+from ckptctl.analysis.cadence import Cadence
+from ckptctl.database.connection import Index
+from ckptctl.model import Depth, Finding, Moment, Problem, Verdict
+from ckptctl.scan import look
+from ckptctl.scan.data import Key
+from ckptctl.scan.look import Result, Scan
+
+Row = tuple[Any, ...]
+
+_PROGRESS_SECONDS = 7 * 86400  # older progress says too little about the bytes today
+_STATUS, _SIGNATURE, _FINGERPRINT = 9, 10, 13
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One run as the index last saw it."""
+
+    root: str = ""
+    origin: float | None = None
+    history: Sequence[Moment] = ()
+    saves: Mapping[str, Row] = field(default_factory=dict)
+
+    def results(self) -> dict[str, Result]:
+        found = {}
+        for (
+            _,
+            path,
+            *_,
+            outside,
+            _,
+            signature,
+            checked,
+            problem,
+            fingerprint,
+        ) in self.saves.values():
+            if checked:
+                verdict = Verdict(Depth[checked], problem and _problem(problem), fingerprint)
+                found[path if outside else f"{self.root}/{path}"] = Result(signature, verdict)
+        return found
+
+    def is_of(self, scan: Scan) -> bool:
+        """False once the run has been deleted and another started in its place."""
+        run = scan.run
+        same_files = any(
+            save.files and (row := self.saves.get(save.path.removeprefix(f"{run.path}/")))
+            and row[_SIGNATURE] == look.signature(save)
+            for checkpoint in run.checkpoints
+            for save in checkpoint.saves[:1]
+        )  # fmt: skip
+        same_origin = run.origin is not None and run.origin == self.origin
+        now = timeline.whole_life(run, scan.history)
+        return timeline.continues(now, self.history, same_origin, same_files)
+
+
+def _problem(stored: str) -> Problem:
+    content = json.loads(stored)
+    return Problem(content["message"], Depth[content["depth"]], False, tuple(content["ranks"]))
+
+
+def _stored(problem: Problem) -> str:
+    return json.dumps(
+        {"message": problem.message, "depth": problem.depth.name, "ranks": problem.ranks}
+    )
+
+
+def _rows(index: Index, table: str, run_id: int) -> dict[Any, Row]:
+    found = index.db.execute(f"SELECT * FROM {table} WHERE run_id = ? ORDER BY 2", [run_id])
+    return {row[1]: row for row in found}
+
+
+def _run_row(index: Index, path: str, format: str) -> dict[str, Any] | None:
+    return next(index.db.table("runs").rows_where("path = ? AND format = ?", [path, format]), None)
+
+
+def recall(index: Index, path: str, format: str) -> Memory:
+    with index.reading(), index.db.atomic():
+        run = _run_row(index, path, format)
+        if run is None:
+            return Memory(path)
+        history = [
+            Moment(phase, step, time, bool(estimated), follows)
+            for _, _, phase, step, time, estimated, follows in _rows(
+                index, "history", run["id"]
+            ).values()
+        ]
+        return Memory(path, run["origin"], history, _rows(index, "saves", run["id"]))
+
+
+def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Iterable[Row]) -> None:
+    """Write only the rows that differ. `executemany` is twice as fast as `insert_all`."""
+    rows = {row[1]: row for row in new}
+    changed = [row for name, row in rows.items() if old.get(name) != row]
+    if changed:
+        marks = ", ".join("?" * len(changed[0]))
+        index.db.conn.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", changed)
+    gone = [row[:2] for name, row in old.items() if name not in rows]
+    index.db.conn.executemany(f"DELETE FROM {table} WHERE run_id = ? AND {key} = ?", gone)
+
+
+def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
+    root = f"{scan.run.path}/"
+    rows = {}
+    for checkpoint in scan.run.checkpoints:
+        for save in checkpoint.saves:
+            path = save.path if save.outside else save.path.removeprefix(root)
+            if scan.depth is Depth.state and path in old:
+                rows[path] = old[path]  # this look knows less than the last
+                continue
+            signature = checked = problem = fingerprint = None
+            result = scan.results.get(save.path)
+            if result and result.verdict.depth >= Depth.index:
+                signature, verdict = result
+                checked, fingerprint = verdict.depth.name, verdict.fingerprint
+                problem = verdict.problem and _stored(verdict.problem)
+            elif save.whole and save.files:
+                signature = look.signature(save)
+            elif path in old:  # so that a copy of it can still be identified
+                fingerprint = old[path][_FINGERPRINT]
+            if save.presence != "present":
+                signature = checked = problem = None
+            status = "broken" if save.problem else "whole" if save.whole else save.presence
+            rows[path] = (
+                run_id, path, checkpoint.phase, save.step, save.rank, save.timestamp, save.bytes,
+                save.listed, save.outside, status, signature, checked, problem, fingerprint,
+            )  # fmt: skip
+    pruned = {entry.path for change in scan.changes for entry in change.saves}
+    for path in old.keys() - rows.keys():
+        row = old[path]
+        if scan.depth > Depth.state:
+            status = "pruned" if path in pruned or row[_STATUS] == "pruned" else "swept"
+            row = (*row[:_STATUS], status, None, None, None, row[_FINGERPRINT])
+        rows[path] = row
+    return list(rows.values())
+
+
+def store(
+    index: Index,
+    scan: Scan,
+    latest: int | None,
+    cadence: Cadence,
+    findings: Sequence[Finding],
+    inherit: bool,
+) -> None:
+    """One transaction for the run. Without `inherit`, the saves seen before are forgotten."""
+    run = scan.run
+    best = None if latest is None else run.checkpoints[latest]
+    sizes = [checkpoint.bytes for checkpoint in run.checkpoints]
+    summary = {
+        "path": run.path,
+        "format": run.format,
+        "ranks": json.dumps(run.ranks),
+        "checked": scan.depth.name,
+        "origin": run.origin,
+        "latest_step": best and best.step,
+        "latest_time": best and best.time,
+        "checkpoints": sum(not checkpoint.gone for checkpoint in run.checkpoints),
+        "bytes": None if scan.depth is Depth.state else sum(sizes),
+        "errors": sum(finding.severity == "error" for finding in findings),
+        "warnings": sum(finding.severity == "warning" for finding in findings),
+        "step_interval": cadence.step_interval,
+        "seconds_per_step": cadence.seconds_per_step,
+        "stalled_seconds": cadence.stalled_seconds,
+    }
+    with index.writing():
+        runs = index.db.table("runs")
+        before = _run_row(index, run.path, run.format)
+        run_id = before["id"] if before else runs.insert(summary).last_pk
+        assert isinstance(run_id, int)
+        if before and before != {"id": run_id, **summary}:
+            runs.update(run_id, summary)
+        old = _rows(index, "saves", run_id)
+        _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
+        tables: dict[str, Iterable[Row]] = {
+            "checkpoints": (
+                (c.phase, c.step, c.time, resume.status(c), len(c.saves), size)
+                for c, size in zip(run.checkpoints, sizes, strict=True)
+            ),
+            "history": cadence.moments,
+            "findings": (
+                (f.code, f.severity, f.message, f.hint, json.dumps(f.ranks), json.dumps(f.steps))
+                for f in findings
+            ),
+        }
+        for table, rows in tables.items():
+            numbered = ((run_id, position, *row) for position, row in enumerate(rows))
+            _sync(index, table, "position", _rows(index, table, run_id), numbered)
+
+
+def runs(index: Index) -> list[dict[str, Any]]:
+    with index.reading():
+        return list(index.db.table("runs").rows_where(order_by="path"))
+
+
+def forget(index: Index, paths: Collection[str]) -> None:
+    with index.writing():
+        for path in paths:
+            for table in ("saves", "checkpoints", "history", "findings"):
+                index.db.table(table).delete_where(
+                    "run_id IN (SELECT id FROM runs WHERE path = ?)", [path]
+                )
+            index.db.table("runs").delete_where("path = ?", [path])
+
+
+def verified(index: Index, run: str, now: float) -> set[Key]:
+    """The parts that an interrupted verify had passed."""
+    query = "SELECT path, signature, part FROM verify_progress WHERE run = ? AND time > ?"
+    with index.reading():
+        return set(index.db.execute(query, [run, now - _PROGRESS_SECONDS]))
+
+
+def add_verified(index: Index, run: str, keys: Iterable[Key], now: float) -> None:
+    rows = ({"path": p, "signature": s, "part": k, "run": run, "time": now} for p, s, k in keys)
+    with index.writing():
+        index.db.table("verify_progress").insert_all(rows, replace=True)
+
+
+def clear_verified(index: Index, saves: Iterable[tuple[str, str | None]]) -> None:
+    """Each is a run with one of its saves, or with None for all."""
+    query = "DELETE FROM verify_progress WHERE run = ? AND coalesce(? = path, 1)"
+    with index.writing():
+        index.db.conn.executemany(query, saves)
+
+
+def checkpoints(index: Index, run_id: int) -> list[dict[str, Any]]:
+    with index.reading():
+        table = index.db.table("checkpoints")
+        columns = "step, status, bytes, time, phase"
+        return list(table.rows_where("run_id = ?", [run_id], "position", columns))
+
+
+def listed_elsewhere(index: Index) -> dict[str, str]:
+    """The saves that some run's state file lists outside itself, each with that run."""
+    query = """SELECT saves.path, runs.path FROM saves JOIN runs ON runs.id = run_id
+        WHERE outside AND status IN ('whole', 'broken')"""
+    with index.reading():
+        return dict(index.db.execute(query).fetchall())

@@ -1,0 +1,84 @@
+"""Tables and views. A released step never changes: add a step, and raise VERSION."""
+
+from __future__ import annotations
+
+from sqlite_utils import Database, Migrations
+
+VERSION = 1
+APPLICATION_ID = 0x636B7074  # "ckpt"
+
+migrations = Migrations("ckptctl")
+_RUN = [("run_id", "runs", "id")]
+
+
+@migrations()
+def v1_scans(db: Database) -> None:
+    db.table("runs").create(
+        {
+            "id": int, "path": str, "format": str, "ranks": str, "checked": str, "origin": float,
+            "latest_step": int, "latest_time": float, "checkpoints": int, "bytes": int,
+            "errors": int, "warnings": int, "step_interval": int, "seconds_per_step": float,
+            "stalled_seconds": float,
+        },
+        pk="id",
+    )  # fmt: skip
+    db.table("runs").create_index(["path", "format"], unique=True)
+    db.table("saves").create(
+        {
+            "run_id": int, "path": str, "phase": str, "step": int, "rank": int, "timestamp": float,
+            "bytes": int, "listed": int, "outside": int, "status": str, "signature": str,
+            "checked": str, "problem": str, "fingerprint": str,
+        },
+        pk=("run_id", "path"),
+        foreign_keys=_RUN,
+    )  # fmt: skip
+    db.execute("CREATE INDEX saves_outside ON saves (path) WHERE outside")
+    db.table("checkpoints").create(
+        {
+            "run_id": int, "position": int, "phase": str, "step": int, "time": float,
+            "status": str, "saves": int, "bytes": int,
+        },
+        pk=("run_id", "position"),
+        foreign_keys=_RUN,
+    )  # fmt: skip
+    db.table("history").create(
+        {
+            "run_id": int, "position": int, "phase": str, "step": int, "time": float,
+            "estimated": int, "follows": int,
+        },
+        pk=("run_id", "position"),
+        foreign_keys=_RUN,
+    )  # fmt: skip
+    db.table("findings").create(
+        {
+            "run_id": int, "position": int, "code": str, "severity": str, "message": str,
+            "hint": str, "ranks": str, "steps": str,
+        },
+        pk=("run_id", "position"),
+        foreign_keys=_RUN,
+    )  # fmt: skip
+    db.table("verify_progress").create(
+        {"path": str, "signature": str, "part": str, "run": str, "time": float},
+        pk=("run", "path", "signature", "part"),
+    )
+    db.create_view(
+        "run_summary",
+        """SELECT path, format, latest_step, datetime(latest_time, 'unixepoch') AS latest_utc,
+        checkpoints, round(bytes / 1e9, 3) AS gigabytes, errors, warnings,
+        round(stalled_seconds / 3600, 2) AS stalled_hours
+        FROM runs ORDER BY errors DESC, warnings DESC, path""",
+    )
+    db.create_view(
+        "problems",
+        """SELECT runs.path AS run, severity, code, message, hint
+        FROM findings JOIN runs ON runs.id = run_id
+        WHERE severity != 'info' ORDER BY severity, run, position""",
+    )
+    db.create_view(
+        "save_intervals",
+        """SELECT runs.path AS run, b.phase, a.step AS after_step, b.step AS step,
+        datetime(b.time, 'unixepoch') AS saved_utc, b.time - a.time AS seconds,
+        (b.time - a.time) / (b.step - a.step) AS seconds_per_step
+        FROM history b JOIN history a ON a.run_id = b.run_id AND a.position = b.position - 1
+        JOIN runs ON runs.id = b.run_id WHERE a.phase = b.phase AND a.step < b.step""",
+    )

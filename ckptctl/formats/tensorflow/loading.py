@@ -1,0 +1,122 @@
+"""A site to its run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from posixpath import basename
+
+from ckptctl.formats.base import Options, Site
+from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading
+from ckptctl.formats.tensorflow.tracks import Ledger, Track
+from ckptctl.model import Cut, Depth, Run, Series
+from ckptctl.storage import Listing, Tree
+
+
+def _directories(tree: Tree, site: Site, options: Options) -> list[tuple[str, int | None]]:
+    ranked = []
+    for name in site.members:
+        named = names.rank_of(name, options.rank_pattern)
+        if named and (options.world_size is None or named[1] < options.world_size):
+            ranked.append((named[1], f"{site.path}/{name}"))
+    shared = site.state_file or not site.members or discovery.is_series(tree.list(site.path))
+    return [*([(site.path, None)] if shared else []), *((p, r) for r, p in sorted(ranked))]
+
+
+def _pointer_name(ledger: Ledger) -> str:
+    content = ledger.parsed.state if ledger.parsed else None
+    return basename(content.pointer.replace("\\", "/")) if content else ""
+
+
+def load(
+    tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut], pointers_only: bool = False
+) -> Run:
+    """With `pointers_only`, the ranks' other saves are not looked for, and seem to be missing."""
+
+    def look(directory: str) -> tuple[Ledger, Listing]:
+        named = site.state_file if directory == site.path else None
+        ledger = reading.read_state(tree, named or f"{directory}/{names.STATE}")
+        pointer = _pointer_name(ledger)
+        if pointers_only and pointer and directory != site.path:
+            return ledger, tree.storage.list(directory, prefix=pointer)
+        listing = tree.list(directory)
+        # A live job may have saved between the listing and the state file.
+        if pointer and f"{pointer}.index" not in listing.files and options.depth > Depth.state:
+            listing = tree.refresh(directory)
+        reading.require(listing, ledger)
+        return ledger, listing
+
+    directories = _directories(tree, site, options)
+    seen = tree.storage.each(look, [directory for directory, _ in directories])
+    tracks: list[Track] = []
+    vacant = set()
+    for (_, rank), (ledger, listing) in zip(directories, seen, strict=True):
+        if rank is not None and ledger.parsed is None and not discovery.is_series(listing):
+            vacant.add(rank)
+            continue
+        for track in reading.read_tracks(tree, listing, ledger, rank, len(tracks), options, cut):
+            if (track.rank or 0) < (options.world_size or float("inf")):
+                tracks.append(track)
+
+    alone = not site.members and len(tracks) == 1 and tracks[0].rank is None
+    if alone:
+        _label(tracks[0], options)
+    ranks = tuple(sorted({track.rank for track in tracks if track.rank is not None}))
+    world = 0 if alone else max([*ranks, *vacant], default=-1) + 1
+    if options.world_size and not site.part_of:
+        world = options.world_size
+    absent = tuple(sorted(vacant | set(range(world)).difference(ranks)))
+    checkpoints = matching.match(tracks, ranks, bool(absent))
+    ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
+    refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
+    unseen = options.depth is Depth.state or options.lazy
+    return Run(
+        path=site.path,
+        format=discovery.NAME,
+        series=tuple(map(_series, tracks)),
+        checkpoints=tuple(checkpoints),
+        ranks=ranks,
+        absent_ranks=absent,
+        leftovers=()
+        if unseen
+        else tuple(x for _, at in seen for x in contents.leftovers(tree, at)),
+        findings=tuple(notes.findings(site.path, tracks, options.depth)),
+        needs_repair=notes.needs_repair(ledgers),
+        over_limit=notes.describe(refused) if refused else None,
+        origin=tracks[0].origin if tracks else None,
+        detail=tuple(track.ledger for track in tracks),
+    )
+
+
+def _label(track: Track, options: Options) -> None:
+    """A run of one series may still be a rank, by its directory's name or its saves'."""
+    stems = {item.stem for item in track.items}
+    labels = [basename(track.directory), *(stems if len(stems) == 1 else ())]
+    for label in labels:
+        if named := names.rank_of(label, options.rank_pattern):
+            track.rank = named[1]
+            for item in track.items:
+                item.save = item.save._replace(rank=track.rank)
+            return
+
+
+def _series(track: Track) -> Series:
+    ledger, fault = track.ledger, None
+    if ledger.parsed is None:
+        fault = "there is no state file"
+    elif ledger.parsed.fault:
+        fault = "TensorFlow rejects the state file"
+    elif track.pointer and ledger.places[-1].moved:
+        fault = "the pointer names another directory"
+    pointer = track.pointer.save.path if track.pointer else None
+    return Series(track.directory, track.rank, pointer, fault, track.offset)
+
+
+def is_plain(run: Run) -> bool:
+    """Whether a run loaded with `pointers_only` is sure to be right about its pointers."""
+    pointers: Sequence[str | None] = [series.pointer for series in run.series]
+    last = run.checkpoints[-1] if run.checkpoints else None
+    return (
+        last is not None
+        and [save.path for save in last.saves] == pointers
+        and all(save.timestamp is not None for save in last.saves)
+    )

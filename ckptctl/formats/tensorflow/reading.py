@@ -1,0 +1,215 @@
+"""One directory to its series: the state file's list joined with the files on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from posixpath import basename
+
+from ckptctl import text
+from ckptctl.formats.base import Options
+from ckptctl.formats.tensorflow import names, state
+from ckptctl.formats.tensorflow.contents import Contents
+from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
+from ckptctl.formats.tensorflow.steps import read_steps
+from ckptctl.formats.tensorflow.tracks import Item, Ledger, Track
+from ckptctl.model import Cut, Depth, File, Problem, Save
+from ckptctl.storage import Listing, Missing, Tree
+
+_LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
+_OTHER_STATE_BYTES = 1 << 20
+
+
+def read_state(tree: Tree, path: str) -> Ledger:
+    file = tree.stat(path)
+    if file is None:
+        return Ledger(path, None, None)
+    if file.size > state.LIMIT:
+        fault = f"is {text.size(file.size)}, past the limit of 64 MiB for a state file"
+        hint = "If it is not a TensorFlow state file, rename it."
+        return Ledger(path, None, state.Parsed(None, fault, hint), over_limit=True)
+    data = tree.storage.read(path)
+    return Ledger(path, data, state.parse(data))
+
+
+def timestamps(parsed: state.Parsed) -> list[float | None]:
+    """One for each listed path, paired from the start as a manager pairs them."""
+    assert parsed.state is not None
+    given, wanted = parsed.state.timestamps, len(parsed.state.paths)
+    times: list[float | None] = [t if 0 < t < _LAST_TIMESTAMP else None for t in given[:wanted]]
+    if parsed.cut and times and not parsed.state.last_preserved and len(given) <= wanted:
+        times[-1] = None  # the cut may have taken its last digits
+    return times + [None] * (wanted - len(times))
+
+
+class _Reader:
+    def __init__(self, tree: Tree, listing: Listing, ledger: Ledger, options: Options) -> None:
+        self.tree, self.options, self.here = tree, options, listing.path
+        self.own = Contents(listing, basename(ledger.path))
+        self._others = {self.here: self.own}
+
+    def contents(self, directory: str) -> Contents:
+        if directory not in self._others:
+            reachable = on_same_storage(self.here, directory) and "\0" not in directory
+            listing = self.tree.list(directory) if reachable else Listing(directory, {})
+            self._others[directory] = Contents(listing)
+        return self._others[directory]
+
+    def has(self, directory: str, name: str) -> bool:
+        return self.contents(directory).has(name)
+
+    def judge(self, place: Place) -> tuple[tuple[File, ...], Problem | None]:
+        if self.options.depth is Depth.state:
+            return (), None
+        return self.contents(place.directory).judge(place.name)
+
+    def other_pointers(self, ledger: Ledger) -> dict[str, str]:
+        """A Saver may keep a second state file here, whose pointer is needed too."""
+        held = {}
+        files = self.own.listing.files
+        for name in files:
+            if "checkpoint" not in name and "latest" not in name:
+                continue
+            path = f"{self.here}/{name}"
+            if path == ledger.path or name.rpartition(".")[0] in self.own.bundles:
+                continue
+            if names.is_temporary(name) or name.endswith(".ckptctl-tmp"):
+                continue
+            if files[name].size <= _OTHER_STATE_BYTES:
+                other = state.parse(self.tree.storage.read(path)).state
+                if other and other.pointer:
+                    target = basename(other.pointer.replace("\\", "/"))
+                    held[f"{self.here}/{target}"] = f"the state file {name} points at it"
+        return held
+
+
+def read_tracks(
+    tree: Tree,
+    listing: Listing,
+    ledger: Ledger,
+    rank: int | None,
+    first: int,
+    options: Options,
+    cut: Mapping[str, Cut],
+) -> list[Track]:
+    """The series of one directory, numbered from `first`: one, or one per rank prefix."""
+    here = listing.path
+    reader = _Reader(tree, listing, ledger, options)
+    parsed = ledger.parsed
+    content = parsed.state if parsed and parsed.state else state.State()
+    entries = [*content.paths, content.pointer] if content.pointer else list(content.paths)
+    places = resolve(tree.storage, here, entries, reader.has)
+    ledger = Ledger(ledger.path, ledger.data, parsed, tuple(places), ledger.over_limit)
+    times = [*timestamps(parsed), None] if parsed and parsed.state else []
+
+    listed: dict[str, tuple[Place, str | None, float | None]] = {}
+    for position, place in enumerate(places):
+        path = f"{place.directory}/{place.name}"
+        if path in listed:
+            if position == len(content.paths):
+                continue
+            del listed[path]  # listed twice: the later place is when it was saved
+        listed[path] = (place, entries[position], times[position])
+    pointer = f"{places[-1].directory}/{places[-1].name}" if content.pointer else None
+    found = dict(listed)
+    for name, suffixes in reader.own.bundles.items():
+        path = f"{here}/{name}"
+        if path not in listed and names.is_save(name, suffixes):
+            found[path] = (Place(here, name), None, None)
+
+    labels = [place.name for place, _, _ in found.values()]
+    if "?" in "".join(labels):
+        labels = [m[1] if (m := names.V1_SHARDED.fullmatch(x)) else x for x in labels]
+    steps = dict(zip(found, read_steps(labels, options.step_pattern), strict=True))
+    held = {} if options.lazy else reader.other_pointers(ledger)
+    stems = {steps[path][0] for path, row in found.items() if row[0].directory == here}
+    ranks = {} if rank is not None else _prefix_ranks(stems, options)
+    writers = sorted({ranks.get(stem) for stem in stems}, key=lambda r: -1 if r is None else r)
+
+    tracks: list[Track] = []
+    for writer in writers if ranks else [rank]:
+        mine = [p for p in found if ranks.get(steps[p][0]) == writer] if ranks else list(found)
+        track = Track(here, writer, ledger, origin=content.last_preserved or None)
+        # A state file that ranks share is the last writer's alone.
+        track.has_list = ledger.usable and (not ranks or pointer in mine)
+        for path in mine:
+            place, entry, time = found[path]
+            stem, step = steps[path]
+            ordered = track.has_list and entry is not None
+            is_listed = ordered or not track.has_list
+            if not is_listed and options.depth is Depth.state:
+                continue
+            files, problem = reader.judge(place)
+            outside = place.directory != here
+            save = Save(
+                path, first + len(tracks), writer, step, files, entry, time, is_listed,
+                "present", problem, outside, held.get(path),
+            )  # fmt: skip
+            item = Item(save, f"{place.directory}/{stem}" if outside else stem, step, time, ordered)
+            track.items.append(item)
+            if path == pointer:
+                track.pointer = item
+        if track.has_list:
+            _follow_pointer(track, len(listed) > len(set(places[: len(content.paths)])))
+            _mark_swept(track)
+        if cut:
+            _mark_cut(track, cut)
+        tracks.append(track)
+    return tracks
+
+
+def _prefix_ranks(stems: set[str], options: Options) -> dict[str, int]:
+    named = {s: rank[1] for s in stems if (rank := names.rank_of(s, options.rank_pattern))}
+    if len(stems) > 1 and named and (options.rank_pattern or names.look_like_ranks(named.values())):
+        return named
+    return {}
+
+
+def _follow_pointer(track: Track, unlisted_pointer: bool) -> None:
+    pointer = track.pointer
+    if pointer is None:
+        return
+    items = track.items
+    if unlisted_pointer and pointer.step is not None:
+        items.remove(pointer)
+        kin = [
+            (position, item.step)
+            for position, item in enumerate(items)
+            if item.ordered and item.stem == pointer.stem and item.step is not None
+        ]
+        lower = [position + 1 for position, step in kin if step <= pointer.step]
+        last = sum(item.ordered for item in items)
+        items.insert(lower[-1] if lower else kin[0][0] if kin else last, pointer)
+    for item in items[items.index(pointer) + 1 :]:
+        if item.ordered:
+            item.barred = "comes after the pointer, which was set back"
+
+
+def _mark_swept(track: Track) -> None:
+    listed = [item for item in track.items if item.ordered]
+    first = next((i for i, item in enumerate(listed) if item.save.files), 0)
+    for item in listed[:first]:
+        if item is not track.pointer:
+            item.save = item.save._replace(presence="swept", problem=None)
+
+
+def _mark_cut(track: Track, cut: Mapping[str, Cut]) -> None:
+    pointer = track.pointer
+    for item in track.items:
+        record = cut.get(item.save.path)
+        if record is None or item.ordered:
+            continue
+        # A copy changes file times too, so a new file counts only once the job has passed it.
+        passed = (
+            pointer is not None
+            and pointer.save.path != record.target
+            and (pointer.step or 0) >= (item.step or 0)
+        )
+        if not (passed and item.save.mtime != record.mtime):
+            item.cut_after, item.time = record.target, record.timestamp
+            item.save = item.save._replace(timestamp=record.timestamp)
+
+
+def require(listing: Listing, ledger: Ledger) -> None:
+    """A state file that the listing showed and that is gone now means a second look."""
+    if ledger.parsed is None and basename(ledger.path) in listing.files:
+        raise Missing(f"{ledger.path} vanished while it was read. Run the command again.")

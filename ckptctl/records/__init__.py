@@ -1,0 +1,27 @@
+"""What a run's `.ckptctl/` directory holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ckptctl.records import files, journal, pins
+from ckptctl.records.files import DIRECTORY
+from ckptctl.storage import Storage
+
+__all__ = ["DIRECTORY", "Records", "read"]
+
+
+@dataclass(frozen=True)
+class Records:
+    pins: Mapping[int, str] = field(default_factory=dict)  # step to the user's reason
+    changes: tuple[journal.Change, ...] = ()  # oldest first
+
+
+def read(storage: Storage, root: str) -> Records:
+    """Raises StorageError unless every record can be read."""
+    present = storage.list(files.path(root)).dirs
+    return Records(
+        pins=pins.read(storage, root) if pins.FOLDER in present else {},
+        changes=journal.read(storage, root) if journal.FOLDER in present else (),
+    )

@@ -1,0 +1,75 @@
+"""Versioned JSON files under `.ckptctl/`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ckptctl.errors import StorageError
+from ckptctl.storage import Missing, Storage
+
+DIRECTORY = ".ckptctl"
+VERSION = 1
+
+T = TypeVar("T")
+
+
+def path(root: str, *names: str) -> str:
+    return "/".join((root, DIRECTORY, *names))
+
+
+def encode(content: Mapping[str, Any]) -> bytes:
+    return json.dumps({"version": VERSION, **content}, separators=(",", ":")).encode() + b"\n"
+
+
+def write(storage: Storage, root: str, folder: str, name: str, content: Mapping[str, Any]) -> None:
+    storage.write(root, path(root, folder, f"{name}.json"), encode(content))
+
+
+def remove(storage: Storage, root: str, target: str) -> bool:
+    """Delete one of our own files, and say whether it was there."""
+    file = storage.stat(target)
+    if file is None:
+        return False
+    for cause in storage.delete(root, [file]).values():
+        raise StorageError(f"Cannot delete {target}: {cause}. Run the command again.")
+    return True
+
+
+def typed(value: Any, *kinds: type | None) -> Any:
+    """`value`, if it is of one of these JSON types."""
+    if (None if value is None else type(value)) not in kinds:
+        raise TypeError(f"unexpected value {value!r:.40}")
+    return value
+
+
+def read_all(
+    storage: Storage, root: str, folder: str, decode: Callable[[str, dict[str, Any]], T]
+) -> list[T]:
+    """Decode each record of a folder, in name order. `decode` may raise on a wrong shape."""
+    listing = storage.list(path(root, folder))
+    names = sorted(
+        n for n in {*listing.files, *listing.links} if n.endswith(".json") and n[0] != "."
+    )
+
+    def one(name: str) -> T:
+        where = f"{listing.path}/{name}"
+        try:
+            content = json.loads(storage.read(where))
+            version = typed(content["version"], int)
+            if version > VERSION:
+                raise StorageError(
+                    f"{where} has format version {version}, and this ckptctl reads up to "
+                    f"{VERSION}. Upgrade ckptctl."
+                )
+            return decode(name.removesuffix(".json"), content)
+        except Missing:
+            raise
+        except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError) as e:
+            raise StorageError(
+                f"The record {where} cannot be read ({type(e).__name__}: {e}). Restore it from a "
+                "backup, or move it away if what it protects is no longer needed."
+            ) from e
+
+    return list(storage.each(one, names))

@@ -1,0 +1,1 @@
+"""Pure: a run, a policy and the time in, a plan out."""

@@ -1,0 +1,146 @@
+"""Keep rules as the user gives them: as arguments, or as TOML with overrides."""
+
+from __future__ import annotations
+
+import difflib
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from datetime import timedelta
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ckptctl import units
+from ckptctl.errors import InputError
+
+VERSION = 1
+_COUNTS = ("keep_last", "keep_every", "keep_hourly", "keep_daily", "keep_weekly", "keep_best")
+
+
+def _flag(name: str) -> str:
+    return name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Rules only keep, and one is enough. Raises InputError for a value that makes no sense."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_hourly: int | None = None
+    keep_daily: int | None = None
+    keep_weekly: int | None = None
+    keep_within: str | timedelta | None = None
+    keep_step: Sequence[int] = ()
+    keep_size: str | int | None = None
+    keep_best: int | None = None
+    metrics: str | None = None  # a file; `{run}` stands for the run's path
+    by: str | None = None  # COLUMN, COLUMN:min or COLUMN:max
+    file_times: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise InputError(f"{_flag(name)} must be a whole number, 1 or more, not {value!r}.")
+        steps = self.keep_step
+        if not isinstance(steps, list | tuple) or any(type(s) is not int or s < 0 for s in steps):
+            raise InputError(f"keep-step must be a list of steps, not {steps!r}.")
+        if self.keep_within is not None:
+            units.seconds(self.keep_within, "keep-within")
+        if self.keep_size is not None:
+            units.size(self.keep_size, "keep-size")
+        for name, kind in (("metrics", str | None), ("by", str | None), ("file_times", bool)):
+            if not isinstance(getattr(self, name), kind):
+                raise InputError(f"{_flag(name)} cannot be {getattr(self, name)!r}.")
+        if self.keep_best and not self.by:
+            raise InputError("keep-best needs to know the metric: add --by COLUMN[:max].")
+        if not self.keep_best and (self.by or self.metrics):
+            raise InputError("metrics and by do nothing without keep-best: add --keep-best N.")
+
+    @property
+    def has_rule(self) -> bool:
+        return any(getattr(self, f.name) for f in fields(self) if f.name.startswith("keep_"))
+
+    @property
+    def metric(self) -> tuple[str, bool]:
+        """The column, and whether higher is better."""
+        column, colon, direction = (self.by or "").rpartition(":")
+        if colon and direction.lower() in ("min", "max"):
+            return column, direction.lower() == "max"
+        return self.by or "", False
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    name: str
+    base: Policy
+    overrides: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+
+    def matching(self, run: str) -> list[str]:
+        return [pattern for pattern, _ in self.overrides if _matches(pattern, run)]
+
+    def for_run(self, run: str) -> Policy:
+        values = {k: v for p, own in self.overrides if _matches(p, run) for k, v in own.items()}
+        return _apply(self.base, values, self.name)
+
+
+def _matches(pattern: str, run: str) -> bool:
+    """Whole names anywhere in the path, so that the answer never depends on the PATH given."""
+    wanted, names = pattern.rstrip("/").split("/"), run.split("/")
+    return any(
+        all(n == w or fnmatchcase(n, w) for n, w in zip(names[start:], wanted, strict=False))
+        for start in range(len(names) - len(wanted) + 1)
+    )
+
+
+def _values(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    known = [field.name for field in fields(Policy)]
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            close = difflib.get_close_matches(name, [*known, "override", "version"], 1)
+            guess = f"Did you mean {_flag(close[0])}?" if close else "See docs/retention.md."
+            raise InputError(f"{where}: unknown key {key!r}. {guess}")
+        if name in values:
+            raise InputError(f"{where}: {_flag(name)} is given twice. Remove one.")
+        if value is False and name != "file_times":  # an override's way to drop a rule
+            value = () if name == "keep_step" else None
+        values[name] = [value] if name == "keep_step" and type(value) is int else value
+    return values
+
+
+def _apply(base: Policy, values: Mapping[str, Any], where: str) -> Policy:
+    if values.get("keep_best", 1) is None:
+        values = {**values, "by": None, "metrics": None}
+    try:
+        return replace(base, **values)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def parse(content: str, name: str) -> PolicyFile:
+    try:
+        table = tomllib.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f'{name} is not valid TOML: {error}. Text needs quotes: "6h".') from None
+    version = table.pop("version", VERSION)
+    if type(version) is not int or version != VERSION:
+        raise InputError(
+            f"{name} has format version {version!r}, and this ckptctl reads {VERSION}. "
+            "Upgrade ckptctl, or correct the version."
+        )
+    tables = table.pop("override", [])
+    base = _apply(Policy(), _values(table, name), name)
+    if not isinstance(tables, list) or not all(isinstance(item, dict) for item in tables):
+        raise InputError(f"{name}: start each override with [[override]], in double brackets.")
+    overrides = []
+    for number, override in enumerate(tables, 1):
+        where, pattern = f"{name}, override {number}", override.pop("runs", None)
+        if not isinstance(pattern, str) or not pattern.strip("/"):
+            raise InputError(f'{where} does not say which runs it is for. Add runs = "PATTERN".')
+        values = _values(override, where)
+        _apply(base, values, where)
+        overrides.append((pattern, values))
+    return PolicyFile(name, base, tuple(overrides))

@@ -1,0 +1,201 @@
+"""The keep rules. Each yields (position, reason) for what it keeps, and none ever removes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptctl import text, units
+from ckptctl.model import Checkpoint, Run
+from ckptctl.retention.policy import Policy
+
+Kept = Iterator[tuple[int, str]]
+
+_DAY = 86400
+# In UTC. The epoch fell on a Thursday, and weeks start on Monday.
+_PERIODS: dict[str, Callable[[float], float]] = {
+    "hourly": lambda time: time // 3600,
+    "daily": lambda time: time // _DAY,
+    "weekly": lambda time: (time + 3 * _DAY) // (7 * _DAY),
+}
+
+
+def shared_is_whole(checkpoint: Checkpoint) -> bool:
+    shared = [save for save in checkpoint.saves if save.rank is None]
+    return bool(shared) and all(save.whole for save in shared)
+
+
+def half_removed(checkpoint: Checkpoint) -> bool:
+    return any(save.presence == "pruned" for save in checkpoint.saves)
+
+
+@dataclass(frozen=True)
+class Field:
+    """What the rules judge."""
+
+    run: Run
+    latest: int
+    now: float
+    sizes_known: bool = True
+
+    @cached_property
+    def judged(self) -> dict[int, Checkpoint]:
+        """Less the remains of a killed prune, whose sizes and times no longer tell the truth."""
+        return {n: c for n, c in enumerate(self.run.checkpoints) if not half_removed(c)}
+
+    @cached_property
+    def pools(self) -> list[tuple[str, dict[int, Checkpoint]]]:
+        """What counting rules count, newest first: checkpoints, and apart from them, weights."""
+        counted = {
+            n: c
+            for n, c in reversed(self.judged.items())
+            if n <= self.latest
+            and not (c.abandoned or c.barred or any(save.outside for save in c.saves))
+        }
+        consistent = {n: c for n, c in counted.items() if c.consistent}
+        shared = {n: c for n, c in counted.items() if shared_is_whole(c)}
+        apart = [(" (shared saves)", shared)] if shared.keys() != consistent.keys() else []
+        return [("", consistent), *apart]
+
+
+def apply(policy: Policy, field: Field, metrics: Mapping[int, float] | None) -> Kept:
+    """`metrics` holds the values from the policy's file, by step."""
+    if policy.keep_last:
+        yield from _count(field, f"keep-last {policy.keep_last}", _last(policy.keep_last))
+    if policy.keep_every:
+        yield from _every(field, policy.keep_every)
+    if policy.keep_step:
+        yield from _steps(field, policy.keep_step)
+    for period in _PERIODS:
+        if count := getattr(policy, f"keep_{period}"):
+            yield from _calendar(field, period, count, policy.file_times)
+    if policy.keep_within:
+        seconds = units.seconds(policy.keep_within, "keep-within")
+        yield from _within(field, f"keep-within {policy.keep_within}", seconds, policy.file_times)
+    if policy.keep_size:
+        yield from _size(field, units.size(policy.keep_size, "keep-size"))
+    if policy.keep_best:
+        yield from _best(field, policy.keep_best, *policy.metric, metrics)
+
+
+Choose = Callable[[dict[int, Checkpoint]], Sequence[int]]
+
+
+def _count(field: Field, name: str, choose: Choose) -> Kept:
+    seen: set[int] = set()
+    for suffix, pool in field.pools:
+        chosen = [n for n in choose(pool) if n not in seen]
+        seen.update(chosen)
+        yield from ((n, name + suffix) for n in chosen)
+
+
+def _unjudged(field: Field, name: str, lacks: str, test: Callable[[Checkpoint], bool]) -> Kept:
+    return ((n, f"{name} cannot judge it: no {lacks}") for n, c in field.judged.items() if test(c))
+
+
+def _last(count: int) -> Choose:
+    return lambda pool: list(pool)[:count]
+
+
+def _every(field: Field, interval: int) -> Kept:
+    name = f"keep-every {interval}"
+    yield from _unjudged(field, name, "step", lambda c: c.step is None)
+    blocks = set()
+    for n, c in enumerate(field.run.checkpoints):
+        if c.step is None:
+            continue
+        block = (c.phase, c.step // interval)
+        first = c.step >= interval and n in field.pools[0][1] and block not in blocks
+        if first:
+            blocks.add(block)
+        if first or c.step % interval == 0:
+            yield n, name
+
+
+def _steps(field: Field, steps: Sequence[int]) -> Kept:
+    yield from _unjudged(field, "keep-step", "step", lambda c: c.step is None)
+    for n, checkpoint in enumerate(field.run.checkpoints):
+        if checkpoint.step in steps:
+            yield n, f"keep-step {checkpoint.step}"
+
+
+def _time(checkpoint: Checkpoint, file_times: bool) -> float | None:
+    if checkpoint.time is not None and not checkpoint.estimated:
+        return checkpoint.time
+    times = (save.mtime for save in checkpoint.saves if file_times)
+    return max(filter(None, times), default=None)
+
+
+def _calendar(field: Field, period: str, count: int, file_times: bool) -> Kept:
+    name = f"keep-{period} {count}"
+
+    def choose(pool: dict[int, Checkpoint]) -> list[int]:
+        newest: dict[float, int] = {}
+        for n, checkpoint in pool.items():
+            if (time := _time(checkpoint, file_times)) is not None:
+                newest.setdefault(_PERIODS[period](time), n)
+        # A wrong clock must not use up the count.
+        ahead = [n for key, n in newest.items() if key > _PERIODS[period](field.now)]
+        past = [newest[key] for key in sorted(newest, reverse=True) if newest[key] not in ahead]
+        return ahead + past[:count]
+
+    yield from _unjudged(field, name, "timestamp", lambda c: _time(c, file_times) is None)
+    yield from _count(field, name, choose)
+
+
+def _within(field: Field, name: str, seconds: float, file_times: bool) -> Kept:
+    times = {n: _time(checkpoint, file_times) for n, checkpoint in field.judged.items()}
+    anchor = times[field.latest]
+    if anchor is not None and anchor > field.now:  # a wrong clock must not age the rest
+        real = (
+            t for n, t in times.items() if n < field.latest and t is not None and t <= field.now
+        )
+        anchor = max(real, default=field.now)
+    for n, time in times.items():
+        if time is None or anchor is None:
+            yield n, f"{name} cannot judge it: no timestamp"
+        elif anchor - time <= seconds:
+            yield n, name
+
+
+def _size(field: Field, budget: int) -> Kept:
+    name = f"keep-size {text.size(budget)}"
+
+    def choose(pool: dict[int, Checkpoint]) -> list[int]:
+        chosen, total = [], 0
+        for n, checkpoint in pool.items():
+            total += checkpoint.bytes
+            if total > budget:
+                break
+            chosen.append(n)
+        return chosen
+
+    if field.sizes_known:
+        yield from _count(field, name, choose)
+    else:
+        yield from _unjudged(field, name, "size", lambda _: True)
+
+
+def _best(
+    field: Field, count: int, column: str, highest: bool, metrics: Mapping[int, float] | None
+) -> Kept:
+    name = f"keep-best {count} by {column}"
+
+    def value(checkpoint: Checkpoint) -> float | None:
+        if metrics is None:
+            found = checkpoint.metrics.get(column)
+        else:
+            found = None if checkpoint.step is None else metrics.get(checkpoint.step)
+        return found if found == found else None  # NaN is no value
+
+    def choose(pool: dict[int, Checkpoint]) -> list[int]:
+        # Phases reuse steps, so a row cannot be told to be one's or another's: each keeps its best.
+        ranked: dict[str, list[tuple[float, int]]] = {}
+        for n, checkpoint in pool.items():
+            if (score := value(checkpoint)) is not None:
+                ranked.setdefault(checkpoint.phase, []).append((score if highest else -score, n))
+        return [n for own in ranked.values() for _, n in sorted(own, reverse=True)[:count]]
+
+    yield from _unjudged(field, name, "value", lambda c: value(c) is None)
+    yield from _count(field, name, choose)

@@ -1,0 +1,1 @@
+"""A path to its runs, and a run to what its files say."""

@@ -1,0 +1,111 @@
+"""Read saves' indexes: all of them for an audit, or just enough to find the resume point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from ckptctl.formats import FORMATS
+from ckptctl.formats.base import Options
+from ckptctl.model import Depth, Problem, Run, Save, Verdict
+from ckptctl.scan import look, sites
+from ckptctl.scan.look import Result, Scan
+from ckptctl.scan.sites import Found
+from ckptctl.storage import Missing, Storage
+
+T = TypeVar("T")
+
+_LOOKS = 5
+VANISHED = Problem("its files vanished while they were read", Depth.files, unfinished=True)
+
+
+def steadily(found: Found, options: Options, read: Callable[[Found], T]) -> T:
+    """A file that vanishes during a scan means a second look."""
+    for _ in range(_LOOKS - 1):
+        try:
+            return read(found)
+        except Missing:
+            found = sites.again(found.tree.storage, found.site, options)
+    return read(found)
+
+
+def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> Scan:
+    """The scan with these results taken in."""
+    broken = {
+        save.path: save._replace(problem=problem)
+        for save in saves
+        if save.path in results and (problem := results[save.path].verdict.problem)
+    }
+    run = look.with_saves(scan.run, broken)
+    return replace(scan, run=run, results={**scan.results, **results})
+
+
+def _read_index(storage: Storage, format: str, save: Save) -> Verdict:
+    try:
+        return FORMATS[format].check_index(storage, save)
+    except Missing:
+        return Verdict(Depth.files, VANISHED)
+
+
+def indexes(storage: Storage, scan: Scan, saves: Sequence[Save]) -> Scan:
+    verdicts = storage.each(partial(_read_index, storage, scan.run.format), saves)
+    pairs = zip(saves, verdicts, strict=True)
+    return judged(scan, saves, {s.path: Result(look.signature(s), v) for s, v in pairs})
+
+
+def whole_saves(run: Run) -> list[Save]:
+    return [save for checkpoint in run.checkpoints for save in checkpoint.saves if save.whole]
+
+
+def _vanished(scan: Scan) -> bool:
+    return any(result.verdict.problem is VANISHED for result in scan.results.values())
+
+
+def everything(found: Found, options: Options, known: Mapping[str, Result]) -> Scan:
+    """Scan to the depth `index` at most. `known` spares the reading of what has not changed."""
+    storage = found.tree.storage
+
+    def once(found: Found, known: Mapping[str, Result]) -> Scan:
+        scan = look.load(found, options)
+        if options.depth is Depth.state:
+            return scan
+        saves = whole_saves(scan.run)
+        good = {
+            save.path: result
+            for save in (saves if known else ())
+            if (result := known.get(save.path)) and result.signature == look.signature(save)
+        }
+        scan = judged(scan, saves, good)
+        if options.depth is Depth.files:
+            return scan
+        return indexes(storage, scan, [save for save in saves if save.path not in good])
+
+    scan = steadily(found, options, partial(once, known=known))
+    if _vanished(scan):
+        fresh = sites.again(storage, found.site, options)
+        read = {p: r for p, r in scan.results.items() if r.verdict.problem is not VANISHED}
+        scan = steadily(fresh, options, partial(once, known=read))
+    return scan
+
+
+def settle(
+    storage: Storage,
+    scan: Scan,
+    pick: Callable[[Run], int | None],
+    depth: Depth,
+    read_data: Callable[[Scan, Sequence[Save]], Scan],
+) -> tuple[Scan, int | None]:
+    """Check what `pick` chooses, and let it choose again, until a choice passes."""
+    while (position := pick(scan.run)) is not None and depth >= Depth.index:
+        saves = scan.run.checkpoints[position].saves
+        if unread := [save for save in saves if save.path not in scan.results]:
+            scan = indexes(storage, scan, unread)
+        elif unread := [s for s in saves if scan.results[s.path].verdict.depth < depth]:
+            scan = read_data(scan, unread)
+        else:
+            break
+        if _vanished(scan):
+            raise Missing(f"Files of {scan.run.path} keep vanishing. Run the command again.")
+    return scan, position

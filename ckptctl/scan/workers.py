@@ -1,0 +1,88 @@
+"""Where tasks run: local threads, or a Dask cluster, behind one interface. Tasks only read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+from ckptctl.errors import CkptctlError, InputError, StorageError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor
+    width: int
+    cluster: str | None = None  # the scheduler's address
+
+    def run(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[tuple[T, R]]:
+        """Yield results as they come. Few tasks are in flight, so memory stays flat."""
+        waiting = iter(tasks)
+        running: dict[Future[R], T] = {}
+        try:
+            while True:
+                for task in islice(waiting, 2 * self.width - len(running)):
+                    running[self.executor.submit(function, task)] = task
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    yield running.pop(future), self._result(future)
+        finally:
+            for future in running:
+                future.cancel()
+
+    def _result(self, future: Future[R]) -> R:
+        try:
+            return future.result()
+        except CkptctlError:
+            raise
+        except Exception as error:
+            if self.cluster is None:
+                raise
+            raise StorageError(
+                f"The Dask cluster at {self.cluster} failed a task: {error!r}. Check that each "
+                "worker has this version of ckptctl and sees the same paths, then run it again."
+            ) from error
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def local(remote_storage: bool = False) -> Iterator[Workers]:
+    # Reads and checksums release the interpreter's lock. The cap bounds the buffers in memory.
+    width = 8 if remote_storage else min(max(cores(), 2), 8)
+    with ThreadPoolExecutor(width) as pool:
+        yield Workers(pool, width)
+
+
+@contextmanager
+def cluster(address: str) -> Iterator[Workers]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError(
+            "--scheduler needs Dask. Install it with: pip install 'dask[distributed]'"
+        ) from None
+    try:
+        client = Client(address, timeout=15, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"Cannot reach the Dask scheduler at {address}: {error}. Check the address."
+        ) from error
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=30)
+        except TimeoutError:
+            raise StorageError(f"The Dask cluster at {address} has no worker. Start one.") from None
+        width = sum(client.nthreads().values())  # type: ignore[no-untyped-call]
+        # Not pure: bytes rot, so the same task must really be run again.
+        yield Workers(client.get_executor(pure=False), width, address)  # type: ignore[no-untyped-call]
