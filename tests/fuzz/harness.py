@@ -80,7 +80,7 @@ def steps_seeds():
 def index_seeds():
     blocks = [
         make.block(make.records(test_bundle.ENTRIES)),
-        make.block(table.records(test_bundle.SLICED.read_bytes())),
+        make.block(next(table.blocks(test_bundle.SLICED.read_bytes()))),
     ]
     return [
         *(b"\0" + index for index in test_bundle.LIES.values() if len(index) < 1000),

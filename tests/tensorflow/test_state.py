@@ -143,7 +143,9 @@ def test_limits():
     assert parse(long).fault is None
     assert "limit of 4 MiB" in parse(b" " + long).fault
     assert "backslashes" in parse(b' model_checkpoint_path: "%b"' % (b"\\" * 10**6)).fault
-    assert parse(b"a {" * 10**5).state is None
+    assert "for one line" in parse(b" " * (2 << 20) + PLAIN).fault
+    assert "unknown field a" in parse(b"a:1 " * 250_000).fault
+    assert parse(b"a {\n" * 10**5).state is None
 
 
 def test_a_fault_is_short_and_safe_to_print():

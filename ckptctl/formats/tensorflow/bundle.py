@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from hashlib import blake2b
+from itertools import chain
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,7 @@ def read_index(storage: Storage, save: Save) -> tuple[Header, Iterator[tuple[byt
     data = storage.read(save.files[0].path)
     if lfs.is_pointer(data):
         raise Damaged(lfs.FAULT)
-    records = table.records(data)
+    records = chain.from_iterable(table.blocks(data))
     key, value = next(records, (None, b""))
     if key != b"":
         raise Damaged("is damaged: it has no header")

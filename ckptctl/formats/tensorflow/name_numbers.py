@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -72,6 +72,9 @@ _FRACTION = (
 _NUMBER = re.compile(rf"(?P<time>{_TIME})|(?P<fraction>{_FRACTION})|\d+", _FLAGS)
 _WHOLE_TIME = re.compile(_TIME, _FLAGS)
 _PART_OF_TIME = re.compile(rf"(?<!\d)(?:{_YEAR}-{_MONTH}|{_DATE}-{_HOUR})\Z", _FLAGS)
+_OPEN_END = re.compile(
+    rf"{_YEAR}.{{0,13}}\Z|\de\Z|(?:\d|{_MONTH_NAME})[-_.]\d\d\Z|{_MONTH_NAME}\Z", _FLAGS
+)
 _UNFILLED = re.compile(r"(?:\{\w*:|%)\Z")  # the width in `{epoch:04d}` or `%04d`
 
 
@@ -100,10 +103,6 @@ def label(text: str) -> Kind:
     return next((kind for kind, words in _LABELS.items() if words.search(text[-24:])), Kind.PLAIN)
 
 
-def is_time(digits: str) -> bool:
-    return bool(_WHOLE_TIME.fullmatch(digits))
-
-
 def split(name: str) -> Name:
     numbers: list[Number] = []
     position = 0
@@ -124,8 +123,19 @@ def split(name: str) -> Name:
     return Name(tuple(numbers), name[position:])
 
 
-def swallows(head: str, digits: str) -> bool:
-    """Whether `head-digits` ends in a date, a time or an exponent, and not in a whole number."""
+def not_counters(head: str, tails: Mapping[str, str]) -> set[str]:
+    """Those of the names `head-N` that end in a date, a time or an exponent."""
+    # Splitting is slow, and only a long N, or one that continues the head, can be such.
+    longest = 6 if _OPEN_END.search(head[-24:]) else 0
+    return {
+        name
+        for name, tail in tails.items()
+        if (len(tail) <= longest or (len(tail) >= 8 and _WHOLE_TIME.fullmatch(tail)))
+        and _is_not_counter(head, tail)
+    }
+
+
+def _is_not_counter(head: str, digits: str) -> bool:
     last = split(f"{head}-{digits}").numbers[-1]
     if last.kind is Kind.FRACTION:  # not the `3e-10` that ends a hash
         return not last.before[-1:].isalpha() or label(last.before) is not Kind.PLAIN

@@ -9,13 +9,17 @@ import warnings
 from ckptctl.formats.tensorflow import lfs
 from ckptctl.text import printable
 
-LIMIT = 4 << 20  # protobuf's text parser is pure Python
+# What protobuf's text parser, which is pure Python, can be given.
+LIMIT = 4 << 20
+_LINE = 1 << 20  # its patterns take 150 bytes of memory for each character of a token
 _BACKSLASHES = 64  # it takes quadratic time over a run of them
+_SKIPPED_LINE = 8192  # and over the unknown fields on one line
 
 Values = tuple[str, tuple[str, ...], tuple[float, ...], float]
 
 _IGNORED = "so TensorFlow sees no checkpoint there"
 _FAILS = "so TensorFlow fails on it"
+_BINARY = "is a binary file, not a state file"
 RENAME = "If it is not a TensorFlow state file, rename it."
 _FIELDS = (
     "model_checkpoint_path",
@@ -46,33 +50,39 @@ def read(data: bytes) -> tuple[Values, str | None]:
     if lfs.is_pointer(data):
         raise Unreadable(lfs.FAULT, lfs.HINT)
     if len(data) > LIMIT:
-        if _CONTROL.search(data, 0, 4096):
-            raise Unreadable("is a binary file, not a state file", RENAME)
-        raise Unreadable(
-            f"is not in the form that TensorFlow writes, and is past the limit of "
-            f"{LIMIT >> 20} MiB for other forms",
-            RENAME,
-        )
+        raise _past_limit(data, f"{LIMIT >> 20} MiB")
     text, fault = _decode(data)
     if not text.strip():
         raise Unreadable(f"is empty, {_FAILS}")
     if "\\" * (_BACKSLASHES + 1) in text:
-        raise Unreadable(f"is past the limit of {_BACKSLASHES} backslashes in a row")
+        raise _past_limit(data, f"{_BACKSLASHES} backslashes in a row")
+    longest = max(map(len, text.split("\n")))
+    if longest > _LINE:
+        raise _past_limit(data, f"{_LINE >> 20} MiB for one line")
     try:
         return _merge(text), fault
     except _Refused as error:
         refusal = error
     if unknown := _UNKNOWN_FIELD.search(refusal.reason[-300:]):
+        fault = fault or f"has the unknown field {_excerpt(unknown[1])}, {_IGNORED}"
+        if longest > _SKIPPED_LINE:
+            raise Unreadable(fault)
         try:
             values = _merge(text, lenient=True)
         except _Refused as error:
             refusal = error
         else:
-            fault = fault or f"has the unknown field {_excerpt(unknown[1])}, {_IGNORED}"
             if values[0] or values[1]:
                 return values, fault
             raise Unreadable(fault)
     raise _diagnose(text, refusal)
+
+
+def _past_limit(data: bytes, limit: str) -> Unreadable:
+    if _CONTROL.search(data, 0, 4096):
+        return Unreadable(_BINARY, RENAME)
+    fault = f"is not in the form that TensorFlow writes, and other forms have a limit of {limit}"
+    return Unreadable(fault, RENAME)
 
 
 def _decode(data: bytes) -> tuple[str, str | None]:
@@ -87,7 +97,7 @@ def _decode(data: bytes) -> tuple[str, str | None]:
         return data.decode(encoding), fault
     except UnicodeDecodeError as error:
         if encoding == "utf-8" and _CONTROL.search(data) and b"_checkpoint_" not in data:
-            raise Unreadable("is a binary file, not a state file", RENAME) from None
+            raise Unreadable(_BINARY, RENAME) from None
         if error.reason in ("unexpected end of data", "truncated data"):
             raise Unreadable(f"is cut short inside a character, {_FAILS}") from None
         if encoding.startswith("utf-16"):
@@ -126,7 +136,7 @@ def _diagnose(text: str, refusal: _Refused) -> Unreadable:
     if "\0" in text and ("_checkpoint_" in text or not text.strip("\0")):
         return Unreadable(f"has NUL bytes, as a crash during a write leaves, {_IGNORED}")
     if _CONTROL.search(text.encode()) and "_checkpoint_" not in text:
-        return Unreadable("is a binary file, not a state file", RENAME)
+        return Unreadable(_BINARY, RENAME)
     if len(text) < 1024 and _LINK.fullmatch(text) and not _FIELDS[0].startswith(text):
         hint = "Restore the link, or copy the file that it names over this one."
         return Unreadable(f"is a symbolic link saved as text, to {_excerpt(text)}", hint)

@@ -77,14 +77,7 @@ def _counters(head: str, tails: Mapping[str, str]) -> dict[str, int]:
             values = set(steps.values())
             if max(values) < 100 or {0, 1} <= values or head.lower().endswith("seed"):
                 return {}
-    # Only a long number, or one that continues the head's last, can be a date or an exponent.
-    continues = re.search(r"(?:20[1-3]\d|\de\Z|(?:\d\d|[a-z]{3})[-_.]\d\d\Z)", head[-24:], re.I)
-    doubtful = {
-        name
-        for name, tail in tails.items()
-        if (continues or (len(tail) >= 8 and name_numbers.is_time(tail)))
-        and name_numbers.swallows(head, tail)
-    }
+    doubtful = name_numbers.not_counters(head, tails)
     if doubtful:
         # A counter passes through numbers that look like dates, and has neighbours that do not.
         sure = [step for name, step in steps.items() if name not in doubtful]

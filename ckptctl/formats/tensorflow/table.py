@@ -14,6 +14,8 @@ _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _TRAILER = 5  # after each block: its type and its checksum
 _SNAPPY_RATIO = 22  # the densest Snappy element makes 64 bytes from 3
 
+Records = list[tuple[bytes, bytes]]
+
 
 class Damaged(Exception):
     """The message follows the file's name."""
@@ -29,6 +31,8 @@ def mask(crc: int) -> int:
 
 def varint(data: bytes, position: int) -> tuple[int, int]:
     """A value and the position after it. Raises IndexError if it does not end in time."""
+    if (value := data[position]) < 128:
+        return value, position + 1
     value = shift = 0
     while (byte := data[position]) > 127:
         value |= (byte & 127) << shift
@@ -39,8 +43,8 @@ def varint(data: bytes, position: int) -> tuple[int, int]:
     return value | byte << shift, position + 1
 
 
-def records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each key with its value, in order. Raises Damaged or TooLarge."""
+def blocks(data: bytes) -> Iterator[Records]:
+    """Each data block's keys and values, in order. Raises Damaged or TooLarge."""
     if not data:
         raise Damaged("is empty")
     if len(data) < _FOOTER or not data.endswith(_MAGIC):
@@ -50,21 +54,16 @@ def records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     try:
         # TensorFlow never reads the metaindex block, whose handle comes first.
         start, size, _ = _handle(footer, _handle(footer, 0)[2])
-        for _, handle in _block_records(_block(data, start, size)):
+        for _, handle in _records(_block(data, start, size), room)[0]:
             start, size, _ = _handle(handle, 0)
             if start < done:
                 raise Damaged("is damaged: its blocks overlap")
             done = start + size + _TRAILER
-            block = _block(data, start, size)
-            room -= len(block)
-            for record in _block_records(block):
-                room -= len(record[0])
-                count += 1
-                if room < 0 or count > RECORD_LIMIT:
-                    raise TooLarge
-                yield record
-            if room < 0:
+            records, room = _records(_block(data, start, size), room)
+            count += len(records)
+            if count > RECORD_LIMIT:
                 raise TooLarge
+            yield records
     except IndexError:
         raise Damaged("is damaged: a length in it is not valid") from None
 
@@ -100,24 +99,30 @@ def _unsnap(block: bytes) -> bytes:
     raise Damaged("is damaged: a block is not valid Snappy data")
 
 
-def _block_records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _records(block: bytes, room: int) -> tuple[Records, int]:
+    """Also what is left of `room`, the bytes that the table may still expand to."""
     end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
     if end < 0:
         raise IndexError("more restart points than bytes")
-    key, position, room = b"", 0, EXPANDED_LIMIT
-    while position < end:
+    records: Records = []
+    key, position = b"", 0
+    room -= len(block)
+    for _ in range(RECORD_LIMIT + 1):
+        if room < 0:
+            break
+        if position >= end:
+            return records, room
         shared, fresh, size = block[position], block[position + 1], block[position + 2]
         if (shared | fresh | size) < 128:
             position += 3
         else:
             shared, position = varint(block, position)
             fresh, size, position = _handle(block, position)
-            room -= shared
-            if room < 0 and shared <= len(key):
-                raise TooLarge
         middle = position + fresh
         if shared > len(key) or middle + size > end:
             raise IndexError("a record runs past its block")
         key = key[:shared] + block[position:middle]
         position = middle + size
-        yield key, block[middle:position]
+        room -= shared
+        records.append((key, block[middle:position]))
+    raise TooLarge
