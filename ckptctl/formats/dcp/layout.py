@@ -67,12 +67,15 @@ class DcpLayout(Layout):
                 f" so {options.world_size} cannot load it"
             )
 
-    def point(self, draft: Draft, steps: Steps) -> None:
+    def picks_by_name(self, name: str) -> bool:
         # `step-N` is torchtitan's name, and it passes over saves with no metadata. Any other
         # name is a job's own, and the least that its code may do is take the highest.
-        for step, name in reversed(steps):
+        return not name.startswith("step-")
+
+    def point(self, draft: Draft, steps: Steps) -> None:
+        for _, name in reversed(steps):
             files = draft.tree.list(f"{draft.path}/{name}").files
-            if name != f"step-{step}" or MARKER in files or RANK_MARKER in files:
+            if self.picks_by_name(name) or MARKER in files or RANK_MARKER in files:
                 draft.pointer = f"{draft.path}/{name}"
                 return
 

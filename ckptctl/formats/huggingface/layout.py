@@ -22,7 +22,9 @@ _SIGNS = (names.STATE, names.ARGUMENTS, names.INCOMPLETE, names.RNG, "rng_state_
 
 class TrainerLayout(Layout):
     name = "huggingface"
-    takes_any_directory = True
+
+    def picks_by_name(self, name: str) -> bool:
+        return True
 
     def recognises(self, tree: Tree, path: str) -> bool:
         return any(name in tree.list(path).files for name in _SIGNS)
@@ -100,14 +102,12 @@ class TrainerLayout(Layout):
         storage = draft.tree.storage
         by_name = {text.name(folder.path): folder for folder in draft.folders}
         finished = [folder for folder in draft.folders if folder.finished]
-        # A save that is kept for another reason may be of another branch, with its own best.
-        branches = {f for f in finished if f.hold and f.hold.startswith("file times")}
         # A resume takes its best from the save that it loads, which `data` may yet reject.
         wanted = 2 if draft.options.depth == Depth.data else 1
         history: dict[int, dict[str, float]] | None = None
         for folder in reversed(finished):
             state = None
-            if wanted or folder in branches:
+            if wanted or folder.branched:  # another branch has its own history and best
                 state = _state(storage, folder.file(names.STATE))
             if state:
                 history = state.metrics()

@@ -43,6 +43,7 @@ class Folder:
         self.hold: str | None = None
         self.barred: str | None = None
         self.cut = False
+        self.branched = False  # on one side of a suspected rollback
         self.metrics: dict[str, float] = {}
 
     def _survey(self, tree: Tree) -> None:

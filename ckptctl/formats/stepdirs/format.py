@@ -96,13 +96,16 @@ class StepFormat(Format):
         return self.layout().unchecked(save, depth) if depth > Depth.state else None
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
-        """For trainers that take the highest step: everything above the target goes aside."""
+        """For trainers that take the highest step: everything above the target goes aside.
+
+        That includes saves that the trainer passes over. A repair that was killed leaves one,
+        and a job's own code may be less careful.
+        """
         path, step = target.saves[0].path, target.step or 0
-        if run.series[0].pointer == path:
-            return Repair()
         assert isinstance(run.detail, Notes)
         saves = [*(checkpoint.saves[0] for checkpoint in run.checkpoints), *run.detail.strays]
-        return Repair(aside=tuple(s for s in saves if s.path != path and (s.step or 0) >= step))
+        above = [save for save in saves if save.path != path and (save.step or 0) >= step]
+        return Repair(aside=tuple(sorted(above, key=lambda save: save.step or 0)))
 
 
 def numbered(listing: Listing, prefix: str) -> list[tuple[int, str]]:

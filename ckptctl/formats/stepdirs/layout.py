@@ -19,7 +19,7 @@ _LITTER = {".DS_Store", ".gitkeep", ".keep"}
 
 @dataclass
 class Draft:
-    """A run while it is being judged. The fields after `folders` become the Run's."""
+    """A run while it is being judged."""
 
     tree: Tree
     path: str
@@ -28,6 +28,7 @@ class Draft:
     pointer: str | None = None
     pointer_fault: str | None = None
     findings: list[Finding] = field(default_factory=list)
+    swept: list[Folder] = field(default_factory=list)  # the trainer removed them: no gap
     leftovers: list[Leftover] = field(default_factory=list)
     needs_repair: str | None = None
     over_limit: str | None = None
@@ -37,11 +38,14 @@ class Draft:
 
 class Layout(ABC):
     name: str
-    takes_any_directory = False  # the trainer picks by name, whatever a directory holds
 
     @abstractmethod
     def recognises(self, tree: Tree, path: str) -> bool:
         """Whether the directory holds a file that only this trainer writes."""
+
+    def picks_by_name(self, name: str) -> bool:
+        """Whether the trainer would take this directory, if highest, whatever it holds."""
+        return False
 
     def is_own_directory(self, name: str) -> bool:
         return False

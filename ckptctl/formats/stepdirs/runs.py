@@ -12,7 +12,7 @@ from ckptctl.formats.stepdirs import times
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.format import Notes
 from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
-from ckptctl.model import Checkpoint, Cut, Depth, Run, Series
+from ckptctl.model import Checkpoint, Cut, Depth, Run, Save, Series
 from ckptctl.storage import Tree
 
 
@@ -96,14 +96,16 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
     # The user's own files, as a prune leaves them, are no save unless the trainer picks them.
     folders = tree.storage.each(survey, steps)
     draft.folders = [f for f in folders if not f.foreign or f.path == draft.pointer]
-    if layout.takes_any_directory:
-        draft.strays = tuple(f.save() for f in folders if f.foreign and f.path != draft.pointer)
+    kept = set(draft.folders)
+    draft.strays = tuple(
+        f.save() for f in folders if f not in kept and layout.picks_by_name(f.name)
+    )
     layout.judge(draft)
 
 
 def _run(layout: Layout, draft: Draft) -> Run:
     damage = draft.options.depth > Depth.state
-    checkpoints = tuple(
+    checkpoints = [
         Checkpoint(
             folder.step,
             (folder.save(damage),),
@@ -116,13 +118,16 @@ def _run(layout: Layout, draft: Draft) -> Run:
             metrics=folder.metrics,
         )
         for folder in draft.folders
-    )
+    ]
+    for folder in draft.swept:
+        name = Save(folder.path, 0, None, folder.step, presence="swept")
+        checkpoints.append(Checkpoint(folder.step, (name,), time=folder.time, estimated=True))
     best = sorted(draft.folders, key=lambda f: (bool(f.ranks), not f.problem, not f.barred))
     return Run(
         draft.path,
         layout.name,
         (Series(draft.path, None, draft.pointer, draft.pointer_fault),),
-        checkpoints,
+        tuple(sorted(checkpoints, key=lambda checkpoint: checkpoint.step or 0)),
         ranks=best[-1].ranks if best else (),
         leftovers=tuple(draft.leftovers),
         findings=tuple(draft.findings),

@@ -27,6 +27,7 @@ def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
     if not late:
         return []
     for folder in late + overtaken:
+        folder.branched = True
         folder.keep("file times suggest a rollback, and it is on one of the branches")
     return [
         Finding(

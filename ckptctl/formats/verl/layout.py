@@ -173,11 +173,13 @@ def _is_husk(folder: Folder) -> bool:
 
 def _sort_out_husks(draft: Draft) -> None:
     """Rotation removes the roles and leaves the rest. It never does so to the newest save."""
-    saves = []
+    saves: list[Folder] = []
     for folder in draft.folders:
         if _is_husk(folder) and folder.path != draft.pointer and folder is not draft.folders[-1]:
             save = folder.save()
             draft.leftovers.append(Leftover(save.path, save.files, save.directories))
+            if saves:  # a restarted job forgets its older saves, and rotates only the new ones
+                draft.swept.append(folder)
         else:
             saves.append(folder)
     draft.folders = saves
