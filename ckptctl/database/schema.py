@@ -82,3 +82,36 @@ def v1_scans(db: Database) -> None:
         FROM history b JOIN history a ON a.run_id = b.run_id AND a.position = b.position - 1
         JOIN runs ON runs.id = b.run_id WHERE a.phase = b.phase AND a.step < b.step""",
     )
+
+
+@migrations()
+def v1_lineage(db: Database) -> None:
+    db.execute("CREATE INDEX saves_content ON saves (fingerprint) WHERE fingerprint IS NOT NULL")
+    db.table("links").create(
+        {"child": str, "parent": str, "step": int}, pk=("child", "parent", "step")
+    )
+    db.table("links").create_index(["parent"])
+    db.table("trial_tables").create({"source": str, "key": str, "digest": str}, pk="source")
+    db.table("trials").create(
+        {"source": str, "line": int, "name": str, "cells": str}, pk=("source", "line")
+    )
+    db.table("trial_keys").create(
+        {"source": str, "line": int, "kind": str, "value": str},
+        pk=("source", "line", "kind", "value"),
+    )
+    db.create_view(
+        "trial_runs",
+        """SELECT DISTINCT source, line, name, runs.path AS run, checkpoints, bytes, cells
+        FROM trials JOIN trial_keys USING (source, line) JOIN runs ON CASE kind
+            WHEN 'path' THEN instr(runs.path || '/', value || '/') = 1
+            ELSE instr(runs.path || '/', '/' || value || '/') > 0 END""",
+    )
+    db.create_view(
+        "shared_content",
+        """SELECT fingerprint, runs.path AS run, saves.path AS save, step, status
+        FROM saves JOIN runs ON runs.id = run_id
+        WHERE rank IS NULL AND NOT outside AND fingerprint IN (
+            SELECT fingerprint FROM saves WHERE rank IS NULL AND NOT outside
+            GROUP BY fingerprint HAVING count(DISTINCT run_id) > 1)
+        ORDER BY fingerprint, run""",
+    )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from ckptctl.records import files, journal, pins
+from ckptctl.records import files, journal, links, manifest, pins
 from ckptctl.records.files import DIRECTORY
 from ckptctl.storage import Storage
 
@@ -16,6 +17,8 @@ __all__ = ["DIRECTORY", "Records", "read"]
 class Records:
     pins: Mapping[int, str] = field(default_factory=dict)  # step to the user's reason
     changes: tuple[journal.Change, ...] = ()  # oldest first
+    lineage: tuple[links.Link, ...] = ()
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # the attached manifest
 
 
 def read(storage: Storage, root: str) -> Records:
@@ -24,4 +27,6 @@ def read(storage: Storage, root: str) -> Records:
     return Records(
         pins=pins.read(storage, root) if pins.FOLDER in present else {},
         changes=journal.read(storage, root) if journal.FOLDER in present else (),
+        lineage=links.read(storage, root) if links.FOLDER in present else (),
+        provenance=manifest.read(storage, root) if manifest.FOLDER in present else {},
     )

@@ -1,0 +1,1 @@
+"""Where a run came from, and what its manifests and trial tables say of it."""
