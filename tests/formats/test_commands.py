@@ -97,7 +97,7 @@ def test_prune_keeps_both_branches_of_a_suspected_rollback(name, tmp_path):
     path = h.copy(name, tmp_path)
     late = h.saves(path)[-3]
     h.date(late, h.START + 86400)
-    assert "rollback" in findings(path)
+    assert "rollback" in findings(path) and "rollback" in cli("latest", path).stderr
     [plan] = cli_json("prune", path, "--keep-last", 1)["runs"]
     assert [kept["step"] for kept in plan["keep"]] == steps(path)[-3:]
 

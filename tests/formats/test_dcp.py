@@ -84,6 +84,17 @@ def test_a_final_save_of_the_weights_alone_keeps_the_last_full_one(tmp_path):
     assert (h.latest(run), list(h.holds(run))) == (50, [40])
 
 
+def test_a_tensor_may_be_named_like_a_field():
+    raw = listing(("__0_0.distcp", 0, 5), fqn={"fqn": "relative_path", "offset": [0]})
+    assert metadata.parse(raw).shards["__0_0.distcp"].size == 5
+
+
+def test_a_changed_field_name_does_not_hide_the_shards():
+    raw = (h.RUNS / "dcp-2rank/step-10/.metadata").read_bytes()
+    with pytest.raises(Damage):
+        metadata.parse(raw.replace(b"relative_path", b"relative_pbth"))
+
+
 def test_nothing_is_unpickled(tmp_path):
     class Trap:
         def __reduce__(self):

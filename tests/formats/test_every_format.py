@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from ckptctl.formats.base import Options
+from ckptctl.formats.stepdirs import runs
 from ckptctl.model import Depth
 from ckptctl.storage import Tree
 from tests.formats import helpers as h
@@ -165,7 +166,8 @@ def test_one_named_save_is_a_part_of_its_run(name):
 
 
 @every_run
-def test_peek_agrees_with_load_or_declines(name, tmp_path):
+def test_peek_agrees_with_load_or_declines(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "FEW", 0)
     path = h.copy(name, tmp_path)
     [site] = h.sites(path)
     peek = h.FORMATS[site.format].peek

@@ -40,20 +40,20 @@ def parse(raw: bytes) -> Metadata:
             tensor = False
         elif key == "offset":
             tensor |= value is not None and not isinstance(value, int)
-        elif key == "relative_path" and isinstance(value, str):
-            announced += 1
+        elif key.endswith(".distcp") and recent[-3] != "fqn":
+            announced += listed
         elif key == "length" and recent[0] == "relative_path":
             match tuple(recent):
                 case (_, str(shard), "offset", int(at), _, int(size)) if min(at, size) >= 0:
                     items[shard].append(Span(at, at + size, certain=tensor))
                     found += 1
-        elif key == "transform_descriptors" and value is not None:
-            transformed.add(shard)
+        elif key == "transform_descriptors" and recent[-4] == "length":
+            transformed.update([] if value is None else [shard])
         elif key == "storage_data":
             listed |= value is not None
         elif key == "save_id":
             has_id |= isinstance(value, str)
-    if not listed or announced != found:
+    if not listed or found < announced:
         raise Damage("is corrupt: it does not say where the items are stored")
     shards = {}
     for name, spans in items.items():

@@ -15,6 +15,8 @@ from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
 from ckptctl.model import Checkpoint, Cut, Depth, Run, Save, Series
 from ckptctl.storage import Tree
 
+FEW = 100  # saves: listing this many is cheap, and it lets `latest` warn of a rollback
+
 
 def load(
     layout: Layout, tree: Tree, path: str, steps: Steps, options: Options, cut: Mapping[str, Cut]
@@ -35,6 +37,8 @@ def load(
 
 def peek(layout: Layout, tree: Tree, path: str, steps: Steps, options: Options) -> Run | None:
     """The trainer's pick, what is above it, and the save before it to compare it with."""
+    if len(steps) <= FEW:
+        return None
     draft = Draft(tree, path, options)
     layout.point(draft, steps)
     paths = [f"{path}/{name}" for _, name in steps]
