@@ -1,0 +1,149 @@
+"""`report`: one HTML page about any number of runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Unpack
+
+from ckptctl import __version__, page
+from ckptctl.api import claims, prune, resolving
+from ckptctl.api.audit import RunAudit, max_age_limit, summarise
+from ckptctl.api.policies import Policies, PolicySource
+from ckptctl.api.session import Failure, Path, Paths, Session, Settings, as_list
+from ckptctl.api.survey import Survey, recall, surveys
+from ckptctl.errors import CkptctlError, InputError
+from ckptctl.model import Depth
+from ckptctl.page import retention, sections
+from ckptctl.retention.plan import Permissions
+from ckptctl.retention.policy import Policy
+from ckptctl.scan import sites
+from ckptctl.storage import Storage
+
+
+@dataclass(frozen=True)
+class Report:
+    output: str
+    bytes: int  # of the page
+    runs: tuple[RunAudit, ...]
+    failures: tuple[Failure, ...] = ()  # what could not be read; the page lists them too
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "output": self.output,
+            "bytes": self.bytes,
+            "runs": [run.to_json() for run in self.runs],
+            "failures": [failure._asdict() for failure in self.failures],
+        }
+
+
+def _destination(session: Session, output: Path) -> tuple[Storage, str]:
+    """Judged before the scan, which may be long."""
+    if str(output) in ("", "-"):
+        raise InputError("The page goes to a file. Name one, such as -o report.html.")
+    storage, given = session.open(output)
+    path = storage.real(given)
+    kind, file = storage.kind(path), storage.stat(path)
+    if kind and not file:
+        raise InputError(f"{given} is not a regular file. Name one, such as -o report.html.")
+    if not storage.remote and not kind and storage.kind(path.rpartition("/")[0] or "/") != "dir":
+        raise InputError(f"The directory of {given} does not exist. Create it, or change -o.")
+    # `-o runs/*` with the page's name forgotten must not cost a state file or a save.
+    other = file and file.size and not path.lower().endswith((".html", ".htm"))
+    if other and storage.read(path, 0, len(page.START)) != page.START:
+        raise InputError(
+            f"{given} exists and is no HTML page, so it was left alone. "
+            "Name another file, such as -o report.html."
+        )
+    return storage, path
+
+
+class _Previewer:
+    """What `prune` would plan for each run."""
+
+    def __init__(
+        self, session: Session, paths: Sequence[str], policy: PolicySource | Sequence[PolicySource]
+    ) -> None:
+        self.session = session
+        self.policies = Policies(session, policy)
+        sources = (
+            [policy] if isinstance(policy, str) or not isinstance(policy, Sequence) else policy
+        )
+        self.options = " ".join(
+            retention.options(s if isinstance(s, Policy) else session.open(s)[1]) for s in sources
+        ).strip()
+        # Look at every run first, since one may rely on another's saves.
+        self.neighbours = claims.Neighbours()
+        runs = []
+        for finder in [session.finder(path) for path in paths]:
+            for found in session.runs([finder]):
+                runs.append(found.site.path)
+                if found.site not in finder.at_top or len(paths) > 1:
+                    self.neighbours.add_run(session, found)
+            self.neighbours.add_links(finder)
+        session.failures.clear()  # the survey meets them again
+        self.policies.check_against(list(dict.fromkeys(runs)))
+
+    def preview(self, survey: Survey) -> retention.Timeline | str:
+        """The timeline, or why a prune would be refused."""
+        session, storage, scan, latest = self.session, survey.storage, survey.scan, survey.latest
+        try:
+            sites.require_whole(scan.site)
+            if scan.depth is Depth.files:  # a prune reads its resume point's index regardless
+                scan, latest = resolving.settle(session, storage, scan, Depth.index)
+            memory = recall(session, scan.site)
+            plan = prune.make_plan(
+                session,
+                storage,
+                scan,
+                latest,
+                self.policies,
+                Permissions(),
+                self.neighbours,
+                memory,
+            )
+        except CkptctlError as error:
+            return str(error)
+        return retention.timeline(scan.run, plan, self.options, self.policies.notes(scan.run))
+
+
+def report(
+    paths: Paths,
+    output: Path,
+    policy: PolicySource | Sequence[PolicySource] | None = None,
+    *,
+    max_age: str | timedelta | None = None,
+    **settings: Unpack[Settings],
+) -> Report:
+    """Write one self-contained page to `output`, atomically. Changes no run.
+
+    With `policy`, as for `prune`, the page also shows what a prune would keep and free.
+    """
+    limit, given = max_age_limit(max_age), as_list(paths)
+    with Session(settings) as session:
+        storage, path = _destination(session, output)
+        previewer = None if policy is None else _Previewer(session, given, policy)
+        audits, drawn = [], []
+        # Only the drawings are kept: a survey holds every file of its run.
+        for survey in surveys(session, given, limit):
+            audits.append(summarise(survey))
+            drawn.append(
+                sections.draw(
+                    survey.scan.run,
+                    survey.latest,
+                    survey.cadence,
+                    survey.findings,
+                    checked=survey.scan.depth,
+                    live=survey.live,
+                    pins=survey.scan.records.pins,
+                    plan=previewer.preview(survey) if previewer else None,
+                )
+            )
+        unreadable = [(failure.path, failure.message) for failure in session.failures]
+        rules = previewer.options if previewer else None
+        content = page.render(drawn, unreadable, session.now(), rules, __version__)
+        storage.write(path.rpartition("/")[0] or "/", path, content)
+        for _, message in unreadable:
+            session.observer.warn(message)
+        return Report(path, len(content), tuple(audits), tuple(session.failures))

@@ -1,0 +1,178 @@
+"""The rank-by-step map as a few SVG paths, so that its size follows the damage, not the cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from ckptctl import text
+from ckptctl.analysis import overview, resume
+from ckptctl.model import Checkpoint, Run
+
+# Worst first, which is what shows where cells are merged.
+_NAMES = {
+    overview.BROKEN: "broken",
+    overview.MISSING: "missing",
+    overview.ABANDONED: "abandoned",
+    overview.WHOLE: "whole",
+    overview.PRUNED: "pruned",
+}
+_MOST_COLUMNS = 200
+_MOST_ROWS = 256
+_ROW_EACH = 8  # up to this many ranks, equal neighbours are not merged
+_LABEL_EACH = 24  # up to this many rows, each has its own label
+_ROW_HEIGHT = 20
+
+
+class Band(NamedTuple):
+    """Rows of one height."""
+
+    labels: Sequence[tuple[str, float]]  # each with the pixels that it spans
+    rows: int
+    height: float
+    paths: dict[str, str]  # by state, in units of cells
+
+    @property
+    def dense(self) -> bool:
+        return self.height < self.rows * _ROW_HEIGHT
+
+
+class Tick(NamedTuple):
+    percent: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Map:
+    columns: int
+    bands: Sequence[Band]
+    tips: Sequence[str]  # for each column
+    ticks: Sequence[Tick]
+    marker: Tick | None  # the resume point
+    states: Sequence[str]  # for the legend
+    note: str = ""
+
+
+def _spans(count: int, room: int) -> list[slice]:
+    room = min(room, count)
+    return [slice(n * count // room, (n + 1) * count // room) for n in range(room)]
+
+
+def columns(count: int) -> list[slice]:
+    """The newest keep a column each; the older share what room is left."""
+    own = min(count, _MOST_COLUMNS // 4)
+    older = _spans(count - own, _MOST_COLUMNS - own)
+    return older + [slice(n, n + 1) for n in range(count - own, count)]
+
+
+def _worst(cells: Sequence[str]) -> str:
+    return next((cell for cell in _NAMES if cell in cells), overview.NONE)
+
+
+def _merged(rows: Iterable[str]) -> str:
+    return "".join(map(_worst, zip(*rows, strict=True)))
+
+
+def paths(rows: Sequence[str], names: dict[str, str]) -> dict[str, str]:
+    """One stroke, a row thick, for each stretch of equal cells."""
+    strokes: dict[str, list[str]] = {name: [] for name in names.values()}
+    for y, row in enumerate(rows):
+        x = 0
+        pens: dict[str, int] = {}
+        for cell, group in groupby(row):
+            width = len(list(group))
+            if cell in names:
+                move = f"m{x - pens[cell]} 0" if cell in pens else f"M{x} {y}.5"
+                strokes[names[cell]].append(f"{move}h{width}")
+                pens[cell] = x + width
+            x += width
+    return {name: "".join(own) for name, own in strokes.items() if own}
+
+
+def band(rows: Sequence[tuple[str, str]], names: dict[str, str] = _NAMES) -> Band:
+    labels = [(label, _ROW_HEIGHT) for label, _ in rows]
+    return Band(labels, len(rows), len(rows) * _ROW_HEIGHT, paths([c for _, c in rows], names))
+
+
+def _dense(rows: Sequence[tuple[int | None, str]]) -> Band:
+    groups = [rows[span] for span in _spans(len(rows), _MOST_ROWS)]
+    height = 2 if len(groups) > 128 else 4 if len(groups) > 48 else 8
+    each = 32 // height
+    labels = [
+        (f"rank {groups[n][0][0]}", height * len(groups[n : n + each]))
+        for n in range(0, len(groups), each)
+    ]
+    cells = [_merged(cells for _, cells in group) for group in groups]
+    return Band(labels, len(groups), height * len(groups), paths(cells, _NAMES))
+
+
+def step_name(checkpoint: Checkpoint) -> str:
+    step = checkpoint.step
+    return text.name(checkpoint.saves[0].path) if step is None else str(step)
+
+
+def ticks(run: Run, spans: Sequence[slice]) -> list[Tick]:
+    """As many as fit on a phone; the columns are saves, so the steps need not be round."""
+    names = [step_name(run.checkpoints[span][-1]) for span in spans]
+    names[0] = step_name(run.checkpoints[0])
+    longest = max(map(len, names))
+    room = min(len(spans), 2 if longest > 7 else 4 if longest > 4 and len(spans) < 100 else 5)
+    last = len(spans) - 1
+    stride = max(1, -(-last // max(1, room - 1)))
+    picks = [n for n in range(0, last, stride) if n == 0 or last - n >= 0.75 * stride] + [last]
+    return [Tick(round(100 * (n + 0.5) / len(spans), 2), names[n]) for n in picks]
+
+
+def title(group: Sequence[Checkpoint]) -> str:
+    if len(group) > 1:
+        return f"{len(group)} checkpoints, {step_name(group[0])} to {step_name(group[-1])}"
+    return f"{'' if group[0].step is None else 'step '}{step_name(group[0])}"
+
+
+def _tip(run: Run, group: Sequence[Checkpoint]) -> str:
+    status = ", ".join(dict.fromkeys(map(resume.status, group)))
+    if len(group) == 1 and status in ("broken", "incomplete"):
+        status = resume.why_not(run, group[0])
+    return f"{title(group)}: {status}"
+
+
+def draw(run: Run, latest: int | None) -> Map | None:
+    drawn = overview.draw(run, latest)
+    if not drawn.steps or not drawn.rows:
+        return None
+    spans = columns(len(drawn.steps))
+    notes = []
+    rows = list(drawn.rows)
+    if len(spans) < len(drawn.steps):
+        rows = [row._replace(cells="".join(_worst(row.cells[s]) for s in spans)) for row in rows]
+        notes.append("Older checkpoints share columns, which show the worst of them.")
+    shared = [row.cells for row in rows if row.ranks == (None,)]
+    ranked = [row for row in rows if row.ranks != (None,)]
+    each = [(rank, row.cells) for row in ranked for rank in row.ranks]
+    top = [("shared" if ranked else "saves", cells) for cells in shared]
+    if len(each) <= _ROW_EACH:
+        bands = [band(top + [(f"rank {rank}", cells) for rank, cells in each])]
+    elif len(ranked) <= _LABEL_EACH:
+        bands = [band(top + [(text.writers(row.ranks), row.cells) for row in ranked])]
+    else:
+        bands = [band([*top, ("worst rank", _merged(row.cells for row in ranked))]), _dense(each)]
+        if len(each) > _MOST_ROWS:
+            notes.append("Neighbouring ranks share rows, which show the worst of them.")
+    marker = None
+    if latest is not None:
+        column = next(n for n, span in enumerate(spans) if latest < span.stop)
+        marker = Tick(
+            round(100 * (column + 0.5) / len(spans), 2), step_name(run.checkpoints[latest])
+        )
+    used = {state for own in bands for state in own.paths}
+    return Map(
+        columns=len(spans),
+        bands=bands,
+        tips=[_tip(run, run.checkpoints[span]) for span in spans],
+        ticks=ticks(run, spans),
+        marker=marker,
+        states=[s for s in ("whole", "broken", "missing", "abandoned", "pruned") if s in used],
+        note=" ".join(notes),
+    )
