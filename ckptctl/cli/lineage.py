@@ -47,7 +47,7 @@ def show(run: str, form: str, show_all: bool, **given: Any) -> None:
 
     if given["as_json"] and form != "tree":
         raise click.UsageError(f"Give --json or --format {form}, not both.")
-    empty = {"ancestors": [], "descendants": [], "attempts": [], "provenance": {}}
+    empty: dict[str, Any] = {"ancestors": [], "descendants": [], "attempts": [], "provenance": {}}
     with calling(given, lambda _: empty) as settings:
         result = show(run, **settings)
     if given["as_json"]:

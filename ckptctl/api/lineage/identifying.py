@@ -1,0 +1,83 @@
+"""`lineage identify`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Unpack
+
+from ckptctl import text
+from ckptctl.api.evidence import real
+from ckptctl.api.session import Path, Session, Settings
+from ckptctl.database import lineage
+from ckptctl.errors import InputError, NoUsableCheckpoint
+from ckptctl.formats import FORMATS
+from ckptctl.model import Depth, Save
+from ckptctl.scan import look
+from ckptctl.scan.sites import Finder, Found
+from ckptctl.storage import Storage, Tree
+
+
+class Match(NamedTuple):
+    run: str
+    step: int | None
+    rank: int | None
+    path: str
+    status: str  # at the run's last scan: whole, broken, pruned or swept
+
+
+@dataclass(frozen=True)
+class Identity:
+    path: str
+    fingerprint: str
+    matches: tuple[Match, ...]  # the save itself comes last, if it is indexed
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "matches": [match._asdict() for match in self.matches]}
+
+
+def _saves(session: Session, storage: Storage, directory: str) -> Iterator[tuple[str, Save]]:
+    options = replace(session.options, depth=Depth.files)
+    for site in Finder(storage, directory, options).at_top if storage.kind(directory) else ():
+        for checkpoint in look.load(Found(site, Tree(storage)), options).run.checkpoints:
+            yield from ((site.format, s) for s in checkpoint.saves if s.files and not s.outside)
+
+
+def _find(session: Session, storage: Storage, path: str) -> tuple[str, Save]:
+    if storage.kind(path) == "dir":
+        saves = list(_saves(session, storage, path))
+        if len(saves) == 1:
+            return saves[0]
+    else:
+        saves = []
+        with suppress(InputError):
+            saves = list(_saves(session, storage, path.rpartition("/")[0] or "/"))
+    for format, save in saves:
+        if path == save.path or any(path == file.path for file in save.files):
+            return format, save
+    there = f" Name one of: {text.some([save.path for _, save in saves], 3)}." if saves else ""
+    raise InputError(f"{path} is not one checkpoint.{there or ' Give its prefix or directory.'}")
+
+
+def identify(prefix: Path, **settings: Unpack[Settings]) -> Identity:
+    """The indexed saves with the same content, pruned ones too. Reads no tensor."""
+    with Session(settings) as session:
+        storage, path = session.open(prefix)
+        format, save = _find(session, storage, path)
+        verdict = FORMATS[format].check_index(storage, save) if save.whole else None
+        if problem := verdict.problem if verdict else save.problem:
+            raise NoUsableCheckpoint(
+                f"{save.path} cannot be identified: {problem.message}. Copy it again."
+            )
+        if verdict is None or verdict.fingerprint is None:
+            raise InputError(
+                f"{save.path} cannot be identified: its files hold no checksums that tell it from "
+                "another save. If you know its origin, record it with `ckptctl lineage link`."
+            )
+        matches = [
+            Match(run, seen.step, seen.rank, seen.path, seen.status)
+            for run, seen in lineage.matching(session.index(), verdict.fingerprint)
+        ]
+        matches.sort(key=lambda match: real(match.path) == real(save.path))
+        return Identity(save.path, verdict.fingerprint, tuple(matches))

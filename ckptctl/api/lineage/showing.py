@@ -1,0 +1,75 @@
+"""`lineage show`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+from weakref import WeakKeyDictionary, proxy
+
+from ckptctl import records, text
+from ckptctl.analysis.lineage.graph import Lineage
+from ckptctl.api import evidence
+from ckptctl.api.lineage import places, provenance
+from ckptctl.api.lineage.family import Family, Member
+from ckptctl.api.session import Path, Session, Settings
+from ckptctl.api.survey import Survey, analyse, recall
+from ckptctl.database import trials
+from ckptctl.errors import InputError, NothingSaved
+from ckptctl.scan import checks
+
+# A report asks about many runs, which share their relatives.
+_shared: WeakKeyDictionary[Session, tuple[Family, provenance.Rows]] = WeakKeyDictionary()
+
+
+def _context(session: Session) -> tuple[Family, provenance.Rows]:
+    if session not in _shared:
+        weak = proxy(session)
+        _shared[session] = Family(weak), provenance.Rows(weak, session.in_passing(trials.matcher))
+    return _shared[session]
+
+
+def _lineage(
+    session: Session, member: Member, step: int | None, values: Mapping[str, Any]
+) -> Lineage:
+    family, root = _context(session)[0], member.node.path
+    ancestors = family.walk(root, up=True)
+    descendants = family.walk(root, False, lambda e: e.parent != root or step in (None, e.step))
+    paths = [root, *(e.parent for e in ancestors), *(e.child for e in descendants)]
+    nodes = {path: family.member(path).node for path in paths}
+    checked = session.options.depth.name
+    return Lineage(root, step, tuple(ancestors), tuple(descendants), nodes, values, checked)
+
+
+def of_survey(session: Session, survey: Survey, step: int | None = None) -> Lineage:
+    """The lineage of a run that has been scanned. Survey all runs first: the index is read once."""
+    scan, (family, rows) = survey.scan, _context(session)
+    root = scan.run.path
+    member = family.add(survey.storage, root, scan)
+    if step is not None and step not in member.steps and all(e.step != step for e in member.edges):
+        raise InputError(
+            f"{root} has no checkpoint of step {step}. See: ckptctl ls {text.quote(root)}"
+        )
+    return _lineage(session, member, step, rows.of_run(root, scan.records.provenance))
+
+
+def show(run: Path, step: int | None = None, **settings: Unpack[Settings]) -> Lineage:
+    """A run's relatives, attempts and provenance. `run` may be `PATH@STEP`."""
+    with Session(settings) as session:
+        path, step = places.with_step(session, run, step)
+        storage, root, found = places.place(session, path)
+        if found is None:
+            kept = records.read(storage, root)
+            family, rows = _context(session)
+            member = family.add(storage, root, None, kept.lineage)
+            if not member.edges and not kept.provenance:
+                raise NothingSaved(f"{root} holds no run that ckptctl reads, and no lineage.")
+            return _lineage(session, member, step, rows.of_run(root, kept.provenance))
+        memory = recall(session, found.site)
+        scan = checks.everything(found, session.options, memory.results())
+        if scan.run.over_limit:
+            raise InputError(scan.run.over_limit)
+        if scan.records_error:
+            session.observer.warn(f"{scan.records_error} Its links and manifest are not shown.")
+        else:
+            evidence.remember(session, storage, root, scan.records.lineage)
+        return of_survey(session, analyse(session, storage, scan, memory), step)
