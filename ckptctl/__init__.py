@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ckptctl.api import lineage as lineage
     from ckptctl.api.audit import audit as audit
     from ckptctl.api.audit import index as index
     from ckptctl.api.audit import verify as verify
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ckptctl.api.repair import empty_trash as empty_trash
     from ckptctl.api.repair import repair as repair
     from ckptctl.api.repair import undo as undo
+    from ckptctl.api.report import report as report
     from ckptctl.errors import CkptctlError as CkptctlError
     from ckptctl.errors import InputError as InputError
     from ckptctl.errors import NothingSaved as NothingSaved
@@ -36,6 +38,7 @@ _HOMES = {
     "api.pins": ("pin", "unpin"),
     "api.prune": ("prune",),
     "api.repair": ("empty_trash", "repair", "undo"),
+    "api.report": ("report",),
     "errors": (
         "CkptctlError",
         "InputError",
@@ -46,10 +49,13 @@ _HOMES = {
     ),
     "retention.policy": ("Policy",),
 }
-__all__ = [name for names in _HOMES.values() for name in names]
+__all__ = ["lineage"]
+__all__ += [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> object:
+    if name == "lineage":
+        return import_module("ckptctl.api.lineage")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"ckptctl.{home}"), name)

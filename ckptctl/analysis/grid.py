@@ -36,8 +36,8 @@ class Grid:
 
 def _has_grid(rises: Sequence[int]) -> bool:
     """False for a job that saves by the clock."""
-    counts = Counter(rises)
-    if len(counts) == 1 or (min(rises) > 1 and all(rise % min(rises) == 0 for rise in rises)):
+    counts, most = Counter(rises), 10 * min(rises)
+    if len(counts) == 1 or all(r % min(rises) == 0 and r <= most for r in rises):
         return True
     usual, times = counts.most_common(1)[0]
     settled = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import median, median_low
 
 from ckptctl.model import Moment, Run
 
@@ -65,7 +65,7 @@ def seconds_between(line: Sequence[Moment]) -> float | None:
     """The usual time from one save to the next."""
     times = [moment.time for moment in line if moment.time is not None]
     spans = [b - a for a, b in pairwise(times) if b >= a]
-    return median(spans) if spans else None
+    return median_low(spans) if spans else None
 
 
 def same(a: Moment, b: Moment, tolerance: float) -> bool:

@@ -58,11 +58,12 @@ def intervals(stretch: Sequence[Moment]) -> list[Interval]:
 
 
 def _spread(values: Sequence[float]) -> float:
-    """A standard deviation, from neighbours' differences so that drift does not widen it."""
+    """A standard deviation. Drift widens the first estimate, and frequent stalls the second."""
+    middle = median(values)
+    around = 1.48 * median([abs(value - middle) for value in values])
     if len(values) < 8:
-        middle = median(values)
-        return 1.48 * median([abs(value - middle) for value in values])
-    return 1.05 * median([abs(b - a) for a, b in pairwise(values)])
+        return around
+    return min(around, 1.05 * median([abs(b - a) for a, b in pairwise(values)]))
 
 
 def _level(rates: Sequence[float]) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Unpack
@@ -44,7 +45,7 @@ class RunAudit:
 
     def to_json(self) -> dict[str, Any]:
         content = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        findings = [{**vars(f), "ranks": [*f.ranks], "steps": [*f.steps]} for f in self.findings]
+        findings = [{**asdict(f), "ranks": [*f.ranks], "steps": [*f.steps]} for f in self.findings]
         latest = self.latest and asdict(self.latest)
         return {**content, "ranks": [*self.ranks], "latest": latest, "findings": findings}
 
@@ -102,12 +103,18 @@ def _result(session: Session, runs: list[RunAudit]) -> Audit:
 
 
 def audit(
-    paths: Paths, *, max_age: str | timedelta | None = None, **settings: Unpack[Settings]
+    paths: Paths,
+    *,
+    max_age: str | timedelta | None = None,
+    where: Sequence[str] = (),
+    **settings: Unpack[Settings],
 ) -> Audit:
     """Find what is wrong. `max_age` is a duration, or save intervals such as "3x"."""
     limit = max_age_limit(max_age)
     with Session(settings) as session:
-        return _result(session, [summarise(survey) for survey in surveys(session, paths, limit)])
+        return _result(
+            session, [summarise(survey) for survey in surveys(session, paths, limit, where=where)]
+        )
 
 
 def verify(paths: Paths, *, step: int | None = None, **settings: Unpack[Settings]) -> Audit:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
 
 from ckptctl.analysis import resume
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.api.selection import Selection
 from ckptctl.api.session import Failure, Paths, Session, Settings
 from ckptctl.api.survey import Survey, surveys
 from ckptctl.database import scans
 from ckptctl.errors import InputError
+from ckptctl.formats.base import Site
 
 _WORTH_SAYING = ("bad-state", "no-state", "cut-state", "bad-record", "part-of-run")
 
@@ -162,19 +165,28 @@ def _listing(survey: Survey) -> RunListing:
     return RunListing(run.path, run.format, run.ranks, survey.scan.depth.name, tuple(rows))
 
 
-def ls(paths: Paths, **settings: Unpack[Settings]) -> Listing:
+def ls(paths: Paths, *, where: Sequence[str] = (), **settings: Unpack[Settings]) -> Listing:
     """Each run's checkpoints, oldest first."""
     with Session(settings) as session:
         remarks = _Remarks(session)
-        runs = [_listing(remarks.take(survey)) for survey in surveys(session, paths)]
+        runs = [_listing(remarks.take(survey)) for survey in surveys(session, paths, where=where)]
         remarks.close()
         return Listing(tuple(runs), tuple(session.failures))
 
 
-def indexed_runs(**settings: Unpack[Settings]) -> list[dict[str, Any]]:
-    """The runs in the index, as their last scan saw them. Reads no storage."""
+def indexed_runs(
+    *, where: Sequence[str] = (), **settings: Unpack[Settings]
+) -> list[dict[str, Any]]:
+    """The runs in the index, as their last scan saw them."""
     with Session(settings) as session:
         rows = scans.runs(session.index())
+        if where:
+            selection = Selection(session, where)
+            sites = [
+                (session.open(row["path"])[0], Site(row["path"], row["format"])) for row in rows
+            ]
+            rows = [row for row, site in zip(rows, sites, strict=True) if selection.accepts(*site)]
+            selection.close()
         for row in rows:
             row["ranks"] = json.loads(row["ranks"])
             row["checkpoints"] = scans.checkpoints(session.index(), row.pop("id"))

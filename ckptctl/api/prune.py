@@ -11,6 +11,7 @@ from ckptctl import text, units
 from ckptctl.analysis import resume
 from ckptctl.api import changing, claims, resolving, survey
 from ckptctl.api.policies import Policies, PolicySource
+from ckptctl.api.selection import Selection
 from ckptctl.api.session import Failure, Paths, Session, Settings, as_list
 from ckptctl.changes import prune as pruning
 from ckptctl.changes.common import Job
@@ -237,6 +238,7 @@ def prune(
     include_abandoned: bool = False,
     leftovers: bool = False,
     grace: str | timedelta = "1h",
+    where: Sequence[str] = (),
     **settings: Unpack[Settings],
 ) -> Prune:
     """Plan a prune, and with `apply` carry it out.
@@ -264,6 +266,11 @@ def prune(
             raise StorageError(session.failures[0].message)
         if not targets:
             raise finders[0].nothing()
+        selection, found = Selection(session, where), len(targets)
+        targets = [target for target in targets if selection.accepts(*target)]
+        selection.close()
+        if not targets:
+            session.observer.warn(survey.none_selected(found))
         policies.check_against([site.path for _, site in targets])
         pruner = _Pruner(session, policies, allowed, neighbours, apply, trash)
         runs = []
@@ -271,7 +278,7 @@ def prune(
             try:
                 runs.append(pruner.run(Found(site, Tree(storage))))
             except CkptctlError as error:
-                if len(targets) == 1 or isinstance(error.__context__, KeyboardInterrupt):
+                if found == 1 or isinstance(error.__context__, KeyboardInterrupt):
                     raise
                 session.failures.append(Failure.of(site.path, error))
         return Prune(apply, tuple(runs), tuple(session.failures))

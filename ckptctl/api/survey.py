@@ -11,6 +11,7 @@ from ckptctl import text
 from ckptctl.analysis import cadence, findings, resume, timeline
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.api import resolving
+from ckptctl.api.selection import Selection, manifest_findings
 from ckptctl.api.session import Failure, Paths, Session, as_list
 from ckptctl.database import scans
 from ckptctl.database.scans import Memory
@@ -127,6 +128,7 @@ def _about_the_scan(scan: Scan) -> Iterator[Finding]:
             what = "undo" if change.stage == "undoing" else what
             message = f"A ckptctl {what} is under way here, or was interrupted."
             yield Finding("unfinished", "warning", message, f"Run the same {what} of {path} again.")
+    yield from manifest_findings(scan)
     fmt = FORMATS[run.format]
     firsts = (checkpoint.saves[0] for checkpoint in run.checkpoints)
     limits = (fmt.unchecked(save, scan.depth) for save in firsts if save.whole)
@@ -157,23 +159,40 @@ def analyse(
     return Survey(storage, scan, latest, measured, found, live)
 
 
+def none_selected(found: int) -> str:
+    return f"--where selects none of the {text.count(found, 'run')} here."
+
+
 def surveys(
     session: Session,
     paths: Paths,
     max_age: tuple[float, bool] | None = None,
     step: int | None = None,
+    where: Sequence[str] = (),
 ) -> Iterator[Survey]:
     """One run at a time. Raises when there is none to show; else see `session.failures`."""
     finders = [session.finder(path) for path in as_list(paths)]
     if not finders:
         raise InputError("No path was given. Name a run, a folder of runs or a state file.")
     session.observer.start("Scanning", None, "run")
-    scanned = _scans(session, session.runs(finders))
+    selection, passed_over = Selection(session, where), []
+
+    def selected() -> Iterator[Found]:
+        for found in session.runs(finders):
+            if selection.accepts(found.tree.storage, found.site):
+                yield found
+            else:
+                passed_over.append(found.site.path)
+        selection.close()
+
+    scanned = _scans(session, selected())
     first = list(islice(scanned, 1))
     if first and first[0][1].run.over_limit:
         first += islice(scanned, 1)
         if len(first) == 1:
             raise InputError(first[0][1].run.over_limit)
+    if not first and passed_over:
+        return session.observer.warn(none_selected(len(passed_over)))
     if not first:
         if session.failures:
             raise StorageError(session.failures[0].message)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from ckptctl.analysis import timeline
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import Edit, File, Save
 from ckptctl.records import journal
@@ -59,15 +60,22 @@ class Job:
             merged[path] = Edit(path, before, edit.after)
         return replace(change, edits=tuple(merged.values()))
 
-
-def with_entries(change: Change, entries: Iterable[Entry]) -> Change:
-    """The first sight of a save is the fullest: later only its remains may be there."""
-    merged = {entry.path: entry for entry in change.saves}
-    for entry in entries:
-        old = merged.get(entry.path)
-        if old is None or (entry.mtime or 0) > (old.mtime or 0):
-            merged[entry.path] = entry
-    return replace(change, saves=tuple(merged.values()))
+    def with_saves(self, change: Change, entries: Iterable[Entry]) -> Change:
+        """Add saves, and when their checkpoints were made, which `drift` will need later."""
+        merged = {entry.path: entry for entry in change.saves}
+        for entry in entries:
+            old = merged.get(entry.path)
+            # The first sight of a save is the fullest: later only its remains may be there.
+            if old is None or (entry.mtime or 0) > (old.mtime or 0):
+                merged[entry.path] = entry
+        run = self.scan.run
+        moments = [
+            moment
+            for position, moment in timeline.moments(run).items()
+            if any(self.relative(save.path) in merged for save in run.checkpoints[position].saves)
+        ]
+        moments = list(dict.fromkeys([*change.moments, *moments]))
+        return replace(change, saves=tuple(merged.values()), moments=tuple(moments))
 
 
 @contextmanager

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckptctl import text
-from ckptctl.analysis import timeline
-from ckptctl.changes.common import Job, begun, remove_directories, with_entries
+from ckptctl.changes.common import Job, begun, remove_directories
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.formats import FORMATS
 from ckptctl.model import Edit, File, Leftover, Save
@@ -106,14 +105,11 @@ def carry_out(job: Job, plan: Plan, trash: bool, live: bool) -> Outcome:
         _rewrite(job, _edits(job, stale, live, outcome), outcome)
         return outcome
 
-    moments = timeline.moments(run)
+    # What a trainer's rotation left of a step is a leftover, and the only trace of that step.
+    husks = {leftover.path for leftover in plan.leftovers}
+    saves += [c.saves[0] for c in run.checkpoints if c.saves[0].path in husks]
     adopted = change
-    change = replace(
-        with_entries(change, [job.entry(save, moved=trash) for save in saves]),
-        moments=tuple(
-            dict.fromkeys([*change.moments, *filter(None, map(moments.get, plan.remove))])
-        ),
-    )
+    change = job.with_saves(change, [job.entry(save, moved=trash) for save in saves])
     units = _record_making_room(job, change, units, remover)
     with begun("prune", job.root):
         for batch in _batches(units, 2000 if job.storage.remote else 20000):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptctl.analysis import timeline
-from ckptctl.changes.common import Job, begun, contents, remove_directories, with_entries
+from ckptctl.changes.common import Job, begun, contents, remove_directories
 from ckptctl.errors import StorageError
 from ckptctl.model import Checkpoint, Repair
 
 
 def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
-    storage, root, run = job.storage, job.root, job.scan.run
+    storage, root = job.storage, job.root
     change = job.open_change("repair")
     if not (repair.edits or repair.aside or change in job.scan.changes):
         return
@@ -27,16 +26,9 @@ def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
     pointed = {save.series: job.relative(save.path) for save in target.saves}
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
-    leaving = {save.path for save in (*repair.cut, *aside)}
-    moments = [
-        moment
-        for position, moment in timeline.moments(run).items()
-        if any(save.path in leaving for save in run.checkpoints[position].saves)
-    ]
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
     change = replace(
-        job.with_edits(with_entries(change, entries), repair.edits),
-        moments=tuple(dict.fromkeys([*change.moments, *moments])),
+        job.with_edits(job.with_saves(change, entries), repair.edits),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
     )
     job.record(change)
@@ -46,8 +38,10 @@ def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
             storage.replace(root, edit.path, edit.before, edit.after)
         # Oldest first: until the last has gone, the trainer's own pick stays what it was.
         for save, (files, links, directories) in aside.items():
-            marker = [file.path for file in save.files[:1]]
-            for path in dict.fromkeys([*marker, *(file.path for file in files), *links]):
+            # The marker first and the trainer's other files last, so what a kill leaves is a save.
+            own = [file.path for file in save.files]
+            others = sorted({*(file.path for file in files), *links}.difference(own))
+            for path in (*own[:1], *others, *own[1:]):
                 job.lock.confirm()
                 storage.move(root, path, f"{change.trash(root)}/{job.relative(path)}")
             remove_directories(job, directories)

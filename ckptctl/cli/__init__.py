@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from ckptctl import __version__
-from ckptctl.cli import changing, reading
+from ckptctl.cli import changing, lineage, reading, report
 from ckptctl.cli.shell import Commands
 
 _EXIT_CODES = """\b
@@ -33,5 +33,5 @@ def main() -> None:
     """
 
 
-for _command in (*reading.COMMANDS, *changing.COMMANDS):
+for _command in (*reading.COMMANDS, *changing.COMMANDS, lineage.lineage, report.report):
     main.add_command(_command)

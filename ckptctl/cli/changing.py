@@ -12,7 +12,7 @@ from ckptctl.cli.shell import calling, finish, print_json
 
 
 @click.command()
-@options.stack(options.paths, options.keep_rules, options.apply)
+@options.stack(options.paths, options.keep_rules, options.where, options.apply)
 @click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
 @click.option("--include-unlisted", is_flag=True, help="Let saves that no state file lists go.")
 @click.option("--include-abandoned", is_flag=True, help="Let abandoned saves above the latest go.")
@@ -38,7 +38,7 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     from ckptctl.cli.views import changes
 
     policies = options.take_policies(given)
-    own = ("apply", "trash", "include_unlisted", "include_abandoned", "leftovers", "grace")
+    own = ("apply", "trash", "include_unlisted", "include_abandoned", "leftovers", "grace", "where")
     flags = {name: given.pop(name) for name in own}
     with calling(given, lambda _: {"applied": False, "runs": []}) as settings:
         result = prune(paths, policies, **flags, **settings)

@@ -42,6 +42,28 @@ scheduler = click.option(
 apply = click.option("--apply", is_flag=True, help="Carry it out. Without this, nothing changes.")
 show_all = click.option("--all", "show_all", is_flag=True, help="Show everything, however long.")
 
+where = click.option(
+    "--where",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Only runs whose provenance matches; also !=, ~, < and >. Repeatable.",
+)
+
+
+def formats(*extra: str) -> Callable[[F], F]:
+    choices = click.Choice(["text", "json", *extra])
+    return click.option("--format", "form", type=choices, help="How to print the result.")
+
+
+def take_format(given: dict[str, Any]) -> str:
+    """Remove `--format` from `given`. `--json` is short for `--format json`."""
+    form = given.pop("form") or ("json" if given["as_json"] else "text")
+    if given["as_json"] and form != "json":
+        raise click.UsageError(f"--json and --format {form} disagree. Give one of them.")
+    given["as_json"] = form == "json"
+    return str(form)
+
+
 layout = stack(
     click.option("--world-size", type=int, metavar="N", help="The job has ranks 0 to N-1."),
     click.option("--rank-pattern", metavar="REGEX", help="Its group is the rank in a name."),

@@ -35,17 +35,23 @@ def _judge(result: Audit, fail_on: str) -> NoReturn:
 @click.option(
     "--max-age", metavar="AGE", help="Fail if the latest is older: 2h, or 3x save intervals."
 )
-@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+@options.stack(options.where, options.formats("prometheus"), options.show_all)
+@options.stack(options.check, options.stopped, options.scheduler, options.common)
 def audit(
     paths: tuple[str, ...], fail_on: str, max_age: str | None, show_all: bool, **given: Any
 ) -> None:
     """Show what is wrong, across ranks, and where to resume."""
     from ckptctl.api.audit import audit
 
+    form, where = options.take_format(given), given.pop("where")
     with calling(given) as settings:
-        result = audit(paths, max_age=max_age, **settings)
-    if given["as_json"]:
+        result = audit(paths, max_age=max_age, where=where, **settings)
+    if form == "json":
         print_json(result.to_json())
+    elif form == "prometheus":
+        from ckptctl.cli import exports
+
+        click.echo(exports.prometheus(result), nl=False)
     else:
         from ckptctl.cli.views import audits
 
@@ -94,15 +100,21 @@ def latest(path: str, rank: int | None, step_only: bool, **given: Any) -> None:
 @click.command()
 @options.paths
 @click.option("--gpus", type=int, metavar="N", help="Price the stalls in GPU-hours.")
-@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+@options.stack(options.formats("csv"), options.show_all)
+@options.stack(options.check, options.stopped, options.scheduler, options.common)
 def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any) -> None:
     """Show cadence, gaps, stalls, drift and skew between ranks."""
     from ckptctl.api.listing import drift
 
+    form = options.take_format(given)
     with calling(given) as settings:
         result = drift(paths, gpus=gpus, **settings)
-    if given["as_json"]:
+    if form == "json":
         print_json(result.to_json())
+    elif form == "csv":
+        from ckptctl.cli import exports
+
+        click.echo(exports.drift_csv(result), nl=False)
     else:
         from ckptctl.cli.views import cadences
 
@@ -112,20 +124,33 @@ def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any
 
 @click.command()
 @options.optional_paths
-@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+@options.stack(options.where, options.formats("csv"), options.show_all)
+@options.stack(options.check, options.stopped, options.scheduler, options.common)
 def ls(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     """List checkpoints, or with no PATH the indexed runs."""
     from ckptctl.api.listing import indexed_runs, ls
+    from ckptctl.cli import exports
     from ckptctl.cli.views import listings
 
+    form, where = options.take_format(given), given.pop("where")
     if not paths:
         with calling(given) as settings:
-            runs = indexed_runs(**settings)
-        print_json({"runs": runs}) if given["as_json"] else listings.show_indexed(runs)
+            runs = indexed_runs(where=where, **settings)
+        if form == "json":
+            print_json({"runs": runs})
+        elif form == "csv":
+            click.echo(exports.indexed_csv(runs), nl=False)
+        else:
+            listings.show_indexed(runs)
         return
     with calling(given) as settings:
-        result = ls(paths, **settings)
-    print_json(result.to_json()) if given["as_json"] else listings.show(result, show_all)
+        result = ls(paths, where=where, **settings)
+    if form == "json":
+        print_json(result.to_json())
+    elif form == "csv":
+        click.echo(exports.ls_csv(result), nl=False)
+    else:
+        listings.show(result, show_all)
     finish(5 if result.failures else 0, result.failures)
 
 

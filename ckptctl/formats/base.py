@@ -91,4 +91,4 @@ class Format(ABC):
 
     @abstractmethod
     def repair(self, run: Run, target: Checkpoint) -> Repair:
-        """Empty when the trainer would load `target` as things stand."""
+        """Empty when the trainer would load `target`, and no later save is in its way."""

@@ -72,7 +72,7 @@ def make(
 
 
 def _has_remains(checkpoint: Checkpoint) -> bool:
-    return any(save.files or (save.directories and not save.strangers) for save in checkpoint.saves)
+    return any(save.files or save.directories for save in checkpoint.saves)
 
 
 def _always(view: Field, claims: Claims, allowed: Permissions) -> Kept:

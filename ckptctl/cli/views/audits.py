@@ -107,7 +107,7 @@ def show(result: Audit, show_all: bool) -> None:
     screen.line(
         _mark(len(bad) + len(result.failures), warned),
         (f" {text.count(len(runs) + len(result.failures), 'run')}", "bold"),
-        f": {', '.join(f'{n:,} {what}' for what, n in parts.items() if n)}.",
+        f": {', '.join(f'{n:,} {what}' for what, n in parts.items() if n) or 'nothing to audit'}.",
         (f" Checked: {runs[0].checked}." if runs else "", "dim"),
     )
     if not runs:

@@ -49,7 +49,7 @@ class TensorFlow(Format):
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if depth >= Depth.index and _is_v1(save):
             return "Saves in TensorFlow's V1 format were checked by their listing only."
-        return None
+        return bundle.unchecked(save) if depth >= Depth.index and save.files else None
 
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         return edits.after_prune(run, gone)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median, median_low
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from ckptctl.formats.tensorflow.tracks import Track
 
 SHARE = 0.9  # of an interval: intervals themselves vary a little
+_AGREE = 0.02  # of an interval: too close to be chance
 FLOOR = 1.0  # seconds; no job restarts faster
-_UNKNOWN_INTERVAL = 120.0  # with one save a series, a longer silence is taken for a restart
+_UNKNOWN_INTERVAL = 300.0  # with no two saves to measure by, a longer silence is a restart
 
 
 class Pace(NamedTuple):
@@ -31,7 +33,7 @@ def _usual(values: list[float]) -> float:
     return median_low([value for value in values if value <= 1.5 * low])
 
 
-def pace(series: Sequence[Sequence[tuple[int | None, float]]]) -> Pace:
+def pace(series: Sequence[Sequence[tuple[int | None, float]]], most: float = math.inf) -> Pace:
     """From each series' (step, time) pairs. Errs short, which splits rather than joins."""
     intervals, rates, samples = [], [], 0
     for saves in series:
@@ -47,11 +49,16 @@ def pace(series: Sequence[Sequence[tuple[int | None, float]]]) -> Pace:
         samples += len(spans)
         if samples > 1000 and len(intervals) > 1:
             break
-    return Pace(min(intervals, default=_UNKNOWN_INTERVAL), min(rates, default=None))
+    return Pace(min(intervals, default=min(most, _UNKNOWN_INTERVAL)), min(rates, default=None))
 
 
-def timed(track: Track) -> list[tuple[int | None, float]]:
-    return [(i.step, i.time) for i in track.items if i.ordered and i.time is not None]
+def pace_of(tracks: Sequence[Track]) -> Pace:
+    timed = [
+        [(i.step, i.time) for i in t.items if i.ordered and i.time is not None] for t in tracks
+    ]
+    # No interval is longer than the time from a manager's start to its save.
+    lives = (own[0][1] - t.origin for t, own in zip(tracks, timed, strict=True) if own and t.origin)
+    return pace(timed, min((life for life in lives if life > 0), default=math.inf))
 
 
 def offsets(
@@ -78,7 +85,8 @@ def offsets(
     if steady:
         guess = median([deltas[i] for i in steady[0]])
     else:
-        guess = next((delta for delta in deltas if abs(delta) < apart), deltas[0])
+        # The oldest is what later attempts resumed from, unless another shows the clocks agree.
+        guess = next((delta for delta in deltas if abs(delta) < _AGREE * apart), deltas[0])
     usual = median([delta for delta in deltas if abs(delta - guess) < apart] or [guess])
 
     special: dict[Hashable, float] = {}
@@ -91,6 +99,6 @@ def offsets(
         elif abs(level - usual) >= apart:
             # Two attempts cannot overlap in time, nor agree to the second by chance.
             lasted = abs(own[keys[span[-1]]] - own[keys[span[0]]])
-            if lasted > abs(level - usual) or abs(level) < apart:
+            if lasted > abs(level - usual) or abs(level) < _AGREE * apart:
                 special.update({keys[i]: level for i in span})
     return usual, special

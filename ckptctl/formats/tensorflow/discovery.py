@@ -51,13 +51,14 @@ def _rank_directories(tree: Tree, listing: Listing, shared: bool, options: Optio
     for name in order:
         if name in real or vacant(name):
             by_family.setdefault(named[name][0], []).append(name)
-    members = [
-        name
-        for family in by_family.values()
-        if shared or options.rank_pattern or names.look_like_ranks([named[n][1] for n in family])
-        for name in family
-    ]
-    return members if shared or len(members) > 1 else []
+
+    def are_ranks(family: list[str]) -> bool:
+        numbers = [named[name][1] for name in family]
+        return len(family) > 1 and bool(options.rank_pattern or names.look_like_ranks(numbers))
+
+    if options.rank_pattern:  # the user's word makes one family of them all
+        by_family = {"": [name for family in by_family.values() for name in family]}
+    return [name for family in by_family.values() if shared or are_ranks(family) for name in family]
 
 
 def detect(tree: Tree, path: str, options: Options, state_file: str | None = None) -> Site | None:
@@ -73,7 +74,8 @@ def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> Site
     directory, state_file = (split(path)[0], path) if is_file else (path, None)
     parent, name = split(directory)
     if names.rank_of(name, options.rank_pattern) and not parent.endswith(":"):
-        larger = detect(tree, parent, options)
+        own = detect(tree, directory, options)  # one with ranks of its own is no rank
+        larger = None if own and own.members else detect(tree, parent, options)
         if larger and name in larger.members:
             return Site(directory, NAME, (), state_file, part_of=parent)
     return detect(tree, directory, options, state_file) if is_file else None

@@ -77,4 +77,4 @@ def resolve(
 def on_same_storage(here: str, directory: str) -> bool:
     """False for another store's URL or a Windows drive, where we cannot look."""
     protocol = _PROTOCOL.match(here)
-    return directory.startswith(protocol[0] if protocol else "/")
+    return directory.startswith(protocol[0] if protocol else "/") and "\0" not in directory

@@ -14,7 +14,7 @@ from ckptctl.model import Checkpoint
 
 
 def match(tracks: Sequence[Track], ranks: tuple[int, ...], absent: bool) -> list[Checkpoint]:
-    pace = clocks.pace([clocks.timed(track) for track in tracks])
+    pace = clocks.pace_of(tracks)
     order = {name: n for n, name in enumerate(phases.assign(tracks, pace.apart))}
     for track in tracks:
         _bar_unlisted(track)

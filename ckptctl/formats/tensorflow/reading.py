@@ -49,7 +49,7 @@ class _Reader:
 
     def contents(self, directory: str) -> Contents:
         if directory not in self._others:
-            reachable = on_same_storage(self.here, directory) and "\0" not in directory
+            reachable = on_same_storage(self.here, directory)
             listing = self.tree.list(directory) if reachable else Listing(directory, {})
             self._others[directory] = Contents(listing)
         return self._others[directory]
@@ -111,10 +111,10 @@ def read_tracks(
         listed[path] = (place, entries[position], times[position])
     pointer = f"{places[-1].directory}/{places[-1].name}" if content.pointer else None
     found = dict(listed)
-    for name, suffixes in reader.own.bundles.items():
-        path = f"{here}/{name}"
-        if path not in listed and names.is_save(name, suffixes):
-            found[path] = (Place(here, name), None, None)
+    on_disk = reader.own.bundles
+    unlisted = [n for n in on_disk if f"{here}/{n}" not in listed and names.is_save(n, on_disk[n])]
+    for name in sorted(unlisted, key=names.natural):
+        found[f"{here}/{name}"] = (Place(here, name), None, None)
 
     labels = [place.name for place, _, _ in found.values()]
     if "?" in "".join(labels):
