@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import islice
 from typing import Any, Unpack
 
 from ckptctl import __version__, page
-from ckptctl.api import claims, prune, resolving
+from ckptctl.api import claims, evidence, lineage, prune, resolving
 from ckptctl.api.audit import RunAudit, max_age_limit, summarise
 from ckptctl.api.policies import Policies, PolicySource
 from ckptctl.api.session import Failure, Path, Paths, Session, Settings, as_list
@@ -57,6 +59,19 @@ def _destination(session: Session, output: Path) -> tuple[Storage, str]:
             "Name another file, such as -o report.html."
         )
     return storage, path
+
+
+def _index_first(session: Session, paths: Sequence[str]) -> None:
+    """Runs find their relatives in the index, so it must know them all before one is drawn."""
+    depth = min(session.options.depth, Depth.index).name
+    # Whatever fails here fails again in the survey, which reports it.
+    with Session({**session.settings, "check": depth}) as first, suppress(CkptctlError):
+        several = len(list(islice(first.runs(map(first.finder, paths)), 2))) > 1
+        if several and session.in_passing(lambda _: True):
+            for survey in surveys(first, paths):
+                scan = survey.scan
+                if not scan.records_error:
+                    evidence.remember(first, survey.storage, scan.run.path, scan.records.lineage)
 
 
 class _Previewer:
@@ -124,6 +139,7 @@ def report(
     with Session(settings) as session:
         storage, path = _destination(session, output)
         previewer = None if policy is None else _Previewer(session, given, policy)
+        _index_first(session, given)
         audits, drawn = [], []
         # Only the drawings are kept: a survey holds every file of its run.
         for survey in surveys(session, given, limit):
@@ -138,6 +154,7 @@ def report(
                     live=survey.live,
                     pins=survey.scan.records.pins,
                     plan=previewer.preview(survey) if previewer else None,
+                    lineage=lineage.of_survey(session, survey),
                 )
             )
         unreadable = [(failure.path, failure.message) for failure in session.failures]

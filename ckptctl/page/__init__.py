@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import posixpath
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import jinja2
@@ -56,6 +58,12 @@ def render(
     )
     folder = _folder([*(section.path for section in sections), *(path for path, _ in unreadable)])
     runs = sorted(sections, key=lambda section: section.urgency)
+    # Two state files in one directory are two runs with one path.
+    copies: Counter[str] = Counter()
+    for n, run in enumerate(runs):
+        copies[run.anchor] += 1
+        if copies[run.anchor] > 1:
+            runs[n] = replace(run, anchor=f"{run.anchor}-{copies[run.anchor]}")
     environment.filters.update(
         size=text.size,
         duration=text.duration,
@@ -63,7 +71,7 @@ def render(
         utc=_utc,
         short=lambda path: path.removeprefix(folder),
     )
-    environment.globals.update(now=now, anchors={run.path: run.anchor for run in runs})
+    environment.globals.update(now=now, anchors={run.family.path: run.anchor for run in runs})
     template = environment.get_template("page.html")
     page = template.render(
         runs=runs, unreadable=unreadable, folder=folder, policy=policy, version=version

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -23,7 +24,9 @@ _MOST_COLUMNS = 200
 _MOST_ROWS = 256
 _ROW_EACH = 8  # up to this many ranks, equal neighbours are not merged
 _LABEL_EACH = 24  # up to this many rows, each has its own label
-_ROW_HEIGHT = 20
+_ROW_HEIGHT, _CELL_WIDTH = 20, 38
+_WIDTHS = {"wide": 570, "narrow": 260}  # the least that the cells get, in pixels
+_FEW_COLUMNS = 16
 
 
 class Band(NamedTuple):
@@ -49,10 +52,19 @@ class Map:
     columns: int
     bands: Sequence[Band]
     tips: Sequence[str]  # for each column
-    ticks: Sequence[Tick]
+    ticks: dict[str, list[Tick]]
     marker: Tick | None  # the resume point
     states: Sequence[str]  # for the legend
     note: str = ""
+
+    @property
+    def fineness(self) -> str:
+        """Where cells are too thin for a shape: nowhere, on a phone, or everywhere."""
+        if self.columns <= _FEW_COLUMNS:
+            return "few"
+        return (
+            "many" if self.columns <= 40 else "many fine" if self.columns <= 110 else "many finest"
+        )
 
 
 def _spans(count: int, room: int) -> list[slice]:
@@ -113,16 +125,20 @@ def step_name(checkpoint: Checkpoint) -> str:
     return text.name(checkpoint.saves[0].path) if step is None else str(step)
 
 
-def ticks(run: Run, spans: Sequence[slice]) -> list[Tick]:
-    """As many as fit on a phone; the columns are saves, so the steps need not be round."""
+def ticks(run: Run, spans: Sequence[slice]) -> dict[str, list[Tick]]:
+    """As many as fit each width. The columns are saves, so the steps need not be round."""
     names = [step_name(run.checkpoints[span][-1]) for span in spans]
     names[0] = step_name(run.checkpoints[0])
-    longest = max(map(len, names))
-    room = min(len(spans), 2 if longest > 7 else 4 if longest > 4 and len(spans) < 100 else 5)
-    last = len(spans) - 1
-    stride = max(1, -(-last // max(1, room - 1)))
-    picks = [n for n in range(0, last, stride) if n == 0 or last - n >= 0.75 * stride] + [last]
-    return [Tick(round(100 * (n + 0.5) / len(spans), 2), names[n]) for n in picks]
+    names = [name if len(name) <= 14 else f"…{name[-13:]}" for name in names]
+    last, found = len(spans) - 1, {}
+    for layout, width in _WIDTHS.items():
+        cell = min(_CELL_WIDTH, width / len(spans))
+        # The end labels of a long map are pushed inwards, and need more room.
+        need = (8 * max(map(len, names)) + 6) * (1.5 if len(spans) > _FEW_COLUMNS else 1)
+        stride = math.ceil(need / cell)
+        picks = [*range(0, last - stride + 1, stride), last]
+        found[layout] = [Tick(round(100 * (n + 0.5) / len(spans), 2), names[n]) for n in picks]
+    return found
 
 
 def title(group: Sequence[Checkpoint]) -> str:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.analysis.lineage.graph import Lineage
 from ckptctl.model import Depth, Finding, Run
-from ckptctl.page import maps, speed
+from ckptctl.page import family, maps, speed
 from ckptctl.page.retention import Timeline
 
 _MESSAGES_SHOWN = 4
@@ -53,6 +55,7 @@ class Section:
     facts: Sequence[str]
     checked: Depth
     resume: Resume | None
+    pointer: str | None  # what the trainer would try, where its series agree
     errors: int
     warnings: int
     bytes: int | None
@@ -68,6 +71,7 @@ class Section:
     skew: str
     plan: Timeline | None
     refusal: str | None  # why there is no plan
+    family: family.Family
 
     @property
     def level(self) -> str:
@@ -75,7 +79,8 @@ class Section:
 
     @property
     def codes(self) -> list[str]:
-        return list(dict.fromkeys(g.code for g in self.findings if g.severity != "info"))
+        """Of the findings that the verdict counts."""
+        return list(dict.fromkeys(g.code for g in self.findings if g.severity == self.level))
 
     @property
     def urgency(self) -> tuple[object, ...]:
@@ -98,6 +103,12 @@ def _groups(findings: Sequence[Finding]) -> list[Group]:
     return groups
 
 
+def _pointer(run: Run) -> str | None:
+    targets = {series.pointer for series in run.series}
+    named = [c for c in run.checkpoints if any(save.path in targets for save in c.saves)]
+    return maps.title(named) if len(named) == 1 else None
+
+
 def _pace(cadence: Cadence) -> str:
     if not cadence.seconds_per_step:
         return "Speed is unknown: there are no steps with usable times."
@@ -116,17 +127,21 @@ def _skew(cadence: Cadence) -> tuple[list[Lag], str]:
         worst = text.duration(max(skew.max_seconds for skew in cadence.skew))
         return [], f"No rank is usually slow; the longest lag was {worst}."
     named = {skew.rank for skew in slow}
-    rows = [([skew], True) for skew in slow[:_SLOW_SHOWN]]
-    rows += [(slow[_SLOW_SHOWN:], True), ([s for s in cadence.skew if s.rank not in named], False)]
+    # A slow host delays all its ranks alike, so equal lags share a row.
+    alike = [[*own] for _, own in groupby(slow, lambda skew: text.duration(skew.median_seconds))]
+    rows = [(own, True) for own in alike[:_SLOW_SHOWN]]
+    rows.append(([skew for own in alike[_SLOW_SHOWN:] for skew in own], True))
+    rows.append(([skew for skew in cadence.skew if skew.rank not in named], False))
     lags = []
     for own, is_slow in (row for row in rows if row[0]):
-        who = "shared" if own[0].rank is None else f"rank {own[0].rank}"
-        who = who if len(own) == 1 else f"{len(own):,} {'more' if is_slow else 'others'}"
+        who = text.writers(skew.rank for skew in own)
+        if len(who) > 20 or not is_slow:
+            who = text.count(len(own), "series" if is_slow else "other")
         usual = max(0.0, median(skew.median_seconds for skew in own))
         longest = max(0.0, *(skew.max_seconds for skew in own))
         lags.append(Lag(who, usual, longest, round(100 * usual / slow[0].median_seconds), is_slow))
     behind = text.duration(slow[0].median_seconds)
-    up_to = "up to " if len(slow) > 1 else ""
+    up_to = "up to " if len(alike) > 1 else ""
     return lags, f"{text.writers(named).capitalize()} usually finished {up_to}{behind} late."
 
 
@@ -140,6 +155,7 @@ def draw(
     live: bool,
     pins: Mapping[int, str],
     plan: Timeline | str | None,
+    lineage: Lineage,
 ) -> Section:
     resume = None
     if latest is not None:
@@ -155,6 +171,7 @@ def draw(
         facts=[*filter(None, facts)],
         checked=checked,
         resume=resume,
+        pointer=_pointer(run),
         errors=sum(finding.severity == "error" for finding in findings),
         warnings=sum(finding.severity == "warning" for finding in findings),
         bytes=sum(c.bytes for c in run.checkpoints) if checked > Depth.state else None,
@@ -170,4 +187,5 @@ def draw(
         skew=skew,
         plan=plan if isinstance(plan, Timeline) else None,
         refusal=plan if isinstance(plan, str) else None,
+        family=family.draw(lineage),
     )

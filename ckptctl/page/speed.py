@@ -25,8 +25,9 @@ from ckptctl.analysis.cadence import Cadence
 _WIDTHS = {"wide": 960, "narrow": 380}  # two drawings, since scaled text is unreadable
 _MOST_POINTS = 300
 _MOST_MARKS = 150
-_LANES, _LANE, _LETTER = 3, 17, 6.9  # rows of labels above the plot; pixels
+_LANES, _LANE, _LETTER = 3, 17, 7.3  # rows of labels above the plot; pixels
 _DIGITS = re.compile(r"(\.\d)\d+")
+_ON_THE_LINE = ("off-cadence", "gap")  # labelled below it; the others above the plot
 _GLYPHS = {
     "stall": "m0-5 5.5 9h-11z",
     "off-cadence": "m0-6 6 6-6 6-6-6z",
@@ -38,6 +39,7 @@ class _Event(NamedTuple):
     kind: str
     x: float
     label: str
+    brief: str  # the label on a narrow window
     tip: str
     weight: float = math.inf  # the heaviest get a label when there is no room for all
     start: float = 0.0  # of a drift
@@ -66,16 +68,17 @@ def _events(beat: pace.Beat, shift: float, usual: float) -> Iterator[_Event]:
         lost = text.duration(beat.stall_seconds)
         times = span.per_step / usual
         tip = f"Stall: steps {span.after} to {step} took {lost} more, {times:,.1f}× the usual time"
-        yield _Event("stall", x, f"stall {lost} at {step}", tip, beat.stall_seconds)
+        yield _Event("stall", x, f"stall {lost} at {step}", lost, tip, beat.stall_seconds)
     if move := beat.drift:
         label = f"drift {move.percent:+.0f}%"
         tip = f"Drift: {move.percent:+.0f}% from step {move.from_step} to {step}"
-        yield _Event("drift", x, label, tip, start=move.from_step + shift)
+        yield _Event("drift", x, label, label, tip, start=move.from_step + shift)
     if beat.off_cadence:
-        yield _Event("off-cadence", x, f"off-cadence {step}", f"Off-cadence save at {step}", 1)
+        tip = f"Off-cadence save at step {step}"
+        yield _Event("off-cadence", x, f"off-cadence {step}", str(step), tip, 1)
     if beat.missing:
         tip = f"Gap: {text.count(beat.missing, 'save')} missing before step {step}"
-        yield _Event("gap", x, f"gap before {step}", tip, 0.5)
+        yield _Event("gap", x, f"gap before {step}", "gap", tip, 0.5)
 
 
 def _lay_out(cadence: Cadence, usual: float) -> _Plot:
@@ -89,7 +92,7 @@ def _lay_out(cadence: Cadence, usual: float) -> _Plot:
         if number:
             again = first.phase == stretches[number - 1][0].moment.phase
             label = f"back to {first.step}" if again else "new phase"
-            plot.events.append(_Event("restart", plot.length + pause / 2, label, label, 2))
+            plot.events.append(_Event("restart", plot.length + pause / 2, label, label, label, 2))
             plot.length += pause
         shift = plot.length - first.step
         plot.stretches.append((first.step, last.step, shift))
@@ -122,15 +125,16 @@ def _step_labels(plot: _Plot, width: int) -> list[dict[str, Any]]:
 
 
 def _place(
-    events: Sequence[_Event], at: Sequence[float], left: float, right: float
+    events: Sequence[_Event], at: Sequence[float], left: float, right: float, lanes_below: int
 ) -> dict[int, tuple[int, float]]:
     """A lane and a left edge for each label that fits."""
-    taken: list[list[tuple[float, float]]] = [[] for _ in range(_LANES)]
+    taken: dict[tuple[bool, int], list[tuple[float, float]]] = {}
     placed = {}
     for n, event in enumerate(events):
-        width = len(event.label) * _LETTER
-        start = max(left, min(at[n] - width / 2, right - width))
-        for lane, spans in enumerate(taken):
+        width, below = len(event.label) * _LETTER, event.kind in _ON_THE_LINE
+        start = max(0 if below else left, min(at[n] - width / 2, right - width))
+        for lane in range(lanes_below if below else _LANES):
+            spans = taken.setdefault((below, lane), [])
             if all(start > b + 8 or start + width < a - 8 for a, b in spans):
                 spans.append((start, start + width))
                 placed[n] = lane, start
@@ -144,7 +148,8 @@ def _annotate(chart: Any, events: Sequence[_Event], usual: float) -> tuple[int, 
     level = view.y(usual)
     node(layer, "path", class_="usual", d=f"M0 {level:.1f}H{view.width:.1f}")
     at = [view.x((e.start + e.x) / 2 if e.kind == "drift" else e.x) for e in events]
-    placed = _place(events, at, -chart.margin_box.left, view.width + chart.margin_box.right)
+    edges = -chart.margin_box.left, view.width + chart.margin_box.right
+    placed = _place(events, at, *edges, max(1, min(_LANES, int(view.height - level - 8) // _LANE)))
     for n, event in reversed(list(enumerate(events))):
         group, x = node(layer, class_=f"event {event.kind}"), at[n]
         node(group, "title").text = event.tip
@@ -152,7 +157,7 @@ def _annotate(chart: Any, events: Sequence[_Event], usual: float) -> tuple[int, 
             start = view.x(event.start)
             width = max(2, view.x(event.x) - start)
             node(group, "rect", x=round(start, 1), width=round(width, 1), height=int(view.height))
-        else:
+        elif event.kind not in _ON_THE_LINE:
             foot = view.height if event.kind == "restart" else level
             node(group, "path", class_="stem", d=f"M{x:.1f} 0V{foot:.1f}")
         if glyph := _GLYPHS.get(event.kind):
@@ -160,16 +165,20 @@ def _annotate(chart: Any, events: Sequence[_Event], usual: float) -> tuple[int, 
             node(group, "path", class_="glyph", d=f"M{x:.1f} {y:.1f}{glyph}")
     labels = node(layer, class_="labels")
     for n, (lane, start) in sorted(placed.items(), key=lambda item: -item[1][0]):
-        event, y = events[n], -11 - lane * _LANE
+        event, below = events[n], events[n].kind in _ON_THE_LINE
+        y = round(level + 21 + lane * _LANE if below else -11 - lane * _LANE)
         if lane:
-            node(labels, "path", class_="leader", d=f"M{at[n]:.1f} {y + 3}V-6")
+            ends = f"{y - 11}V{level + 6:.0f}" if below else f"{y + 3}V-6"
+            node(labels, "path", class_="leader", d=f"M{at[n]:.1f} {ends}")
         middle = round(start + len(event.label) * _LETTER / 2, 1)
         node(labels, "text", class_=event.kind, x=middle, y=y).text = event.label
-    return max((lane + 1 for lane, _ in placed.values()), default=0), len(placed) < len(events)
+    above = [lane + 1 for n, (lane, _) in placed.items() if events[n].kind not in _ON_THE_LINE]
+    return max(above, default=0), len(placed) < len(events)
 
 
 class _Chart(pygal.XY):  # type: ignore[misc]
     def _plot(self) -> None:
+        # pygal has no annotations, and its scales exist only while it draws.
         super()._plot()
         self.annotate(self)
 
@@ -202,6 +211,8 @@ def _svg(plot: _Plot, usual: float, width: int) -> tuple[Markup, bool]:
     points = [point for line in plot.lines for point in (*line, (None, None))]
     chart.add("", points[:-1] or [(0, usual)], allow_interruptions=True)
     events = sorted(plot.events, key=lambda event: -event.weight)[:_MOST_MARKS]
+    if width == _WIDTHS["narrow"]:
+        events = [event._replace(label=event.brief) for event in events]
     outcome: list[tuple[int, bool]] = []
     chart.annotate = lambda drawn: outcome.append(_annotate(drawn, events, usual))
     drawn = ElementTree.fromstring(etree.tostring(chart.render_tree()))
