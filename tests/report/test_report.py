@@ -1,5 +1,6 @@
 """The command and the function behind it."""
 
+import configparser
 import html
 import os
 import re
@@ -19,7 +20,7 @@ from ckptctl.page import maps, sections
 from ckptctl.retention.policy import Policy
 from ckptctl.storage.local import LocalStorage
 from tests.report import runs
-from tests.support import FIXTURES, cli, cli_json, copy_run, tree
+from tests.support import FIXTURES, ROOT, cli, cli_json, copy_run, tree
 
 
 @pytest.fixture
@@ -219,3 +220,12 @@ def test_the_command_loads_no_drawing_library_until_it_runs():
     code = "import sys, ckptctl.cli.report; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pygal", "jinja2", "prometheus_client"} & set(loaded)
+
+
+def test_an_install_would_hold_the_templates():
+    # An editable install finds them whether or not they are declared.
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    package = ROOT / "ckptctl/page"
+    declared = set(package.glob(setup["options.package_data"]["ckptctl.page"]))
+    assert declared == set((package / "templates").rglob("*")) != set()
