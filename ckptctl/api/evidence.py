@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from ckptctl import text
 from ckptctl.analysis.lineage import content
@@ -59,6 +59,7 @@ class Evidence:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._holders: dict[int, Holder] = {}
+        self._real = cache(real)
 
     @cached_property
     def _ids(self) -> dict[tuple[str, str], int]:
@@ -129,14 +130,15 @@ class Evidence:
         others = [
             self._holder(run_id, path)
             for run_id, path in found.items()
-            if run_id <= newest and real(path) != root
+            if run_id <= newest and self._real(path) != root
         ]
 
         def moved_here(other: Holder) -> bool:
             same = other.at.keys() <= own.at.keys() and len(other.at) >= min(2, len(own.at))
             return same and storage is not None and is_missing(storage, root, other.path)
 
-        return content.relatives(own, [other for other in others if not moved_here(other)])
+        kin = content.relatives(own, others)
+        return [k for k in kin if not moved_here(k.child if k.parent is own else k.parent)]
 
     def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
         """The run's own records, and links to it that only the other run could record."""

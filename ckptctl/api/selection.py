@@ -39,25 +39,22 @@ class Judge:
         self._doubts.setdefault(why, []).append(name)
 
     def accepts(self, name: str, sources: Iterable[Mapping[str, Any]]) -> bool:
-        cells: dict[str, list[str]] = {}
-        for source in sources:
+        cells: dict[str, dict[int, list[str]]] = {}  # by key and source
+        for n, source in enumerate(sources):
             for key, cell in values.flat(source):
-                cells.setdefault(values.plain(key), []).append(cell)
-            # In a list, such as a block of commands, ~ looks through every item.
-            for key in {c.key for c in self.conditions if c.sign == "~"}:
-                lists = (v for k, v in source.items() if values.plain(k) == key)
-                for items in (v for v in lists if isinstance(v, list) and v and key in cells):
-                    cells[key][-len(items) :] = ["\n".join(map(str, items))]
+                cells.setdefault(values.plain(key), {}).setdefault(n, []).append(cell)
         self._keys.update(cells)
-        verdicts = [self._verdict(c, cells.get(c.key, ())) for c in self.conditions]
+        verdicts = [self._verdict(c, cells.get(c.key, {}).values()) for c in self.conditions]
         if False not in verdicts:
             for why in (verdict for verdict in verdicts if isinstance(verdict, str)):
                 self.doubt(name, why)
         return all(verdict is True for verdict in verdicts)
 
     @staticmethod
-    def _verdict(condition: Condition, cells: Sequence[str]) -> bool | str:
-        answers = {condition.holds(cell) for cell in cells}
+    def _verdict(condition: Condition, sources: Iterable[Sequence[str]]) -> bool | str:
+        if condition.sign == "~":  # looks through a whole list, such as a block of commands
+            sources = (["\n".join(cells)] for cells in sources)
+        answers = {condition.holds(cell) for cells in sources for cell in cells}
         if None in answers:
             return f"{condition.given} cannot be judged: one side is no plain number or date"
         if len(answers) > 1:

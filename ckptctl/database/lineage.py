@@ -27,6 +27,11 @@ class Declared(NamedTuple):
     step: int
 
 
+def writes(index: Index) -> int:
+    """Rises whenever this connection changes the index."""
+    return int(index.db.conn.total_changes)
+
+
 def run_ids(index: Index) -> dict[tuple[str, str], int]:
     """By path and format."""
     with index.reading():

@@ -62,7 +62,11 @@ def _rollback(attempt: int, kept: Sequence[Moment], lost: Sequence[Moment]) -> R
 
 
 def life(run: Run, cadence: Cadence) -> Life:
-    line = cadence.moments
+    # Saves that it lists from another directory were that run's work.
+    foreign = {(c.phase, c.step, c.time) for c in run.checkpoints if c.saves[0].outside}
+    own = {(c.phase, c.step, c.time) for c in run.checkpoints if not c.saves[0].outside}
+    foreign -= own
+    line = [m for m in cadence.moments if (m.phase, m.step, m.time) not in foreign]
     if not line:
         return Life()
     pauses = {(stall.after, stall.before): stall.excess_seconds for stall in cadence.stalls}
@@ -102,6 +106,6 @@ def life(run: Run, cadence: Cadence) -> Life:
             if a.phase == end.phase and a.first_step <= end.step <= a.last_step
         )
         rollbacks.append(_rollback(next(within), kept, moments))
-    spans = [list(own) for _, own in groupby(attempts, lambda attempt: attempt.phase)]
-    phases = (Phase(own[0].phase, own[0].first_step, own[-1].last_step) for own in spans)
+    spans = [list(group) for _, group in groupby(attempts, lambda attempt: attempt.phase)]
+    phases = (Phase(span[0].phase, span[0].first_step, span[-1].last_step) for span in spans)
     return Life(tuple(attempts), tuple(rollbacks), tuple(phases))

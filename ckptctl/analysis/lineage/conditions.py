@@ -22,7 +22,7 @@ _ORDER: dict[str, Callable[[Any, Any], bool]] = {
 
 
 def _ordered(cell: str) -> Decimal | datetime | None:
-    if (number := values.number(cell)) is not None:
+    if (number := values.number(values.folded(cell))) is not None:
         return number
     try:
         moment = datetime.fromisoformat(cell)
@@ -42,12 +42,12 @@ class Condition(NamedTuple):
         if values.is_empty(cell):
             return False
         if self.sign == "~":
-            return self.value.casefold() in cell.casefold()
+            return values.folded(self.value) in values.folded(cell)
         ours, theirs = _ordered(self.value), _ordered(cell)
         alike = ours is not None and type(ours) is type(theirs)
         if self.sign in _ORDER:
             return _ORDER[self.sign](theirs, ours) if alike else None
-        equal = ours == theirs if alike else self.value.casefold() == cell.casefold()
+        equal = ours == theirs if alike else values.folded(self.value) == values.folded(cell)
         # "1,024" may well be 1024, and "true" may be 1.
         if not alike and (ours is not None or theirs is not None) and self.sign == "!=":
             return None

@@ -47,6 +47,10 @@ class Holder:
         pairs = reversed(list(enumerate(self.line)))
         return {save.fingerprint: n for n, save in pairs if save.fingerprint}
 
+    @cached_property
+    def everything(self) -> frozenset[tuple[str | None, int | None]]:
+        return frozenset((save.fingerprint, save.step) for save in self.line)
+
 
 def _across_ranks(saves: Sequence[Seen]) -> list[Seen]:
     """With no shared series, a checkpoint is the same only if every rank's save is."""
@@ -135,6 +139,11 @@ def relate(a: Holder, b: Holder) -> Kin | None:
 
 def relatives(run: Holder, others: Sequence[Holder]) -> list[Kin]:
     """Two runs that both start from a third one's checkpoint are siblings, and get no edge."""
+    # Many whole copies hang from the first that was indexed, not each from every other.
+    twins = [other for other in others if other.everything == run.everything]
+    first = min([run, *twins], key=lambda holder: (holder.order, holder.path))
+    if first is not run:
+        others = [o for o in others if o is first or o.everything != run.everything]
     trained = {key for holder in (run, *others) for key, n in holder.at.items() if n}
     return [
         kin

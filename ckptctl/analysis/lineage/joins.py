@@ -143,6 +143,7 @@ def choose(
         and not _OTHERS.search(values.plain(column))
         and (named(column) or not numeric(column))
     ]
+    possible.sort(key=lambda column: ("/" in every[column][0].value, numeric(column)))
     unique = [column for column in possible if not _repeated(every[column])]
     likely = [column for column in unique if named(column)]
     if key is not None:

@@ -17,6 +17,7 @@ _OFTEN = re.compile(r"token(_|\d*$)|(^|_)key(_?\d*|_id)$")
 _VOCABULARY = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|prompt|response|sort|metric)_")
 _SETTING = re.compile(r"[-+]?\d{1,7}([.,]\d+)?|true|false|none|null|nan", re.IGNORECASE)
 
+_WORD = re.compile(r"[\w.]*")
 _VALUE = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"'&;]+|["'][^\s]*)"""
 _NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,200})(\\?["']?[ \t]*[=:][ \t]*|[ \t]+(?!-))""")
 _AFTER = re.compile(_VALUE)
@@ -48,6 +49,8 @@ def is_secret(key: str, value: object) -> bool:
 
 def in_text(content: str) -> str:
     """Assignments, flags and URLs inside a command line or any other value."""
+    if len(content) < 20 and _WORD.fullmatch(content):  # most cells of a table
+        return content
     content = _SHAPES.sub(MASK, content)
     if "@" in content:
         content = _URL_TOKEN.sub(rf"\1{MASK}", _URL_PASSWORD.sub(rf"\1{MASK}", content))

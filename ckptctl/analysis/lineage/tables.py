@@ -15,7 +15,10 @@ from ckptctl.errors import InputError
 
 MOST_ROWS = 200_000
 _SAMPLE = 60
-_DECIMAL_COMMA = re.compile(r"[-+\u2212]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?")
+_GROUPING = " '\u00a0\u202f"
+_NUMBER = r"[-+\u2212]?(\d+|[1-9]\d{0,2}([%s]\d{3})+)(%s\d+)?([eE][-+]?\d+)?"
+_DECIMAL_POINT = re.compile(_NUMBER % (f",{_GROUPING}", r"\."))
+_DECIMAL_COMMA = re.compile(_NUMBER % (f".{_GROUPING}", ","))
 _MAYBE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 Line = tuple[int, list[str]]
@@ -64,10 +67,11 @@ def _separator(content: str) -> str:
 def _header(lines: Sequence[Line]) -> int:
     """Its position: titles and notes above it fill fewer cells than the rows do."""
     filled = [sum(map(bool, cells)) for _, cells in lines[:_SAMPLE]]
+    enough = min(_width(lines[:_SAMPLE]), 0.75 * max(filled))
     return next(
         n
         for n, count in enumerate(filled)
-        if count == max(filled) or (count > 0.75 * max(filled) and lines[n][1][0][:1] != "#")
+        if count == max(filled) or (count >= enough and lines[n][1][0][:1] != "#")
     )
 
 
@@ -84,21 +88,33 @@ def _columns(line: int, header: Sequence[str], where: str) -> dict[int, str]:
     return columns
 
 
-def _point_decimals(rows: Sequence[Row], columns: Sequence[str], separator: str) -> None:
-    """`0,7` becomes `0.7`. `1,234` stays text unless its column shows what the comma means."""
-    for column in columns:
-        cells = [row.cells[column] for row in rows if not values.is_empty(row.cells[column])]
-        commas = [cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
-        # In a comma-separated file, "0,1" is as likely a list of GPUs.
-        if separator == "," or all(map(_MAYBE_GROUPED.fullmatch, commas)):
-            continue
-        if all(_DECIMAL_COMMA.fullmatch(c) or re.fullmatch(r"[-+]?\d+", c) for c in cells):
-            for row in rows:
-                row.cells[column] = row.cells[column].replace(".", "").replace(",", ".")
+def _tidy_numbers(rows: Sequence[Row], column: str, separator: str) -> None:
+    """`0,7` and `1,234.5` become plain. `1,234` stays text unless its column explains the comma."""
+    cells = [row.cells[column] for row in rows if not values.is_empty(row.cells[column])]
+    if all(map(_DECIMAL_POINT.fullmatch, cells)) and any("." in cell for cell in cells):
+        edits = str.maketrans("", "", f",{_GROUPING}")
+    # In a comma-separated file, "0,1" is as likely a list of GPUs.
+    elif (
+        separator != ","
+        and all(map(_DECIMAL_COMMA.fullmatch, cells))
+        and any("," in cell and not _MAYBE_GROUPED.fullmatch(cell) for cell in cells)
+    ):
+        edits = str.maketrans(",", ".", f".{_GROUPING}")
+    else:
+        return
+    for row in rows:
+        row.cells[column] = row.cells[column].translate(edits)
+
+
+def _is_note(cells: Sequence[str], width: int) -> bool:
+    if any(cells[1:]):
+        return False
+    return cells[0].startswith(("#", "```")) or (len(cells) == 1 < width and " " in cells[0])
 
 
 def parse(content: str, where: str) -> Table:
     """Secrets are masked."""
+    content = values.uncoloured(content)
     if content.lstrip()[:1] == "{" or re.match(r"\s*\[\s*\{", content):
         raise InputError(f"{where} is JSON. Export the trials as CSV, one row for each.")
     try:
@@ -112,8 +128,8 @@ def parse(content: str, where: str) -> Table:
     first, header = lines[at]
     columns, rows = _columns(first, header, where), []
     for line, cells in lines[at + 1 :]:
-        note = sum(map(bool, cells)) == 1 and (cells[0][:1] == "#" or len(cells) == 1 < len(header))
-        if cells == header or (note and (cells[0][:1] == "#" or " " in cells[0])):
+        total = line == lines[-1][0] and cells[0].lower() in ("total", "totals", "grand total")
+        if cells == header or total or _is_note(cells, len(header)):
             continue
         if any(cells[len(header) :]):
             raise InputError(
@@ -129,5 +145,6 @@ def parse(content: str, where: str) -> Table:
     if len(rows) > MOST_ROWS:
         raise InputError(f"{where} has more rows than the limit of {MOST_ROWS:,}. Split it.")
     names = tuple(columns.values())
-    _point_decimals(rows, names, separator)
+    for name in names:
+        _tidy_numbers(rows, name, separator)
     return Table(names, tuple(rows))

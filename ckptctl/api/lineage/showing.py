@@ -13,19 +13,20 @@ from ckptctl.api.lineage import places, provenance
 from ckptctl.api.lineage.family import Family, Member
 from ckptctl.api.session import Path, Session, Settings
 from ckptctl.api.survey import Survey, analyse, recall
-from ckptctl.database import trials
+from ckptctl.database import lineage, trials
 from ckptctl.errors import InputError, NothingSaved
 from ckptctl.scan import checks
 
 # A report asks about many runs, which share their relatives.
-_shared: WeakKeyDictionary[Session, tuple[Family, provenance.Rows]] = WeakKeyDictionary()
+_shared: WeakKeyDictionary[Session, tuple[object, Family, provenance.Rows]] = WeakKeyDictionary()
 
 
 def _context(session: Session) -> tuple[Family, provenance.Rows]:
-    if session not in _shared:
-        weak = proxy(session)
-        _shared[session] = Family(weak), provenance.Rows(weak, session.in_passing(trials.matcher))
-    return _shared[session]
+    written = session.in_passing(lineage.writes)
+    if session not in _shared or _shared[session][0] != written:
+        weak, matcher = proxy(session), session.in_passing(trials.matcher)
+        _shared[session] = written, Family(weak), provenance.Rows(weak, matcher)
+    return _shared[session][1:]
 
 
 def _lineage(
@@ -41,7 +42,7 @@ def _lineage(
 
 
 def of_survey(session: Session, survey: Survey, step: int | None = None) -> Lineage:
-    """The lineage of a run that has been scanned. Survey all runs first: the index is read once."""
+    """The lineage of a run that has been scanned. It knows only the runs indexed so far."""
     scan, (family, rows) = survey.scan, _context(session)
     root = scan.run.path
     member = family.add(survey.storage, root, scan)
@@ -54,6 +55,8 @@ def of_survey(session: Session, survey: Survey, step: int | None = None) -> Line
 
 def show(run: Path, step: int | None = None, **settings: Unpack[Settings]) -> Lineage:
     """A run's relatives, attempts and provenance. `run` may be `PATH@STEP`."""
+    if settings.get("check") == "data":  # no evidence lies in the tensors
+        settings["check"] = "index"
     with Session(settings) as session:
         path, step = places.with_step(session, run, step)
         storage, root, found = places.place(session, path)
