@@ -62,7 +62,20 @@ def test_a_child_that_moved_alone_stays_protected_and_can_be_mended(pair, tmp_pa
     assert "no longer there" in kept(parent)[200]
     cli("lineage", "link", moved, f"{parent}@200")
     assert len(records(parent)) == 1
-    assert f"parent of {moved}" in kept(parent)[200]
+    assert kept(parent)[200] == f"parent of {moved}"
+
+
+def test_a_child_that_moved_alone_can_be_unlinked(pair, tmp_path):
+    cli("lineage", "unlink", shutil.move(pair[0], tmp_path / "moved"), pair[1])
+    assert 200 not in kept(pair[1])
+
+
+def test_a_copy_of_the_child_gets_a_link_of_its_own(pair, tmp_path, elsewhere):
+    copy = shutil.copytree(pair[0], tmp_path / "lab/copy")
+    cli("lineage", "link", copy, f"{pair[1]}@200")
+    assert (len(records(copy)), len(records(pair[1]))) == (1, 2)
+    cli("lineage", "unlink", copy, pair[1])
+    assert kept(pair[1], *elsewhere)[200] == f"parent of {pair[0]}"
 
 
 def test_a_deleted_child_can_be_unlinked(pair):

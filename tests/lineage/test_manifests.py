@@ -5,9 +5,6 @@ import json
 import pytest
 
 from ckptctl.analysis.lineage import manifests, secrets
-from ckptctl.api.selection import manifest_findings
-from ckptctl.api.session import Session
-from ckptctl.api.survey import surveys
 from tests.lineage.runs import run, selected
 from tests.support import cli, cli_json, copy_run, shared
 
@@ -28,8 +25,8 @@ def provenance(path):
 
 
 def findings(path):
-    with Session({}) as session:
-        return [f for survey in surveys(session, path) for f in manifest_findings(survey.scan)]
+    (audit,) = cli_json("audit", path)["runs"]
+    return [f for f in audit["findings"] if f["code"] == "launch-mismatch"]
 
 
 def test_the_real_manifest(tmp_path):
@@ -140,6 +137,4 @@ def test_settings_that_only_sound_like_secrets_stay():
 def test_one_launch_is_compared_with_four_ranks(tmp_path, launch, warns):
     path = copy_run("electra-4rank", tmp_path)
     attach(path, f"commands:\n  {launch}\n")
-    assert [(f.code, f.severity) for f in findings(path)] == [
-        ("launch-mismatch", "warning")
-    ] * warns
+    assert [f["severity"] for f in findings(path)] == ["warning"] * warns

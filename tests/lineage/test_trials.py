@@ -96,6 +96,18 @@ def test_bad_conditions(root, where, cause):
         selected(root, where)
 
 
+def test_commands_act_on_the_selection_alone(root):
+    load(root, TABLE)
+    for command in ("ls", "audit"):
+        found = cli_json(command, root, "--where", "failure~oom")["runs"]
+        assert [item["path"] for item in found] == [f"{root}/b"]
+    prune = ("prune", root, "--keep-last", 1, "--apply", "--where")
+    cli(*prune, "failure~oom", "--where", "typo!=1", code=2)
+    assert len([*root.glob("*/*.index")]) == 8
+    cli(*prune, "failure~oom")
+    assert sorted(f.parent.name for f in root.glob("*/ckpt-100.index")) == ["a", "c", "stranger"]
+
+
 def test_selection_needs_the_index(root):
     (root / "bad.db").write_text("not a database " * 100)
     with pytest.raises(StorageError, match=r"bad\.db"):

@@ -85,11 +85,13 @@ def _place(cell: str, moved: Mounts) -> str:
 
 
 def keys(table: Table, column: str, moved: Mounts) -> list[Key]:
-    places = {
-        row.line: _place(row.cells[column], moved)
-        for row in table.rows
-        if not values.is_empty(row.cells[column])
+    cells = {row.line: row.cells[column] for row in table.rows}
+    distinct = {
+        cell: _place(cell, moved) for cell in {*cells.values()} if not values.is_empty(cell)
     }
+    places = {line: distinct[cell] for line, cell in cells.items() if cell in distinct}
+    if not any("/" in place for place in distinct.values()):
+        return [Key("name", place, line) for line, place in places.items()]
     # A trial's log or result file stands for its directory, if no other trial's is there too.
     folders = Counter(posixpath.dirname(place) for place in places.values())
     found = []

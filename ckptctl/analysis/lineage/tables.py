@@ -7,6 +7,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -127,6 +128,7 @@ def parse(content: str, where: str) -> Table:
     at = _header(lines)
     first, header = lines[at]
     columns, rows = _columns(first, header, where), []
+    masked = cache(secrets.masked)  # most cells repeat
     for line, cells in lines[at + 1 :]:
         total = line == lines[-1][0] and cells[0].lower() in ("total", "totals", "grand total")
         if cells == header or total or _is_note(cells, len(header)):
@@ -137,9 +139,7 @@ def parse(content: str, where: str) -> Table:
                 f"has {len(header)}. Quote the values that hold {separator!r}."
             )
         cells += [""] * (len(header) - len(cells))
-        rows.append(
-            Row(line, {name: secrets.masked(cells[n], name) for n, name in columns.items()})
-        )
+        rows.append(Row(line, {name: masked(cells[n], name) for n, name in columns.items()}))
     if not rows:
         raise InputError(f"{where} has no row below its header on line {first}. Check the file.")
     if len(rows) > MOST_ROWS:

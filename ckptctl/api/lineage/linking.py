@@ -140,6 +140,11 @@ def link(
         id, time = (same.id, same.time) if same else (os.urandom(6).hex(), session.now())
         result = scan.results.get(save.path)
         content = same.fingerprint if same else result.verdict.fingerprint if result else None
+        # A copy of the child carries the original's id, and needs a record of its own.
+        taken = (r for r in scan.records.lineage if r.id == id and not _orphaned(above, r))
+        if same and any(not _is_to(above, r, "child", ours) for r in taken):
+            links.remove(below.storage, below.root, same)
+            id = os.urandom(6).hex()
         try:
             if unwritable is None:
                 down = Link(id, "child", step, ours, links.way(theirs, ours), content, time)
@@ -153,6 +158,10 @@ def link(
             if unwritable:
                 raise
             raise Unfinished(f"{error} Only the parent has the link: run this again.") from error
+        # The index may know the child by the name that it had before it moved.
+        mended = [r for r in scan.records.lineage if r.id == id and _orphaned(above, r)]
+        if was := [lineage.Declared(r.absolute, theirs, step) for r in mended]:
+            session.in_passing(lineage.drop, was)
         evidence.remember(session, below.storage, ours, links.read(below.storage, below.root))
         if unwritable:
             session.observer.warn(
@@ -202,10 +211,11 @@ def unlink(
         ]
         ids |= {record.id for record in going_down}
         going_up = [record for record in ups if record.id in ids]
+        spellings = {ours, *(r.absolute for r in going_down if _orphaned(above, r))}
         indexed = [
             row
             for row in session.in_passing(lineage.declared) or ()
-            if (row.child, row.parent) == (ours, theirs) and step in (None, row.step)
+            if row.child in spellings and row.parent == theirs and step in (None, row.step)
         ]
         # The child goes first: if this is cut short, the step is still protected.
         for done, (place, going) in enumerate(((below, going_up), (above, going_down))):
