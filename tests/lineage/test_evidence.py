@@ -98,6 +98,13 @@ def test_a_run_is_not_its_own_relative_when_moved_or_linked_to(tmp_path):
     assert edges(new, "ancestors") == edges(new, "descendants") == []
 
 
+def test_a_copy_of_a_run_whose_content_repeats_holds_back_nothing(tmp_path):
+    job = run(tmp_path / "job", same=dict.fromkeys((100, 200, 300, 400), "frozen"))
+    copy = shutil.copytree(job, tmp_path / "copy")
+    cli("index", tmp_path)
+    assert [*kept(job)] == [*kept(copy)] == [400]
+
+
 def test_many_copies_hang_from_the_first(tmp_path):
     for name in "bcd":
         shutil.copytree(run(tmp_path / "a"), tmp_path / name)

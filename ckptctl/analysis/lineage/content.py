@@ -123,8 +123,12 @@ def relate(a: Holder, b: Holder) -> Kin | None:
         return None
     parent, child = (a, b) if _claim(a, b, shared) > _claim(b, a, shared) else (b, a)
     renumbered, superset, earlier, dated, *_ = _claim(parent, child, shared)
-    last = max(shared, key=parent.at.__getitem__)
-    theirs, ours = parent.line[parent.at[last]], child.line[child.at[last]]
+    keys = set(shared)
+    last = next(save.fingerprint for save in reversed(parent.line) if save.fingerprint in keys)
+    # Frozen weights repeat within a run: take the newest, at the child's step if there is one.
+    ours = next(save for save in reversed(child.line) if save.fingerprint == last)
+    equal = [save for save in reversed(parent.line) if save.fingerprint == last]
+    theirs = next((save for save in equal if save.step == ours.step), equal[0])
     bare = len(child.at) == len(shared)
     if len(shared) == 1:
         note = f"the same checkpoint as the child's {text.name(ours.path)}"
@@ -145,8 +149,9 @@ def relatives(run: Holder, others: Sequence[Holder]) -> list[Kin]:
     if first is not run:
         others = [o for o in others if o is first or o.everything != run.everything]
     trained = {key for holder in (run, *others) for key, n in holder.at.items() if n}
-    return [
-        kin
-        for kin in (relate(run, other) for other in others)
-        if kin and (kin.theirs is not kin.parent.line[0] or kin.theirs.fingerprint not in trained)
-    ]
+
+    def siblings(kin: Kin) -> bool:
+        key = kin.theirs.fingerprint
+        return key == kin.parent.line[0].fingerprint and key in trained
+
+    return [kin for other in others if (kin := relate(run, other)) and not siblings(kin)]
