@@ -29,7 +29,9 @@ def settle(
         from ckptctl.scan import data
 
         observer = session.observer
-        observer.start(f"Verifying {text.steps([saves[0].step])}", sum(s.bytes for s in saves), "B")
+        observer.start(
+            f"Verifying {text.steps(s.step for s in saves)}", sum(s.bytes for s in saves), "B"
+        )
         return data.verify(storage, scan, saves, session.workers(storage.remote), observer.advance)
 
     return checks.settle(storage, scan, pick, depth, read_data)

@@ -60,6 +60,7 @@ class Settings(TypedDict, total=False):
     storage_options: Mapping[str, object] | None
     db: Path | None
     scheduler: str | None
+    fork: bool
     observer: Observer | None
 
 
@@ -106,6 +107,7 @@ class Session(ExitStack):
             _pattern(settings.get("rank_pattern"), "rank-pattern"),
             _pattern(settings.get("step_pattern"), "step-pattern"),
             lazy,
+            settings.get("fork", False),
         )
         self.stopped = settings.get("stopped", False)
         self.observer: Observer = settings.get("observer") or _Logger()

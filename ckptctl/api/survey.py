@@ -61,14 +61,16 @@ def recall(session: Session, site: Site) -> Memory:
 
 def _scans(session: Session, found: Iterable[Found]) -> Iterator[tuple[Storage, Scan, Memory]]:
     memories: dict[Site, Memory] = {}
+    spread = bool(session.settings.get("scheduler"))
+    options = replace(session.options, fork=False) if spread else session.options
 
     def task(item: Found) -> _Task:
         memory = memories[item.site] = recall(session, item.site)
         known = {} if session.options.depth is Depth.data else memory.results()
-        return _Task(item.tree.storage, item.site, session.options, known)
+        return _Task(item.tree.storage, item.site, options, known)
 
     outcomes: Iterable[tuple[_Task, Scan | StorageError]]
-    if session.settings.get("scheduler"):
+    if spread:
         outcomes = session.workers().run(_scan, map(task, found))
     else:
         outcomes = ((own := task(item), _scan(own, item.tree)) for item in found)
@@ -155,7 +157,7 @@ def analyse(
     latest = None if doubt else resume.latest(run)
     # A run with no checkpoints to show, as when its state file is unreadable, keeps its past.
     if not scan.site.part_of and (run.checkpoints or not memory.saves):
-        session.in_passing(scans.store, scan, latest, measured, found, inherit)
+        session.in_passing(scans.store, scan, latest, measured, found, memory, inherit)
     return Survey(storage, scan, latest, measured, found, live)
 
 

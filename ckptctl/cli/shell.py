@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -55,6 +56,8 @@ class Commands(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
+        # A scan builds a million objects with no cycles, which the collector would keep walking.
+        gc.set_threshold(200_000, 20, 20)
         try:
             return super().invoke(ctx)
         except CkptctlError as error:
@@ -102,6 +105,7 @@ def calling(
 
     settings: Any = {k: v for k, v in given.items() if k not in ("as_json", "quiet")}
     settings["storage_options"] = parse_options(settings.get("storage_options", ()))
+    settings["fork"] = True  # this process is ours alone
     observer = settings["observer"] = _Observer(given.get("quiet", False))
     try:
         yield settings

@@ -18,7 +18,8 @@ from ckptctl.scan.look import Result, Scan
 Row = tuple[Any, ...]
 
 _PROGRESS_SECONDS = 7 * 86400  # older progress says too little about the bytes today
-_STATUS, _SIGNATURE, _FINGERPRINT = 9, 10, 13
+_OUTSIDE, _STATUS, _SIGNATURE, _CHECKED, _PROBLEM, _FINGERPRINT = range(8, 14)
+_NAMES = {depth: depth.name for depth in Depth}
 
 
 @dataclass(frozen=True)
@@ -29,24 +30,22 @@ class Memory:
     origin: float | None = None
     history: Sequence[Moment] = ()
     saves: Mapping[str, Row] = field(default_factory=dict)
+    stamp: tuple[int, int] | None = None  # while it holds, `saves` is what the index has
 
     def results(self) -> dict[str, Result]:
-        found = {}
-        for (
-            _,
-            path,
-            *_,
-            outside,
-            _,
-            signature,
-            checked,
-            problem,
-            fingerprint,
-        ) in self.saves.values():
-            if checked:
-                verdict = Verdict(Depth[checked], problem and _problem(problem), fingerprint)
-                found[path if outside else f"{self.root}/{path}"] = Result(signature, verdict)
-        return found
+        depths, root = dict(Depth.__members__), f"{self.root}/"
+        return {
+            path if row[_OUTSIDE] else root + path: Result(
+                row[_SIGNATURE],
+                Verdict(
+                    depths[row[_CHECKED]],
+                    row[_PROBLEM] and _problem(row[_PROBLEM]),
+                    row[_FINGERPRINT],
+                ),
+            )
+            for path, row in self.saves.items()
+            if row[_CHECKED]
+        }
 
     def is_of(self, scan: Scan) -> bool:
         """False once the run has been deleted and another started in its place."""
@@ -82,6 +81,11 @@ def _run_row(index: Index, path: str, format: str) -> dict[str, Any] | None:
     return next(index.db.table("runs").rows_where("path = ? AND format = ?", [path, format]), None)
 
 
+def _stamp(index: Index) -> tuple[int, int]:
+    """Changes with any write, by another process or by this one."""
+    return index.db.execute("PRAGMA data_version").fetchone()[0], index.db.conn.total_changes
+
+
 def recall(index: Index, path: str, format: str) -> Memory:
     with index.reading(), index.db.atomic():
         run = _run_row(index, path, format)
@@ -93,7 +97,7 @@ def recall(index: Index, path: str, format: str) -> Memory:
                 index, "history", run["id"]
             ).values()
         ]
-        return Memory(path, run["origin"], history, _rows(index, "saves", run["id"]))
+        return Memory(path, run["origin"], history, _rows(index, "saves", run["id"]), _stamp(index))
 
 
 def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Iterable[Row]) -> None:
@@ -120,7 +124,7 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
             result = scan.results.get(save.path)
             if result and result.verdict.depth >= Depth.index:
                 signature, verdict = result
-                checked, fingerprint = verdict.depth.name, verdict.fingerprint
+                checked, fingerprint = _NAMES[verdict.depth], verdict.fingerprint
                 problem = verdict.problem and _stored(verdict.problem)
             elif save.whole and save.files:
                 signature = look.signature(save)
@@ -131,7 +135,7 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
             status = "broken" if save.problem else "whole" if save.whole else save.presence
             rows[path] = (
                 run_id, path, checkpoint.phase, save.step, save.rank, save.timestamp, save.bytes,
-                save.listed, save.outside, status, signature, checked, problem, fingerprint,
+                int(save.listed), int(save.outside), status, signature, checked, problem, fingerprint,
             )  # fmt: skip
     pruned = {entry.path for change in scan.changes for entry in change.saves}
     for path in old.keys() - rows.keys():
@@ -149,6 +153,7 @@ def store(
     latest: int | None,
     cadence: Cadence,
     findings: Sequence[Finding],
+    memory: Memory,
     inherit: bool,
 ) -> None:
     """One transaction for the run. Without `inherit`, the saves seen before are forgotten."""
@@ -172,13 +177,13 @@ def store(
         "stalled_seconds": cadence.stalled_seconds,
     }
     with index.writing():
-        runs = index.db.table("runs")
+        runs, fresh = index.db.table("runs"), memory.stamp == _stamp(index)
         before = _run_row(index, run.path, run.format)
         run_id = before["id"] if before else runs.insert(summary).last_pk
         assert isinstance(run_id, int)
         if before and before != {"id": run_id, **summary}:
             runs.update(run_id, summary)
-        old = _rows(index, "saves", run_id)
+        old = memory.saves if fresh else _rows(index, "saves", run_id)
         _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
         tables: dict[str, Iterable[Row]] = {
             "checkpoints": (

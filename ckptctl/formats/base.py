@@ -21,6 +21,7 @@ class Options:
     rank_pattern: re.Pattern[str] | None = None
     step_pattern: re.Pattern[str] | None = None
     lazy: bool = False  # only the resume point is wanted: list as little as possible
+    fork: bool = False  # thousands of small files may be read in forked processes
 
 
 @dataclass(frozen=True)

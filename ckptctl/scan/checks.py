@@ -18,6 +18,7 @@ from ckptctl.storage import Missing, Storage
 T = TypeVar("T")
 
 _LOOKS = 5
+_WORTH_FORKING = 3000
 VANISHED = Problem("its files vanished while they were read", Depth.files, unfinished=True)
 
 
@@ -49,8 +50,14 @@ def _read_index(storage: Storage, format: str, save: Save) -> Verdict:
         return Verdict(Depth.files, VANISHED)
 
 
-def indexes(storage: Storage, scan: Scan, saves: Sequence[Save]) -> Scan:
-    verdicts = storage.each(partial(_read_index, storage, scan.run.format), saves)
+def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = False) -> Scan:
+    read = partial(_read_index, storage, scan.run.format)
+    if fork and len(saves) > _WORTH_FORKING and not storage.remote:
+        from ckptctl.scan import forking
+
+        verdicts: Sequence[Verdict] = forking.each(read, saves)
+    else:
+        verdicts = storage.each(read, saves)
     pairs = zip(saves, verdicts, strict=True)
     return judged(scan, saves, {s.path: Result(look.signature(s), v) for s, v in pairs})
 
@@ -60,7 +67,7 @@ def whole_saves(run: Run) -> list[Save]:
 
 
 def _vanished(scan: Scan) -> bool:
-    return any(result.verdict.problem is VANISHED for result in scan.results.values())
+    return any(result.verdict.problem == VANISHED for result in scan.results.values())
 
 
 def everything(found: Found, options: Options, known: Mapping[str, Result]) -> Scan:
@@ -80,12 +87,14 @@ def everything(found: Found, options: Options, known: Mapping[str, Result]) -> S
         scan = judged(scan, saves, good)
         if options.depth is Depth.files:
             return scan
-        return indexes(storage, scan, [save for save in saves if save.path not in good])
+        return indexes(
+            storage, scan, [save for save in saves if save.path not in good], options.fork
+        )
 
     scan = steadily(found, options, partial(once, known=known))
     if _vanished(scan):
         fresh = sites.again(storage, found.site, options)
-        read = {p: r for p, r in scan.results.items() if r.verdict.problem is not VANISHED}
+        read = {p: r for p, r in scan.results.items() if r.verdict.problem != VANISHED}
         scan = steadily(fresh, options, partial(once, known=read))
     return scan
 
@@ -98,11 +107,14 @@ def settle(
     read_data: Callable[[Scan, Sequence[Save]], Scan],
 ) -> tuple[Scan, int | None]:
     """Check what `pick` chooses, and let it choose again, until a choice passes."""
+    verified: set[int] = set()
     while (position := pick(scan.run)) is not None and depth >= Depth.index:
         saves = scan.run.checkpoints[position].saves
         if unread := [save for save in saves if save.path not in scan.results]:
             scan = indexes(storage, scan, unread)
-        elif unread := [s for s in saves if scan.results[s.path].verdict.depth < depth]:
+        elif depth is Depth.data and position not in verified:
+            verified.add(position)
+            unread = [s for s in saves if scan.results[s.path].verdict.depth < depth]
             scan = read_data(scan, unread)
         else:
             break

@@ -126,7 +126,7 @@ def verify(
     for save in saves:
         signature, earlier = scan.results[save.path]
         problem = problems.get(save.path)
-        problem = checks.VANISHED if problem == checks.VANISHED else problem
-        depth = Depth.files if problem and problem.unfinished else Depth.data
+        unread = earlier.depth < Depth.index or (problem and problem.unfinished)
+        depth = Depth.files if unread else Depth.data
         results[save.path] = Result(signature, Verdict(depth, problem, earlier.fingerprint))
     return checks.judged(scan, saves, results)

@@ -30,10 +30,7 @@ class TensorFlow(Format):
         return loading.load(tree, site, options, cut)
 
     def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
-        if not site.members:
-            return None
-        run = loading.load(tree, site, options, {}, pointers_only=True)
-        return run if loading.is_plain(run) else None
+        return loading.peek(tree, site, options)
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         return Verdict(Depth.index) if _is_v1(save) else bundle.check_index(storage, save)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from posixpath import basename
 
 from ckptctl.formats.base import Options, Site
@@ -10,6 +12,9 @@ from ckptctl.formats.tensorflow import contents, discovery, matching, names, not
 from ckptctl.formats.tensorflow.tracks import Ledger, Track
 from ckptctl.model import Cut, Depth, Run, Series
 from ckptctl.storage import Listing, Tree
+
+_TAIL = 6
+_CLOSE_SECONDS = 10.0
 
 
 def _directories(tree: Tree, site: Site, options: Options) -> list[tuple[str, int | None]]:
@@ -27,17 +32,28 @@ def _pointer_name(ledger: Ledger) -> str:
     return basename(content.pointer.replace("\\", "/")) if content else ""
 
 
+def _last_entries(ledger: Ledger, count: int) -> Ledger:
+    if (
+        not ledger.parsed
+        or not (old := ledger.parsed.state)
+        or len(old.paths) != len(old.timestamps)
+    ):
+        return ledger
+    new = replace(old, paths=old.paths[-count:], timestamps=old.timestamps[-count:])
+    return replace(ledger, parsed=ledger.parsed._replace(state=new))
+
+
 def load(
-    tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut], pointers_only: bool = False
+    tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut], tail: int | None = None
 ) -> Run:
-    """With `pointers_only`, the ranks' other saves are not looked for, and seem to be missing."""
+    """With `tail`, the ranks' lists are cut to that many, and only their pointers have files."""
 
     def look(directory: str) -> tuple[Ledger, Listing]:
         named = site.state_file if directory == site.path else None
         ledger = reading.read_state(tree, named or f"{directory}/{names.STATE}")
         pointer = _pointer_name(ledger)
-        if pointers_only and pointer and directory != site.path:
-            return ledger, tree.storage.list(directory, prefix=pointer)
+        if tail and pointer and directory != site.path:
+            return _last_entries(ledger, tail), tree.storage.list(directory, prefix=pointer)
         listing = tree.list(directory)
         # A live job may have saved between the listing and the state file.
         if pointer and f"{pointer}.index" not in listing.files and options.depth > Depth.state:
@@ -111,12 +127,16 @@ def _series(track: Track) -> Series:
     return Series(track.directory, track.rank, pointer, fault, track.offset)
 
 
-def is_plain(run: Run) -> bool:
-    """Whether a run loaded with `pointers_only` is sure to be right about its pointers."""
-    pointers: Sequence[str | None] = [series.pointer for series in run.series]
-    last = run.checkpoints[-1] if run.checkpoints else None
-    return (
-        last is not None
-        and [save.path for save in last.saves] == pointers
-        and all(save.timestamp is not None for save in last.saves)
-    )
+def peek(tree: Tree, site: Site, options: Options) -> Run | None:
+    """The run as far as its pointers go, if they all name one checkpoint beyond doubt."""
+    for tail in (_TAIL, sys.maxsize) if site.members else ():
+        run = load(tree, site, options, {}, tail)
+        last = run.checkpoints[-1].saves if run.checkpoints else ()
+        pointers = [series.pointer for series in run.series]
+        if [save.path for save in last] != pointers or any(s.timestamp is None for s in last):
+            return None
+        # Telling a wrong clock from an old attempt, or the step in an odd name, takes whole lists.
+        agree = all(abs(series.clock_offset) < _CLOSE_SECONDS for series in run.series)
+        if tail > _TAIL or (agree and all(s.path.endswith(f"-{s.step}") for s in last)):
+            return run
+    return None

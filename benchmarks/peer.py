@@ -1,0 +1,27 @@
+"""What users do today, with TensorFlow: python peer.py latest|audit|write-2gb RUN"""
+
+import sys
+from pathlib import Path
+
+import tensorflow as tf
+
+
+def main() -> None:
+    job, root = sys.argv[1], Path(sys.argv[2])
+    if job == "write-2gb":
+        weights = [tf.Variable(tf.random.uniform([1_000_000])) for _ in range(125)]
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(w=weights), str(root), None)
+        for _ in range(4):
+            weights[0].assign_add(weights[1])
+            manager.save()
+        return
+    for directory in [root, *(path for path in root.iterdir() if path.is_dir())]:
+        if job == "latest":
+            assert tf.train.latest_checkpoint(str(directory))
+        else:
+            for save in tf.train.get_checkpoint_state(str(directory)).all_model_checkpoint_paths:
+                tf.train.load_checkpoint(save)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Runs to measure on: bundles that TensorFlow wrote, each patched to hold its own content."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+
+import google_crc32c
+
+FIXTURE = Path(__file__).parent.parent / "fixtures/tf-runs/electra-4rank/checkpoints"
+SHARD = ".data-00000-of-00001"
+START = 1_724_000_000.0
+
+
+def _masked(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+class Template:
+    """A bundle with one 4-byte tensor that can be set, checksums and all."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.index = Path(f"{prefix}.index").read_bytes()
+        self.data = Path(f"{prefix}{SHARD}").read_bytes()
+        index, data = self.index, self.data
+        self.at = next(n for n in range(len(data)) if index.count(_masked(data[n : n + 4])) == 1)
+        self.crc_at = index.index(_masked(data[self.at : self.at + 4]))
+        self.block = next(n for n in range(1, len(index)) if _masked(index[:n]) == index[n : n + 4])
+
+    def write(self, prefix: Path, value: int) -> None:
+        tensor = struct.pack("<I", value)
+        block = (
+            self.index[: self.crc_at] + _masked(tensor) + self.index[self.crc_at + 4 : self.block]
+        )
+        data = self.data[: self.at] + tensor + self.data[self.at + 4 :]
+        Path(f"{prefix}{SHARD}").write_bytes(data)
+        Path(f"{prefix}.index").write_bytes(block + _masked(block) + self.index[self.block + 4 :])
+
+
+def make(root: Path, ranks: int, saves: int) -> Path:
+    """A shared series and `ranks` ranks, saved every 500 steps."""
+    model = Template(FIXTURE / "ckpt-500")
+    iterator = Template(FIXTURE / "iter_ckpt_rank_00/iter_ckpt_rank_00-500")
+    for series in range(ranks + 1):
+        name = f"iter_ckpt_rank_{series - 1:02}" if series else "ckpt"
+        directory = root / name if series else root
+        directory.mkdir(parents=True, exist_ok=True)
+        names = [f"{name}-{500 * n}" for n in range(1, saves + 1)]
+        for n, save in enumerate(names):
+            (iterator if series else model).write(directory / save, series * saves + n)
+        lines = [f'model_checkpoint_path: "{names[-1]}"']
+        lines += [f'all_model_checkpoint_paths: "{save}"' for save in names]
+        times = (START + 568.013 * n + series / 997 for n in range(1, saves + 1))
+        lines += [f"all_model_checkpoint_timestamps: {time!r}" for time in times]
+        lines += [f"last_preserved_timestamp: {START}\n"]
+        (directory / "checkpoint").write_text("\n".join(lines))
+    return root
