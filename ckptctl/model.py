@@ -109,7 +109,7 @@ class Checkpoint:
 
     @property
     def consistent(self) -> bool:
-        return self.complete and all([save.whole for save in self.saves])
+        return self.complete and all(save.whole for save in self.saves)
 
     @property
     def bytes(self) -> int:
@@ -177,7 +177,7 @@ class Cut(NamedTuple):
     timestamp: float | None
     mtime: float | None
     target: str  # the save of the same series that the repair pointed at
-    when: float
+    target_mtime: float | None
 
 
 @dataclass(frozen=True, slots=True)

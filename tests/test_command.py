@@ -95,7 +95,7 @@ def test_a_damaged_256_rank_audit_fits_on_one_screen(tmp_path, monkeypatch):
     for _ in range(40):
         job.file(rng.randrange(257), rng.randrange(4, 15) * 500).write_bytes(bytes(60))
     monkeypatch.chdir(tmp_path.parent)
-    assert len(on_a_terminal("audit", "--quiet", tmp_path).splitlines()) <= 30
+    assert len(on_a_terminal("audit", "--quiet", tmp_path).splitlines()) <= 24
 
     # A run of this size is read in forked processes, which must change nothing.
     forked = cli_json("audit", tmp_path, "--db", tmp_path / "a.db", code=1)

@@ -58,10 +58,12 @@ def _real(storage: Storage, path: str) -> str:
 
 def gather(session: Session, storage: Storage, scan: Scan, neighbours: Neighbours) -> Claims:
     run = scan.run
-    steps = {
-        step: [f"pinned: {why}" if why else "pinned"] for step, why in scan.records.pins.items()
-    }
+    steps: dict[int, list[str]] = {}
     paths: dict[str, list[str]] = {}
+    for step, pin in scan.records.pins.items():
+        reason = f"pinned: {pin.why}" if pin.why else "pinned"
+        steps[step] = [reason]
+        paths |= {f"{run.path}/{save}": [reason] for save in pin.saves}
     remembered = session.in_passing(scans.listed_elsewhere) or {}
     listed = {_real(storage, path): lister for path, lister in remembered.items()}
     root = storage.real(run.path)

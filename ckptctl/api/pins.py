@@ -29,8 +29,10 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
                 f"{run.path} has no checkpoint of step {step}. "
                 f"See: ckptctl ls {text.quote(run.path)}"
             )
-        why = why or scan.records.pins.get(step, "")
-        pins.add(found.tree.storage, run.path, step, why, session.now())
+        old = scan.records.pins.get(step, pins.Pin("", ()))
+        saves = [c.saves[0].path.removeprefix(f"{run.path}/") for c in there]
+        new = pins.Pin(why or old.why, tuple(dict.fromkeys([*old.saves, *saves])))
+        pins.add(found.tree.storage, run.path, step, new, session.now())
         if not any(checkpoint.consistent for checkpoint in there):
             session.observer.warn(f"Step {step} is not whole: {resume.why_not(run, there[-1])}.")
         session.observer.warn(

@@ -253,7 +253,7 @@ def prune(
         leftovers,
         0 if no_grace else units.seconds(grace, "--grace"),
     )
-    with Session(settings) as session:
+    with Session(settings, wary=True) as session:
         if apply and session.options.depth is Depth.state:
             raise InputError("--check state has not looked at any file, so it can only preview.")
         policies = Policies(session, policy)

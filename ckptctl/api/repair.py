@@ -10,6 +10,7 @@ from ckptctl.analysis import resume
 from ckptctl.api import changing, resolving
 from ckptctl.api.session import Path, Session, Settings
 from ckptctl.changes import repair as repairing
+from ckptctl.changes import trash
 from ckptctl.changes import undo as undoing
 from ckptctl.changes.common import Job
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError, Unfinished
@@ -98,6 +99,10 @@ def repair(
                 )
             target = run.checkpoints[resolving.require(session, scan, position)]
             plan = FORMATS[run.format].repair(run, target)
+            for save in plan.aside:
+                if save.step in scan.records.pins or save.strangers:
+                    what = "is pinned" if save.step in scan.records.pins else "holds your own files"
+                    session.observer.warn(f"{save.path} {what}, and moves aside. Nothing is lost.")
             live = changing.may_be_live(session, scan)
             if lock and live and (plan.edits or plan.aside):
                 raise StorageError(
@@ -161,18 +166,20 @@ def empty_trash(
         for found in runs:
             sites.require_whole(found.site)
             storage, root = found.tree.storage, found.site.path
-            files = undoing.trash_files(storage, root)
-            # A killed run may have left no file, and its directories or its record still to see to.
-            if not dry_run and storage.kind(f"{root}/{DIRECTORY}"):
-                with changing.locked(session, found) as (found, lock):
-                    assert lock is not None
-                    scan = _scan(session, found)
-                    changing.require_records(scan)
+            if not storage.kind(f"{root}/{DIRECTORY}"):
+                continue
+            with changing.locked(session, found, not dry_run) as (found, lock):
+                scan = _scan(session, found)
+                changing.require_records(scan)
+                plan = trash.prepare(storage, scan)
+                if lock:
                     job = Job(storage, scan, lock, session.now(), session.observer.advance)
-                    files = undoing.empty(job)
-            if files:
+                    trash.carry_out(job, plan)
+            for note in plan.notes:
+                session.observer.warn(note)
+            if plan.files:
                 paths.append(root)
-                sizes += [file.size for file in files]
+                sizes += [file.size for file in plan.files]
                 if storage.keeps_versions(root):
                     session.observer.warn(f"{root} keeps versions: no space is freed yet.")
         for failure in session.failures:

@@ -136,7 +136,7 @@ def report(
     With `policy`, as for `prune`, the page also shows what a prune would keep and free.
     """
     limit, given = max_age_limit(max_age), as_list(paths)
-    with Session(settings) as session:
+    with Session(settings, wary=policy is not None) as session:
         storage, path = _destination(session, output)
         previewer = None if policy is None else _Previewer(session, given, policy)
         _index_first(session, given)
@@ -152,7 +152,7 @@ def report(
                     survey.findings,
                     checked=survey.scan.depth,
                     live=survey.live,
-                    pins=survey.scan.records.pins,
+                    pins={step: pin.why for step, pin in survey.scan.records.pins.items()},
                     plan=previewer.preview(survey) if previewer else None,
                     lineage=lineage.of_survey(session, survey),
                 )

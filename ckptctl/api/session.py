@@ -91,7 +91,7 @@ def as_list(paths: Paths) -> list[str]:
 class Session(ExitStack):
     """One call of a command."""
 
-    def __init__(self, settings: Settings, lazy: bool = False) -> None:
+    def __init__(self, settings: Settings, lazy: bool = False, wary: bool = False) -> None:
         super().__init__()
         for name in settings.keys() - Settings.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
@@ -107,6 +107,7 @@ class Session(ExitStack):
             _pattern(settings.get("rank_pattern"), "rank-pattern"),
             _pattern(settings.get("step_pattern"), "step-pattern"),
             lazy,
+            wary,
             settings.get("fork", False),
         )
         self.stopped = settings.get("stopped", False)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.analysis import cadence, findings, resume, timeline
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.api import resolving
+from ckptctl.api import evidence, resolving
 from ckptctl.api.selection import Selection, manifest_findings
 from ckptctl.api.session import Failure, Paths, Session, as_list
 from ckptctl.database import scans
@@ -158,6 +158,8 @@ def analyse(
     # A run with no checkpoints to show, as when its state file is unreadable, keeps its past.
     if not scan.site.part_of and (run.checkpoints or not memory.saves):
         session.in_passing(scans.store, scan, latest, measured, found, memory, inherit)
+        if scan.records.lineage:  # so that a link holds though its parent could not be written
+            evidence.remember(session, storage, run.path, scan.records.lineage)
     return Survey(storage, scan, latest, measured, found, live)
 
 

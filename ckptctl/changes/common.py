@@ -31,11 +31,11 @@ class Job:
     def relative(self, path: str) -> str:
         return path.removeprefix(f"{self.root}/")
 
-    def entry(self, save: Save, moved: bool = False, target: str | None = None) -> Entry:
+    def entry(self, save: Save, moved: bool = False, target: Save | None = None) -> Entry:
         marker = self.relative(save.files[0].path) if moved and save.files else None
-        return Entry(
-            self.relative(save.path), save.step, save.timestamp, save.mtime, marker, target
-        )
+        pointed = (self.relative(target.path), target.mtime) if target else (None, None)
+        path = self.relative(save.path)
+        return Entry(path, save.step, save.timestamp, save.mtime, marker, *pointed)
 
     def open_change(self, kind: journal.Kind) -> Change:
         """The record of the same change if a kill left it open, so that one undo covers both."""

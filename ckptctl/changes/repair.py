@@ -23,12 +23,15 @@ def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
                 )
 
     aside = {save: contents(storage, save.path) for save in repair.aside}
-    pointed = {save.series: job.relative(save.path) for save in target.saves}
+    pointed = {save.series: save for save in target.saves}
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
+        strangers=tuple(
+            {*change.strangers, *(job.relative(p) for s in aside for p in s.strangers)}
+        ),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
     )
     job.record(change)

@@ -1,4 +1,4 @@
-"""Take back the last repair or `prune --trash`, or free the trash for good."""
+"""Take back the last repair or `prune --trash`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from ckptctl import text
 from ckptctl.changes.common import Job, begun, contents, remove_directories
-from ckptctl.errors import InputError, StorageError, Unfinished
-from ckptctl.model import Edit, File
-from ckptctl.records import files, journal
+from ckptctl.errors import InputError, StorageError
+from ckptctl.model import Edit
 from ckptctl.records.journal import Change
 from ckptctl.scan.look import Scan
-from ckptctl.storage import DiskFull, Storage
+from ckptctl.storage import Storage
 from ckptctl.storage.base import parts_below
 
 
@@ -36,6 +35,14 @@ def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
         raise InputError(f"Nothing can be undone in {root}: {cause}.")
     if live and change.kind == "repair":
         raise StorageError(f"The job in {root} is live. Stop it, then pass --stopped.")
+
+    since = scan.changes[scan.changes.index(change) + 1 :]
+    needed = {entry.path for entry in change.saves if change.kind == "repair"}
+    for path in sorted(needed.intersection(entry.path for c in since for entry in c.saves)):
+        raise StorageError(
+            f"{root}/{path} has been pruned since the repair, and the old state needs it. "
+            f"To resume from another checkpoint: ckptctl repair {text.quote(root)} --to STEP"
+        )
 
     edits, left = [], []
     for edit in change.edits:
@@ -93,46 +100,3 @@ def carry_out(job: Job, undoing: Undoing) -> None:
             storage.replace(root, edit.path, edit.before, edit.after)
         remove_directories(job, contents(storage, change.trash(root))[2])
         job.record(replace(change, stage="undone"))
-
-
-def trash_files(storage: Storage, root: str) -> list[File]:
-    return contents(storage, files.path(root, journal.TRASH))[0]
-
-
-def empty(job: Job) -> list[File]:
-    storage, root = job.storage, job.root
-    changes = job.scan.records.changes
-    for change in changes:
-        if change.stage == "undoing" or (change.kind, change.stage) == ("repair", "started"):
-            again = "undo" if change.stage == "undoing" else "repair"
-            raise StorageError(
-                f"An earlier {again} of {root} did not finish, and its trash is still needed. "
-                f"Finish it first: ckptctl {again} {text.quote(root)} --apply"
-            )
-    found, _, directories = contents(storage, files.path(root, journal.TRASH))
-    held = [c for c in changes if c.kind == "trash" or c.directories]
-    held = [change for change in held if change.stage in ("started", "finished")]
-    markers = {f"{c.trash(root)}/{entry.marker}" for c in held for entry in c.saves}
-
-    def close() -> None:
-        while held:
-            change = held[0]
-            # What a killed `prune --trash` left in the run is now the remains of a plain prune.
-            killed = change.stage == "started"
-            kind, stage = ("prune", "started") if killed else (change.kind, "emptied")
-            job.record(replace(change, kind=kind, stage=stage, edits=()))  # type: ignore[arg-type]
-            held.pop(0)
-
-    try:
-        close()  # first, so that no undo brings back half a save
-    except StorageError as error:
-        if not isinstance(error, DiskFull):
-            raise
-    with begun("emptying", root):
-        failed = storage.delete(root, [file for file in found if file.path in markers])
-        failed |= storage.delete(root, [file for file in found if file.path not in markers])
-        remove_directories(job, directories)
-        close()
-    for path, cause in failed.items():
-        raise Unfinished(f"Cannot delete {path}: {cause}. Mend that, then run the command again.")
-    return found

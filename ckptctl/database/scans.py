@@ -135,7 +135,8 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
             status = "broken" if save.problem else "whole" if save.whole else save.presence
             rows[path] = (
                 run_id, path, checkpoint.phase, save.step, save.rank, save.timestamp, save.bytes,
-                int(save.listed), int(save.outside), status, signature, checked, problem, fingerprint,
+                int(save.listed), int(save.outside), status,
+                signature, checked, problem, fingerprint,
             )  # fmt: skip
     pruned = {entry.path for change in scan.changes for entry in change.saves}
     for path in old.keys() - rows.keys():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ckptctl.model import Checkpoint, Cut, Depth, Edit, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 
@@ -21,6 +21,7 @@ class Options:
     rank_pattern: re.Pattern[str] | None = None
     step_pattern: re.Pattern[str] | None = None
     lazy: bool = False  # only the resume point is wanted: list as little as possible
+    wary: bool = False  # a prune will be planned: look everywhere for reasons to keep
     fork: bool = False  # thousands of small files may be read in forked processes
 
 
@@ -61,8 +62,18 @@ class Format(ABC):
         return False
 
     @abstractmethod
-    def load(self, tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut]) -> Run:
-        """The run, judged as far as state files and the listing allow (`state`: no damage)."""
+    def load(
+        self,
+        tree: Tree,
+        site: Site,
+        options: Options,
+        cut: Mapping[str, Cut],
+        past: Sequence[Moment] = (),
+    ) -> Run:
+        """The run, judged as far as state files and the listing allow (`state`: no damage).
+
+        `past` holds what prunes have removed, whose absence must not change how the rest is read.
+        """
 
     def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
         """A cheap `load` that is right about the trainer's own pick only, or None."""

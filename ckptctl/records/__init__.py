@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptctl.records import files, journal, links, manifest, pins
 from ckptctl.records.files import DIRECTORY
+from ckptctl.records.pins import Pin
 from ckptctl.storage import Storage
 
 __all__ = ["DIRECTORY", "Records", "read"]
@@ -15,7 +16,7 @@ __all__ = ["DIRECTORY", "Records", "read"]
 
 @dataclass(frozen=True)
 class Records:
-    pins: Mapping[int, str] = field(default_factory=dict)  # step to the user's reason
+    pins: Mapping[int, Pin] = field(default_factory=dict)  # by step
     changes: tuple[journal.Change, ...] = ()  # oldest first
     lineage: tuple[links.Link, ...] = ()
     provenance: Mapping[str, Any] = field(default_factory=dict)  # the attached manifest

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     mtime: float | None
     marker: str | None = None  # of a save that was moved: the file that goes back last
     target: str | None = None  # of a save that was cut off: where its series now points
+    target_mtime: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Change:
     moments: tuple[Moment, ...] = ()
     edits: tuple[Edit, ...] = ()  # kept only for a change that can be undone
     directories: tuple[str, ...] = ()  # moved, and to be made again even if empty
+    strangers: tuple[str, ...] = ()  # moved with a save, and not the trainer's: never deleted
 
     def trash(self, root: str) -> str:
         return files.path(root, TRASH, self.name)
@@ -69,6 +71,7 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "moments": change.moments,
         "edits": [[edit.path, _text(edit.before), _text(edit.after)] for edit in change.edits],
         "directories": change.directories,
+        "strangers": change.strangers,
     }
     files.write(storage, root, FOLDER, change.name, content)
 
@@ -100,8 +103,9 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
                 _number(mtime),
                 typed(marker, str, None),
                 typed(target, str, None),
+                _number(then),
             )
-            for path, step, timestamp, mtime, marker, target in content["saves"]
+            for path, step, timestamp, mtime, marker, target, then in content["saves"]
         ),
         tuple(
             Moment(typed(phase, str), typed(step, int), _number(t), bool(e), typed(f, int, None))
@@ -109,6 +113,7 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         ),
         tuple(Edit(typed(p, str), _bytes(old), _bytes(new)) for p, old, new in content["edits"]),
         tuple(typed(directory, str) for directory in content["directories"]),
+        tuple(typed(path, str) for path in content["strangers"]),
     )
 
 
@@ -122,7 +127,9 @@ def in_force(changes: Iterable[Change], format: str) -> list[Change]:
 
 def cuts(root: str, changes: Iterable[Change]) -> dict[str, Cut]:
     return {
-        f"{root}/{entry.path}": Cut(entry.timestamp, entry.mtime, f"{root}/{entry.target}", c.time)
+        f"{root}/{entry.path}": Cut(
+            entry.timestamp, entry.mtime, f"{root}/{entry.target}", entry.target_mtime
+        )
         for c in changes
         for entry in c.saves
         if entry.target is not None

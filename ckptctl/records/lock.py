@@ -30,6 +30,10 @@ _NAME = re.compile(r"(?:\.ckptctl-)?lock\.(.+)\.(\d{1,9})\.([0-9a-f]+)\.json")
 _held: set[str] = set()  # tokens of this process, whose own id says nothing of a lock's life
 
 
+class Busy(StorageError):
+    """Another process holds the lock."""
+
+
 def _host() -> str:
     """Containers may share a host name and not their process ids."""
     name, space = socket.gethostname(), ""
@@ -74,7 +78,7 @@ class Lock:
                     return self
                 files.remove(self._storage, self._root, self._path)
                 time.sleep(random.uniform(0, 0.02 * 2**attempt))  # both may have backed off
-            raise StorageError(
+            raise Busy(
                 f"{self._root} is locked by {rival}. Try again when it is done; a lock that is "
                 f"not renewed expires after {text.duration(EXPIRY)}."
             )

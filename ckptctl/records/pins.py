@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from ckptctl.records import files
 from ckptctl.records.files import typed
 from ckptctl.storage import Storage
@@ -9,16 +11,22 @@ from ckptctl.storage import Storage
 FOLDER = "pins"
 
 
-def read(storage: Storage, root: str) -> dict[int, str]:
-    return dict(
-        files.read_all(
-            storage, root, FOLDER, lambda _, pin: (typed(pin["step"], int), typed(pin["why"], str))
-        )
-    )
+class Pin(NamedTuple):
+    why: str
+    saves: tuple[str, ...]  # by name too, since the step read from an odd name can change
 
 
-def add(storage: Storage, root: str, step: int, why: str, now: float) -> None:
-    files.write(storage, root, FOLDER, str(step), {"step": step, "why": why, "time": now})
+def _decode(_: str, pin: dict[str, Any]) -> tuple[int, Pin]:
+    saves = tuple(typed(path, str) for path in pin["saves"])
+    return typed(pin["step"], int), Pin(typed(pin["why"], str), saves)
+
+
+def read(storage: Storage, root: str) -> dict[int, Pin]:
+    return dict(files.read_all(storage, root, FOLDER, _decode))
+
+
+def add(storage: Storage, root: str, step: int, pin: Pin, now: float) -> None:
+    files.write(storage, root, FOLDER, str(step), {"step": step, **pin._asdict(), "time": now})
 
 
 def remove(storage: Storage, root: str, step: int) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckptctl import text
@@ -55,6 +55,8 @@ def make(
     reasons: dict[int, dict[str, None]] = {}
     for position, reason in kept:
         reasons.setdefault(position, {})[reason] = None
+    for position, reason in (*_witnesses(run, reasons), *_sharing_files(run, reasons)):
+        reasons.setdefault(position, {})[reason] = None
     there = [n for n, c in enumerate(run.checkpoints) if not c.gone or _has_remains(c)]
     leftovers = [
         item
@@ -69,6 +71,32 @@ def make(
         remove=tuple(n for n in there if n not in reasons),
         leftovers=tuple(leftovers),
     )
+
+
+def _witnesses(run: Run, kept: Collection[int]) -> list[tuple[int, str]]:
+    """A save is known to be abandoned by a later one at or below its step, so one must stay."""
+    found: dict[int, str] = {}
+    stays = [(n, c) for n, c in enumerate(run.checkpoints) if c.abandoned and n in kept]
+    for position, old in sorted(stays, key=lambda pair: pair[1].step or 0):
+        later = [
+            n
+            for n, c in enumerate(run.checkpoints)
+            if n > position and c.phase == old.phase and not (c.abandoned or c.gone)
+            and c.step is not None and c.step <= (old.step or 0)
+        ]  # fmt: skip
+        if later and not old.cut and not any(n in kept or n in found for n in later):
+            found[later[0]] = f"shows that step {old.step}, which stays, was abandoned"
+    return list(found.items())
+
+
+def _sharing_files(run: Run, kept: Collection[int]) -> list[tuple[int, str]]:
+    """Two entries can name the same file, as after a state file was edited by hand."""
+    needed = {file.path for n in kept for save in run.checkpoints[n].saves for file in save.files}
+    return [
+        (n, "shares a file with a checkpoint that stays")
+        for n, c in enumerate(run.checkpoints)
+        if n not in kept and any(file.path in needed for save in c.saves for file in save.files)
+    ]
 
 
 def _has_remains(checkpoint: Checkpoint) -> bool:
@@ -110,6 +138,8 @@ def _always(view: Field, claims: Claims, allowed: Permissions) -> Kept:
             remnant = save.problem is not None and save.problem.unfinished
             if not (c.cut or allowed.unlisted or (remnant and allowed.leftovers)):
                 yield n, "unlisted (see --include-unlisted)"
+            elif c.step is None and not remnant:
+                yield n, "unlisted, with no step to place it by"
             elif view.now - (save.mtime or view.now) < allowed.grace:
                 yield n, f"unlisted, and under {text.duration(allowed.grace)} old (see --grace)"
 
@@ -119,7 +149,7 @@ def _phase_ends(run: Run, latest: int) -> Kept:
     ranks_only = all(series.rank is not None for series in run.series)
     last: dict[tuple[str, bool], int] = {}
     for n, c in enumerate(run.checkpoints):
-        if c.abandoned or c.gone or rules.half_removed(c):
+        if c.abandoned or c.gone or c.step is None or rules.half_removed(c):
             continue
         if ranks_only or c.saves[0].rank is None:
             last[c.phase, False] = n

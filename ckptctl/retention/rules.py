@@ -101,16 +101,13 @@ def _last(count: int) -> Choose:
 def _every(field: Field, interval: int) -> Kept:
     name = f"keep-every {interval}"
     yield from _unjudged(field, name, "step", lambda c: c.step is None)
-    blocks = set()
     for n, c in enumerate(field.run.checkpoints):
-        if c.step is None:
-            continue
-        block = (c.phase, c.step // interval)
-        first = c.step >= interval and n in field.pools[0][1] and block not in blocks
-        if first:
-            blocks.add(block)
-        if first or c.step % interval == 0:
+        if c.step is not None and c.step % interval == 0:
             yield n, name
+    # Where the ranks keep fewer saves, a block may have only weights.
+    for _, pool in field.pools:
+        firsts = {(c.phase, c.step // interval): n for n, c in pool.items() if c.step}
+        yield from ((n, name) for (_, block), n in firsts.items() if block)
 
 
 def _steps(field: Field, steps: Sequence[int]) -> Kept:

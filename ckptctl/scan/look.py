@@ -80,7 +80,8 @@ def load(found: Found, options: Options) -> Scan:
     except StorageError as problem:
         error = str(problem)
     changes = journal.in_force(kept.changes, site.format)
-    run = FORMATS[site.format].load(tree, site, options, journal.cuts(root, changes))
+    past = [moment for change in changes for moment in change.moments]
+    run = FORMATS[site.format].load(tree, site, options, journal.cuts(root, changes), past)
     run = with_saves(run, _pruned(run, root, changes, options.depth))
     return Scan(site, run, options.depth, kept, error, {}, tree.links())
 

@@ -145,7 +145,7 @@ def test_a_linked_or_nested_run_is_pruned_only_by_name(tmp_path):
 
 def test_a_second_state_files_pointer_survives(tmp_path):
     write_series(tmp_path, [1, 2, 3])
-    (tmp_path / "checkpoint_best").write_text('model_checkpoint_path: "ckpt-1"\n')
+    (tmp_path / "best_state").write_text('model_checkpoint_path: "ckpt-1"\n')
     prune(tmp_path)
     assert steps_on_disk(tmp_path) == [1, 3]
 

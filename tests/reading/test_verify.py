@@ -95,15 +95,14 @@ SLOW_WORKER = """
 import os, time
 from ckptctl.formats.tensorflow import tensors
 
-real = tensors.check_part
-
-def slow(*args):
+def slow(*args, real=tensors.check_part):
     with open(os.environ["READ_LOG"], "a") as log:
         print(os.getpid(), file=log)
     time.sleep(0.01)
     return real(*args)
 
-tensors.check_part = slow
+if tensors.check_part.__name__ != "slow":  # Dask loads this file twice
+    tensors.check_part = slow
 """
 
 
@@ -139,11 +138,14 @@ def test_a_cluster_that_loses_a_worker_half_way(cluster, tmp_path):
 
     command = [sys.executable, "-m", "ckptctl", "verify", root, "--scheduler", address]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as client:
-        while not log.exists() or len(log.read_text().split()) < 300:
-            assert client.poll() is None
-            time.sleep(0.01)
-        workers[0].kill()
-        assert client.wait() == 1
+        try:
+            while not log.exists() or len(log.read_text().split()) < 300:
+                assert client.poll() is None
+                time.sleep(0.01)
+            workers[0].kill()
+            assert client.wait(timeout=120) == 1
+        finally:
+            client.kill()
     readers = log.read_text().split()
     assert len(readers) >= 600 and set(readers) == {str(worker.pid) for worker in workers}
     assert [run.count("error") for run in ckptctl.audit(root).runs] == [0, 0, 1]

@@ -20,7 +20,7 @@ from ckptctl.errors import InputError, NothingSaved, StorageError, Unfinished
 from ckptctl.model import Save
 from ckptctl.records import links
 from ckptctl.records.links import Link, Role
-from ckptctl.records.lock import Lock
+from ckptctl.records.lock import Busy, Lock
 from ckptctl.scan import checks, sites
 from ckptctl.scan.look import Scan
 from ckptctl.scan.sites import Found
@@ -98,10 +98,6 @@ def _is_to(place: Place, record: Link, role: Role, other: str) -> bool:
     return record.role == role and real(links.locate(place.storage, place.root, record)) == other
 
 
-def _is_busy(error: StorageError) -> bool:
-    return " is locked by " in str(error)
-
-
 def link(
     child: Path, parent: Path, step: int | None = None, **settings: Unpack[Settings]
 ) -> Linked:
@@ -124,7 +120,7 @@ def link(
         try:
             locks.enter_context(Lock(above.storage, above.root))
         except StorageError as error:
-            if _is_busy(error):  # a prune may be deleting this very step
+            if isinstance(error, Busy):  # a prune may be deleting this very step
                 raise
             unwritable = error
         scan = _scan(session, sites.again(above.storage, found.site, session.options))

@@ -10,7 +10,8 @@ from ckptctl.cli.views import maps
 from ckptctl.cli.views.screen import SEVERITY, Piece, Screen, ago
 from ckptctl.model import Finding
 
-_FINDINGS = 9
+_FINDINGS = 8
+_OF_A_KIND = 3
 _RUNS = 20
 _DETAILED_RUNS = 5
 
@@ -36,9 +37,9 @@ def show_findings(screen: Screen, findings: Sequence[Finding], show_all: bool) -
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.severity, finding.code), []).append(finding)
-    each = len(findings)
+    each = len(findings) if show_all else _OF_A_KIND
     while not show_all and each > 1 and sum(min(len(g), each) for g in groups.values()) > _FINDINGS:
-        each = min(each - 1, _FINDINGS)
+        each -= 1
     width = max((len(code) for _, code in groups), default=0)
     for (severity, code), group in groups.items():
         head: list[Piece] = [

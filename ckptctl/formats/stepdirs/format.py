@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptctl.formats.base import Format, Options, Part, Site
-from ckptctl.model import Checkpoint, Cut, Depth, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Cut, Depth, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 if TYPE_CHECKING:
@@ -58,7 +58,14 @@ class StepFormat(Format):
             return Site(path, self.name, inside)
         return None
 
-    def load(self, tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut]) -> Run:
+    def load(
+        self,
+        tree: Tree,
+        site: Site,
+        options: Options,
+        cut: Mapping[str, Cut],
+        past: Sequence[Moment] = (),
+    ) -> Run:
         from ckptctl.formats.stepdirs import runs
 
         layout, top = self.layout(), site.part_of or site.path

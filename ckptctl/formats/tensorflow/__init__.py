@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ckptctl.formats.base import Format, Options, Part, Site
 from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, tensors
-from ckptctl.model import Checkpoint, Cut, Depth, Edit, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 
@@ -26,8 +26,15 @@ class TensorFlow(Format):
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         return discovery.is_scratch(tree, parent, name)
 
-    def load(self, tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut]) -> Run:
-        return loading.load(tree, site, options, cut)
+    def load(
+        self,
+        tree: Tree,
+        site: Site,
+        options: Options,
+        cut: Mapping[str, Cut],
+        past: Sequence[Moment] = (),
+    ) -> Run:
+        return loading.load(tree, site, options, cut, past)
 
     def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
         return loading.peek(tree, site, options)

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
+from ckptctl import text
 from ckptctl.formats.tensorflow import clocks
-from ckptctl.formats.tensorflow.clocks import Pace
+from ckptctl.formats.tensorflow.clocks import Key, Pace
 from ckptctl.formats.tensorflow.tracks import Item, Track
 
 Group = list[Item]
-Keyed = dict[Hashable, Item]
+Keyed = dict[Key, Item]
 
 _FILE_FLOOR = 30.0  # seconds; a copy alone spreads file times this far
 
 
 def group(tracks: Sequence[Track], pace: Pace) -> list[Group]:
-    keyed = [_keyed(track) for track in tracks]
-    cells: dict[Hashable, Group] = {}
+    beats: list[float] = []
+    keyed = [_keyed(track, beats, pace.apart) for track in tracks]
+    cells: dict[Key, Group] = {}
     for items in keyed:
         for key, item in items.items():
             if key in cells:
@@ -39,16 +44,29 @@ def group(tracks: Sequence[Track], pace: Pace) -> list[Group]:
     return _split_by_order(tracks, groups)
 
 
-def _keyed(track: Track) -> Keyed:
+def _mark(item: Item, beats: list[float], apart: float) -> Hashable:
+    """What stands for the step of a save that has none: its time, else the numbers in its name."""
+    if item.time is None:
+        name = text.name(item.save.path)
+        return tuple(re.findall(r"[0-9]+", re.sub(r"(?i)(rank|worker|task)[-_]?[0-9]+", "", name)))
+    slot = bisect_left(beats, item.time - apart / 2)
+    if slot == len(beats) or beats[slot] > item.time + apart / 2:
+        beats.insert(slot, item.time)
+    return ("at", beats[slot])
+
+
+def _keyed(track: Track, beats: list[float], apart: float) -> Keyed:
     """Where one series has a step twice, the save under its usual name is the one matched."""
-    keyed: Keyed = {(i.phase, i.step, i.cut_after is None, 0): i for i in track.items}
-    if len(keyed) == len(track.items):
+    marks = [_mark(i, beats, apart) if i.step is None else i.step for i in track.items]
+    pairs = list(zip(track.items, marks, strict=True))
+    keyed: Keyed = {(i.phase, mark, i.cut_after is None, 0): i for i, mark in pairs}
+    if len(keyed) == len(pairs):
         return keyed
     usual = Counter(item.stem for item in track.items)
     seen: Counter[Hashable] = Counter()
     keys = {}
-    for item in sorted(track.items, key=lambda i: (not i.ordered, -usual[i.stem])):
-        base = (item.phase, item.step, item.cut_after is None)
+    for item, mark in sorted(pairs[::-1], key=lambda p: (not p[0].ordered, -usual[p[0].stem])):
+        base = (item.phase, mark, item.cut_after is None)
         keys[item] = (*base, seen[base])
         seen[base] += 1
     return {keys[item]: item for item in track.items}
@@ -60,7 +78,9 @@ def _set_clock(tracks: Sequence[Track], keyed: Sequence[Keyed], apart: float) ->
     found = []
     for n, track in enumerate(tracks):
         lone = _lone_is_offset(track, keyed[n], tracks[best], keyed[best], apart)
-        found.append(clocks.offsets(times[n], times[best], apart, lone))
+        agree = partial(_files_agree, keyed[n], keyed[best], apart)
+        prior = (track.origin or 0) - (tracks[best].origin or 0)
+        found.append(clocks.offsets(times[n], times[best], apart, lone, prior, agree))
     # The first series' clock is the run's, so that it stays the same from scan to scan.
     base = next((found[n][0] for n in range(len(tracks)) if times[n]), 0.0)
     for track, items, own, (usual, special) in zip(tracks, keyed, times, found, strict=True):
@@ -70,6 +90,13 @@ def _set_clock(tracks: Sequence[Track], keyed: Sequence[Keyed], apart: float) ->
             if special and key in times[best]:
                 lead = special.get(key, usual)
             items[key].at = time - lead + base
+
+
+def _files_agree(a: Keyed, b: Keyed, apart: float, keys: Sequence[Key]) -> bool:
+    """Whether the store's own clock saw these saves made together, an interval at a time."""
+    times = [(a[key].save.mtime or 0, b[key].save.mtime or 0) for key in keys]
+    spaced = all(y - x > apart / 2 for (x, _), (y, _) in pairwise(times))
+    return spaced and all(abs(x - y) < apart / 2 for x, y in times)
 
 
 def _lone_is_offset(a: Track, of_a: Keyed, b: Track, of_b: Keyed, apart: float) -> bool:
@@ -92,7 +119,7 @@ def _lone_is_offset(a: Track, of_a: Keyed, b: Track, of_b: Keyed, apart: float) 
     ) and all(s <= t for track in (a, b) for s, t in pairwise(i.step or 0 for i in track.items))
 
 
-def _limits(cells: Mapping[Hashable, Group], pace: Pace) -> dict[Hashable, float]:
+def _limits(cells: Mapping[Key, Group], pace: Pace) -> dict[Key, float]:
     """A step just after an off-cadence save takes less than an interval to reach again."""
     limits = dict.fromkeys(cells, pace.apart)
     if pace.per_step is None:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median, median_low
 from typing import NamedTuple
 
 from ckptctl.formats.tensorflow.tracks import Track
+from ckptctl.model import Moment
 
 SHARE = 0.9  # of an interval: intervals themselves vary a little
 _AGREE = 0.02  # of an interval: too close to be chance
 FLOOR = 1.0  # seconds; no job restarts faster
 _UNKNOWN_INTERVAL = 300.0  # with no two saves to measure by, a longer silence is a restart
+_LONGEST_GUESS = 1800.0
+
+# A save's phase, its step or what stands for one, whether it is uncut, and its occurrence.
+Key = tuple[str, Hashable, bool, int]
 
 
 class Pace(NamedTuple):
@@ -33,7 +37,9 @@ def _usual(values: list[float]) -> float:
     return median_low([value for value in values if value <= 1.5 * low])
 
 
-def pace(series: Sequence[Sequence[tuple[int | None, float]]], most: float = math.inf) -> Pace:
+def pace(
+    series: Sequence[Sequence[tuple[int | None, float]]], unknown: float = _UNKNOWN_INTERVAL
+) -> Pace:
     """From each series' (step, time) pairs. Errs short, which splits rather than joins."""
     intervals, rates, samples = [], [], 0
     for saves in series:
@@ -47,30 +53,37 @@ def pace(series: Sequence[Sequence[tuple[int | None, float]]], most: float = mat
         if per_step := [seconds / steps for seconds, steps in spans if steps]:
             rates.append(_usual(per_step))
         samples += len(spans)
-        if samples > 1000 and len(intervals) > 1:
+        if samples > 1000 and len(intervals) > 2:
             break
-    return Pace(min(intervals, default=min(most, _UNKNOWN_INTERVAL)), min(rates, default=None))
+    return Pace(min(intervals, default=unknown), min(rates, default=None))
 
 
-def pace_of(tracks: Sequence[Track]) -> Pace:
+def pace_of(tracks: Sequence[Track], past: Sequence[Moment]) -> Pace:
     timed = [
         [(i.step, i.time) for i in t.items if i.ordered and i.time is not None] for t in tracks
     ]
     # No interval is longer than the time from a manager's start to its save.
     lives = (own[0][1] - t.origin for t, own in zip(tracks, timed, strict=True) if own and t.origin)
-    return pace(timed, min((life for life in lives if life > 0), default=math.inf))
+    life = min((life for life in lives if life > 0), default=None)
+    # A prune leaves the survivors far apart, or only one.
+    pruned: list[tuple[int | None, float]]
+    pruned = [(m.step, m.time) for m in past if m.time is not None and not m.estimated]
+    pruned = sorted([*pruned, *timed[0]] if pruned and timed else (), key=lambda pair: pair[1])
+    return pace([pruned, *timed], _UNKNOWN_INTERVAL if life is None else min(life, _LONGEST_GUESS))
 
 
 def offsets(
-    own: Mapping[Hashable, float],
-    reference: Mapping[Hashable, float],
+    own: Mapping[Key, float],
+    reference: Mapping[Key, float],
     apart: float,
     lone_is_offset: bool = False,
-) -> tuple[float, dict[Hashable, float]]:
+    prior: float = 0.0,
+    files_agree: Callable[[Sequence[Key]], bool] = lambda _: False,
+) -> tuple[float, dict[Key, float]]:
     """How far one series' clock leads the reference: usually, and at saves where that differs.
 
     A difference that holds from save to save is a clock. One that appears at a save is another
-    attempt, and is left in.
+    attempt, and is left in. `prior` is the lead that the managers' creation times suggest.
     """
     keys = [key for key in own if key in reference]
     deltas = [own[key] - reference[key] for key in keys]
@@ -85,11 +98,17 @@ def offsets(
     if steady:
         guess = median([deltas[i] for i in steady[0]])
     else:
-        # The oldest is what later attempts resumed from, unless another shows the clocks agree.
-        guess = next((delta for delta in deltas if abs(delta) < _AGREE * apart), deltas[0])
+        # The oldest is what later attempts resumed from. After a rollback the lists differ on
+        # which that is, and pairing the highest, which is abandoned, names no wrong checkpoint.
+        oldest = 0
+        if keys != [key for key in reference if key in own]:
+            steps = [key[1] if isinstance(key[1], int) else 0 for key in keys]
+            oldest = steps.index(max(steps))
+        shown = (d for lead in (prior, 0) for d in deltas if abs(d - lead) < _AGREE * apart)
+        guess = next(shown, deltas[oldest])
     usual = median([delta for delta in deltas if abs(delta - guess) < apart] or [guess])
 
-    special: dict[Hashable, float] = {}
+    special: dict[Key, float] = {}
     for span in steady:
         values = [deltas[i] for i in span]
         level = median(values)
@@ -99,6 +118,7 @@ def offsets(
         elif abs(level - usual) >= apart:
             # Two attempts cannot overlap in time, nor agree to the second by chance.
             lasted = abs(own[keys[span[-1]]] - own[keys[span[0]]])
-            if lasted > abs(level - usual) or abs(level) < _AGREE * apart:
+            agree = abs(level) < _AGREE * apart or files_agree([keys[i] for i in span])
+            if agree or lasted > abs(level - usual):
                 special.update({keys[i]: level for i in span})
     return usual, special

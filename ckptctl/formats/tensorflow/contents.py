@@ -22,7 +22,8 @@ class Contents:
     def _v1(self, name: str) -> list[str]:
         """The V1 format: one file named as the prefix, or shards named by a literal glob."""
         if name in self.listing.files:
-            return [] if name in (self._state_name, names.STATE) else [name]
+            taken = name in (self._state_name, names.STATE) or names.bundles([name])
+            return [] if taken else [name]
         if "?" not in name or not (match := names.V1_SHARDED.fullmatch(name)):
             return []
         shards = [f"{match[1]}-{i:05}-of-{match[2]}" for i in range(int(match[2]))]

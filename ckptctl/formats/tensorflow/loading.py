@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from posixpath import basename
 
 from ckptctl.formats.base import Options, Site
 from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading
 from ckptctl.formats.tensorflow.tracks import Ledger, Track
-from ckptctl.model import Cut, Depth, Run, Series
+from ckptctl.model import Cut, Depth, Moment, Run, Series
 from ckptctl.storage import Listing, Tree
 
 _TAIL = 6
@@ -23,7 +23,14 @@ def _directories(tree: Tree, site: Site, options: Options) -> list[tuple[str, in
         named = names.rank_of(name, options.rank_pattern)
         if named and (options.world_size is None or named[1] < options.world_size):
             ranked.append((named[1], f"{site.path}/{name}"))
-    shared = site.state_file or not site.members or discovery.is_series(tree.list(site.path))
+    top = tree.list(site.path)
+    # Temporary files alone show a shared series that was killed in its first save.
+    shared = (
+        site.state_file
+        or not site.members
+        or discovery.is_series(top)
+        or contents.leftovers(tree, top)
+    )
     return [*([(site.path, None)] if shared else []), *((p, r) for r, p in sorted(ranked))]
 
 
@@ -44,7 +51,12 @@ def _last_entries(ledger: Ledger, count: int) -> Ledger:
 
 
 def load(
-    tree: Tree, site: Site, options: Options, cut: Mapping[str, Cut], tail: int | None = None
+    tree: Tree,
+    site: Site,
+    options: Options,
+    cut: Mapping[str, Cut],
+    past: Sequence[Moment],
+    tail: int | None = None,
 ) -> Run:
     """With `tail`, the ranks' lists are cut to that many, and only their pointers have files."""
 
@@ -81,7 +93,7 @@ def load(
     if options.world_size and not site.part_of:
         world = options.world_size
     absent = tuple(sorted(vacant | set(range(world)).difference(ranks)))
-    checkpoints = matching.match(tracks, ranks, bool(absent))
+    checkpoints = matching.match(tracks, ranks, bool(absent), past)
     ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
     refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
     unseen = options.depth is Depth.state or options.lazy
@@ -130,7 +142,7 @@ def _series(track: Track) -> Series:
 def peek(tree: Tree, site: Site, options: Options) -> Run | None:
     """The run as far as its pointers go, if they all name one checkpoint beyond doubt."""
     for tail in (_TAIL, sys.maxsize) if site.members else ():
-        run = load(tree, site, options, {}, tail)
+        run = load(tree, site, options, {}, (), tail)
         last = run.checkpoints[-1].saves if run.checkpoints else ()
         pointers = [series.pointer for series in run.series]
         if [save.path for save in last] != pointers or any(s.timestamp is None for s in last):

@@ -10,12 +10,14 @@ from statistics import median_low
 from ckptctl.formats.tensorflow import attempts, clocks, phases
 from ckptctl.formats.tensorflow.attempts import Group
 from ckptctl.formats.tensorflow.tracks import Item, Track
-from ckptctl.model import Checkpoint
+from ckptctl.model import Checkpoint, Moment
 
 
-def match(tracks: Sequence[Track], ranks: tuple[int, ...], absent: bool) -> list[Checkpoint]:
-    pace = clocks.pace_of(tracks)
-    order = {name: n for n, name in enumerate(phases.assign(tracks, pace.apart))}
+def match(
+    tracks: Sequence[Track], ranks: tuple[int, ...], absent: bool, past: Sequence[Moment]
+) -> list[Checkpoint]:
+    pace = clocks.pace_of(tracks, past)
+    order = {name: n for n, name in enumerate(phases.assign(tracks, pace.apart, past))}
     for track in tracks:
         _bar_unlisted(track)
     if len(tracks) == 1:
@@ -84,6 +86,10 @@ def _bar_unlisted(track: Track) -> None:
             item.barred = "is not listed, and comes after the pointer"
 
 
+def _rough_place(item: Item) -> float:
+    return item.step if item.step is not None else item.time or 0
+
+
 def _merge(tracks: Sequence[Track], groups: list[Group], phase_order: dict[str, int]) -> list[int]:
     """One order that keeps every series' own; where they leave a choice, by phase and step."""
     queues = [list(reversed(order)) for order in attempts.sequences(tracks, groups)]
@@ -94,7 +100,7 @@ def _merge(tracks: Sequence[Track], groups: list[Group], phase_order: dict[str, 
     while queues := [queue for queue in queues if queue]:
         # `attempts.group` gives one step's groups oldest first, so `n` breaks that tie.
         *_, best = min(
-            (waiting[n] > 0, phase_order.get(groups[n][0].phase, 0), groups[n][0].step or 0, n)
+            (waiting[n] > 0, phase_order.get(groups[n][0].phase, 0), _rough_place(groups[n][0]), n)
             for n in {queue[-1] for queue in queues}
         )
         done[best] = None
@@ -173,7 +179,7 @@ def _mixed(timeline: list[Group]) -> dict[int, bool]:
     """The ids of groups whose step other series saved in another attempt: True if superseded."""
     cells: dict[tuple[str, int | None], list[Group]] = {}
     for members in timeline:
-        if members[0].cut_after is None:
+        if members[0].cut_after is None and members[0].step is not None:
             cells.setdefault((members[0].phase, members[0].step), []).append(members)
     found = {}
     for cell in cells.values():

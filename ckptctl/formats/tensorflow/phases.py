@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from ckptctl.formats.tensorflow.tracks import Item, Track
+from ckptctl.model import Moment
 
 _COPY_SECONDS = 60.0  # file times closer than this may only show the order of a copy
 
@@ -23,13 +24,13 @@ class _Block:
         self.times = [item.time for item in self.items if item.time is not None]
 
 
-def assign(tracks: Sequence[Track], apart: float) -> list[str]:
+def assign(tracks: Sequence[Track], apart: float, past: Sequence[Moment]) -> list[str]:
     """Give every save its phase, and return the phases in order."""
     lead = next((track for track in tracks if track.items), None)
     if lead is None:
         return []
     sequence = [i for i in lead.items if i.ordered] if lead.has_list else _by_step(lead.items)
-    known = _name(sequence)
+    known = _name(sequence, past)
     # Unlisted saves under a name that the list has forgotten are older than all of it.
     forgotten = {item.stem for item in lead.items} - known.keys()
     for item in lead.items:
@@ -67,7 +68,7 @@ def _by_step(items: list[Item]) -> list[Item]:
     return sorted(stepless, key=lambda i: i.save.mtime or 0) + [i for g in groups for i in g]
 
 
-def _name(sequence: list[Item]) -> dict[str, str]:
+def _name(sequence: list[Item], past: Sequence[Moment]) -> dict[str, str]:
     """Each stem's phase. A new name whose steps carry on stays in the same phase."""
     last_seen = {item.stem: position for position, item in enumerate(sequence)}
     members: dict[str, list[str]] = {}
@@ -77,7 +78,11 @@ def _name(sequence: list[Item]) -> dict[str, str]:
         if item.stem not in members:
             if previous and previous.step is not None and item.step is not None:
                 takes_over = last_seen[previous.stem] < position < last_seen[item.stem]
-                if item.step < previous.step or (item.step == previous.step and takes_over):
+                # The steps with which this name began may have been pruned.
+                since = previous.time or 0
+                own = (m.step for m in past if m.phase == item.stem and (m.time or since) >= since)
+                first = min([item.step, *own])
+                if first < previous.step or (first == previous.step and takes_over):
                     current = []
             current.append(item.stem)
             members[item.stem] = current

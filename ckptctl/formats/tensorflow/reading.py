@@ -67,15 +67,15 @@ class _Reader:
         held = {}
         files = self.own.listing.files
         for name in files:
-            if "checkpoint" not in name and "latest" not in name:
-                continue
             path = f"{self.here}/{name}"
             if path == ledger.path or name.rpartition(".")[0] in self.own.bundles:
                 continue
             if names.is_temporary(name) or name.endswith(".ckptctl-tmp"):
                 continue
             if files[name].size <= _OTHER_STATE_BYTES:
-                other = state.parse(self.tree.storage.read(path)).state
+                data = self.tree.storage.read(path)
+                likely = b"model_checkpoint_path" in data[:4096].replace(b"\0", b"")
+                other = state.parse(data).state if likely else None
                 if other and other.pointer:
                     target = basename(other.pointer.replace("\\", "/"))
                     held[f"{self.here}/{target}"] = f"the state file {name} points at it"
@@ -120,7 +120,7 @@ def read_tracks(
     if "?" in "".join(labels):
         labels = [m[1] if (m := names.V1_SHARDED.fullmatch(x)) else x for x in labels]
     steps = dict(zip(found, read_steps(labels, options.step_pattern), strict=True))
-    held = {} if options.lazy else reader.other_pointers(ledger)
+    held = reader.other_pointers(ledger) if options.wary else {}
     stems = {steps[path][0] for path, row in found.items() if row[0].directory == here}
     ranks = {} if rank is not None else _prefix_ranks(stems, options)
     writers = sorted({ranks.get(stem) for stem in stems}, key=lambda r: -1 if r is None else r)
@@ -194,19 +194,20 @@ def _mark_swept(track: Track) -> None:
 
 def _mark_cut(track: Track, cut: Mapping[str, Cut]) -> None:
     pointer = track.pointer
+    saves = {item.save.path: item.save for item in track.items}
     for item in track.items:
         record = cut.get(item.save.path)
         if record is None or item.ordered:
             continue
-        # A copy changes file times too, so a new file counts only once the job has passed it.
-        passed = (
-            pointer is not None
-            and pointer.save.path != record.target
-            and (pointer.step or 0) >= (item.step or 0)
-        )
-        if not (passed and item.save.mtime != record.mtime):
-            item.cut_after, item.time = record.target, record.timestamp
-            item.save = item.save._replace(timestamp=record.timestamp)
+        if item.save.files and item.save.mtime != record.mtime:
+            # Saved again, unless a copy changed the times: it would change the target's too.
+            target = saves.get(record.target)
+            copied = target is not None and target.mtime not in (None, record.target_mtime)
+            moved_on = pointer is not None and pointer.save.path != record.target
+            if not copied or (pointer and moved_on and (pointer.step or 0) >= (item.step or 0)):
+                continue
+        item.cut_after, item.time = record.target, record.timestamp
+        item.save = item.save._replace(timestamp=record.timestamp)
 
 
 def require(listing: Listing, ledger: Ledger) -> None:
