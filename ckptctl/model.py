@@ -71,7 +71,10 @@ class Save(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return sum([file.size for file in self.files])
+        total = 0
+        for file in self.files:  # several times faster than `sum` for two files
+            total += file.size
+        return total
 
     @property
     def mtime(self) -> float | None:
@@ -141,6 +144,12 @@ class Finding:
     hint: str = ""
     ranks: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
+
+    @property
+    def aside(self) -> str:
+        """The finding as one line, for commands whose answer is something else."""
+        lead = "Next: " if self.hint.startswith("ckptctl ") else ""
+        return f"{self.message} {lead}{self.hint}".strip()
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,7 +73,7 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
         remarks = [f for f in run.findings if f.severity != "info"]
         remarks += pointers.findings(run, position, (), True)
         for finding in remarks:
-            session.observer.warn(f"{finding.message} {finding.hint}".strip())
+            session.observer.warn(finding.aside)
         if scan.records_error:
             session.observer.warn(scan.records_error)
         if limit := FORMATS[run.format].unchecked(checkpoint.saves[0], depth):

@@ -115,7 +115,7 @@ class _Remarks:
     def take(self, survey: Survey) -> Survey:
         run = survey.scan.run
         remarks = [f for f in survey.findings if f.code in _WORTH_SAYING]
-        lines = [f"{run.path}: {f.message} {f.hint}".strip() for f in remarks]
+        lines = [f"{run.path}: {f.aside}" for f in remarks]
         if run.checkpoints or not remarks:
             self.shown += 1
             for line in lines:

@@ -19,7 +19,7 @@ Row = tuple[Any, ...]
 
 _PROGRESS_SECONDS = 7 * 86400  # older progress says too little about the bytes today
 _OUTSIDE, _STATUS, _SIGNATURE, _CHECKED, _PROBLEM, _FINGERPRINT = range(8, 14)
-_NAMES = {depth: depth.name for depth in Depth}
+_CHECKS = {Depth.index: "index", Depth.data: "data"}  # the depths whose results are worth keeping
 
 
 @dataclass(frozen=True)
@@ -112,27 +112,26 @@ def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Itera
 
 
 def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
-    root = f"{scan.run.path}/"
+    root, results, shallow = f"{scan.run.path}/", scan.results, scan.depth is Depth.state
     rows = {}
     for checkpoint in scan.run.checkpoints:
         for save in checkpoint.saves:
             path = save.path if save.outside else save.path.removeprefix(root)
-            if scan.depth is Depth.state and path in old:
+            if shallow and path in old:
                 rows[path] = old[path]  # this look knows less than the last
                 continue
             signature = checked = problem = fingerprint = None
-            result = scan.results.get(save.path)
-            if result and result.verdict.depth >= Depth.index:
-                signature, verdict = result
-                checked, fingerprint = _NAMES[verdict.depth], verdict.fingerprint
-                problem = verdict.problem and _stored(verdict.problem)
+            present = save.presence == "present"
+            if result := results.get(save.path):
+                signature, (depth, found, fingerprint) = result
+                checked, problem = _CHECKS.get(depth), found and _stored(found)
             elif save.whole and save.files:
                 signature = look.signature(save)
             elif path in old:  # so that a copy of it can still be identified
                 fingerprint = old[path][_FINGERPRINT]
-            if save.presence != "present":
+            if not present:
                 signature = checked = problem = None
-            status = "broken" if save.problem else "whole" if save.whole else save.presence
+            status = "broken" if save.problem else "whole" if present else save.presence
             rows[path] = (
                 run_id, path, checkpoint.phase, save.step, save.rank, save.timestamp, save.bytes,
                 int(save.listed), int(save.outside), status,

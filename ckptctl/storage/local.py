@@ -54,7 +54,7 @@ def _doing(action: str, path: str) -> Iterator[None]:
 
 def _file(path: str, info: os.stat_result) -> File:
     # The change time moves even when a writer puts the modification time back.
-    return File(path, info.st_size, info.st_mtime, str(info.st_ctime_ns))
+    return File._make((path, info.st_size, info.st_mtime, f"{info.st_ctime_ns}"))
 
 
 class _Files(Mapping[str, File]):

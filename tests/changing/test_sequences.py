@@ -6,7 +6,17 @@ import shutil
 import pytest
 
 from tests.changing.faults import damaged_run
-from tests.jobs import SHARD, START, Job, codes, latest, steps_on_disk, write_bundle, write_series, write_state
+from tests.jobs import (
+    SHARD,
+    START,
+    Job,
+    codes,
+    latest,
+    steps_on_disk,
+    write_bundle,
+    write_series,
+    write_state,
+)
 from tests.support import cli, cli_json, tree
 
 
@@ -110,7 +120,9 @@ def test_saves_with_no_step_are_paired_by_time_or_name(tmp_path, dated, ahead):
             write_bundle(directory / name)
         write_state(directory, names, [START + 3600 * hour for hour in hours] if dated else ())
     best = cli_json("latest", tmp_path)
-    assert {os.path.basename(p) for p in (best["path"], best["ranks"]["0"])} == {"ckpt_20240818_140000"}
+    assert {os.path.basename(p) for p in (best["path"], best["ranks"]["0"])} == {
+        "ckpt_20240818_140000"
+    }
 
 
 def test_a_rank_requeued_onto_a_host_with_a_wrong_clock(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise
-from statistics import median, median_low
+from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from ckptctl.formats.tensorflow.tracks import Track
@@ -72,6 +72,15 @@ def pace_of(tracks: Sequence[Track], past: Sequence[Moment]) -> Pace:
     return pace([pruned, *timed], _UNKNOWN_INTERVAL if life is None else min(life, _LONGEST_GUESS))
 
 
+def _typical(values: Sequence[float]) -> float:
+    """The middle of the tightest majority, which a slow write and a restart cannot pull."""
+    order, size = sorted(values), len(values) // 2 + 1
+    start = min(range(len(order) - size + 1), key=lambda n: order[n + size - 1] - order[n])
+    return min(
+        median_low(order[start : start + size]), median_high(order[start : start + size]), key=abs
+    )
+
+
 def offsets(
     own: Mapping[Key, float],
     reference: Mapping[Key, float],
@@ -90,29 +99,29 @@ def offsets(
     if len(deltas) < 2:
         return (deltas[0] if deltas and lone_is_offset and abs(deltas[0]) >= apart else 0.0), {}
     if max(deltas) - min(deltas) < apart:
-        return median(deltas[:-1]), {}
+        return _typical(deltas), {}
 
     breaks = [i for i in range(1, len(deltas)) if abs(deltas[i] - deltas[i - 1]) >= apart]
     spans = [range(a, b) for a, b in pairwise([0, *breaks, len(deltas)])]
     steady = [span for span in spans if len(span) > 1]
     if steady:
-        guess = median([deltas[i] for i in steady[0]])
+        guess = _typical([deltas[i] for i in steady[0]])
     else:
         # The oldest is what later attempts resumed from. After a rollback the lists differ on
         # which that is, and pairing the highest, which is abandoned, names no wrong checkpoint.
         oldest = 0
-        if keys != [key for key in reference if key in own]:
+        if keys[0] != next(key for key in reference if key in own):
             steps = [key[1] if isinstance(key[1], int) else 0 for key in keys]
             oldest = steps.index(max(steps))
         shown = (d for lead in (prior, 0) for d in deltas if abs(d - lead) < _AGREE * apart)
         guess = next(shown, deltas[oldest])
-    usual = median([delta for delta in deltas if abs(delta - guess) < apart] or [guess])
+    usual = _typical([delta for delta in deltas if abs(delta - guess) < apart] or [guess])
 
     special: dict[Key, float] = {}
     for span in steady:
         values = [deltas[i] for i in span]
         level = median(values)
-        if max(values) - min(values) >= 2 * apart and (span is steady[0] or len(span) > 4):
+        if max(values) - min(values) >= 2 * apart and len(span) > 4:
             # Writers that never wait for each other drift apart a little at every save.
             special.update({keys[i]: deltas[max(i - 1, span.start)] for i in span})
         elif abs(level - usual) >= apart:

@@ -73,7 +73,7 @@ def findings(root: str, tracks: Sequence[Track], depth: Depth) -> Iterator[Findi
             "warning",
             f"{_files(root, owners)} lists {text.count(len(outside), 'save')} "
             f"in {text.some(places, 1)}.",
-            "ckptctl never deletes those from here, but the trainer's max_to_keep will.",
+            "A prune here never deletes those, but the trainer's max_to_keep will.",
             _ranks(owners),
             tuple(sorted({save.step for _, save in outside if save.step is not None})),
         )

@@ -12,7 +12,7 @@ from ckptctl.formats.tensorflow.contents import Contents
 from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
 from ckptctl.formats.tensorflow.steps import read_steps
 from ckptctl.formats.tensorflow.tracks import Item, Ledger, Track
-from ckptctl.model import Cut, Depth, File, Problem, Save
+from ckptctl.model import Cut, Depth, Save
 from ckptctl.storage import Listing, Missing, Tree
 
 _LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
@@ -42,8 +42,8 @@ def timestamps(parsed: state.Parsed) -> list[float | None]:
 
 
 class _Reader:
-    def __init__(self, tree: Tree, listing: Listing, ledger: Ledger, options: Options) -> None:
-        self.tree, self.options, self.here = tree, options, listing.path
+    def __init__(self, tree: Tree, listing: Listing, ledger: Ledger) -> None:
+        self.tree, self.here = tree, listing.path
         self.own = Contents(listing, basename(ledger.path))
         self._others = {self.here: self.own}
 
@@ -56,11 +56,6 @@ class _Reader:
 
     def has(self, directory: str, name: str) -> bool:
         return self.contents(directory).has(name)
-
-    def judge(self, place: Place) -> tuple[tuple[File, ...], Problem | None]:
-        if self.options.depth is Depth.state:
-            return (), None
-        return self.contents(place.directory).judge(place.name)
 
     def other_pointers(self, ledger: Ledger) -> dict[str, str]:
         """A Saver may keep a second state file here, whose pointer is needed too."""
@@ -92,8 +87,8 @@ def read_tracks(
     cut: Mapping[str, Cut],
 ) -> list[Track]:
     """The series of one directory, numbered from `first`: one, or one per rank prefix."""
-    here = listing.path
-    reader = _Reader(tree, listing, ledger, options)
+    here, shallow = listing.path, options.depth is Depth.state
+    reader = _Reader(tree, listing, ledger)
     parsed = ledger.parsed
     content = parsed.state if parsed and parsed.state else state.State()
     entries = [*content.paths, content.pointer] if content.pointer else list(content.paths)
@@ -136,10 +131,11 @@ def read_tracks(
             stem, step = steps[path]
             ordered = track.has_list and entry is not None
             is_listed = ordered or not track.has_list
-            if not is_listed and options.depth is Depth.state:
+            if shallow and not is_listed:
                 continue
-            files, problem = reader.judge(place)
             outside = place.directory != here
+            there = reader.contents(place.directory) if outside and not shallow else reader.own
+            files, problem = ((), None) if shallow else there.judge(place.name)
             save = Save(
                 path, first + len(tracks), writer, step, files, entry, time, is_listed,
                 "present", problem, outside, held.get(path),
