@@ -14,6 +14,7 @@ from ckptctl.api.session import Path, Session, Settings
 from ckptctl.errors import InputError
 from ckptctl.formats import FORMATS
 from ckptctl.model import Depth, Run
+from ckptctl.records import DIRECTORY
 from ckptctl.scan.look import Scan
 from ckptctl.scan.sites import Found
 from ckptctl.storage import Missing
@@ -49,7 +50,11 @@ def _shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
         return None
     try:
         run = FORMATS[site.format].peek(tree, site, options)
-        if run is None:
+        if run is None or not run.checkpoints:
+            return None
+        # Where saves were pruned, it takes the records to tell a slow writer from a restart.
+        times = [save.timestamp or 0 for save in run.checkpoints[-1].saves]
+        if DIRECTORY in tree.list(site.path).dirs and max(times) - min(times) >= 1:
             return None
         scan = Scan(site, run, options.depth)
         settled = resolving.settle(session, tree.storage, scan, options.depth, _trainers_pick)

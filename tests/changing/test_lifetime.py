@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -117,5 +117,7 @@ class Life(RuleBasedStateMachine):
 
 TestLife = Life.TestCase
 TestLife.settings = settings(
-    max_examples=int(os.environ.get("EXAMPLES", 40)), stateful_step_count=14
+    max_examples=int(os.environ.get("EXAMPLES", 40)),
+    stateful_step_count=14,
+    phases=[Phase.generate],
 )

@@ -65,7 +65,8 @@ def _keyed(track: Track, beats: list[float], apart: float) -> Keyed:
     usual = Counter(item.stem for item in track.items)
     seen: Counter[Hashable] = Counter()
     keys = {}
-    for item, mark in sorted(pairs[::-1], key=lambda p: (not p[0].ordered, -usual[p[0].stem])):
+    pairs.reverse()  # among equals, the newest
+    for item, mark in sorted(pairs, key=lambda p: (not p[0].ordered, -usual[p[0].stem])):
         base = (item.phase, mark, item.cut_after is None)
         keys[item] = (*base, seen[base])
         seen[base] += 1

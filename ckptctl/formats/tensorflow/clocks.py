@@ -69,7 +69,17 @@ def pace_of(tracks: Sequence[Track], past: Sequence[Moment]) -> Pace:
     pruned: list[tuple[int | None, float]]
     pruned = [(m.step, m.time) for m in past if m.time is not None and not m.estimated]
     pruned = sorted([*pruned, *timed[0]] if pruned and timed else (), key=lambda pair: pair[1])
-    return pace([pruned, *timed], _UNKNOWN_INTERVAL if life is None else min(life, _LONGEST_GUESS))
+    series = [pruned, *timed]
+    guess = _UNKNOWN_INTERVAL
+    if life is not None:  # a long life with one save left is a job that keeps one, and saves seldom
+        lone = max(map(len, series)) == 1
+        guess = min(life, max(guess, life / 8 if lone else 0), _LONGEST_GUESS)
+    found = pace(series, guess)
+    if life is not None and found.per_step and max(map(len, series)) <= 3:
+        # So few intervals may all hold a restart, which at least doubles them.
+        least = min(_UNKNOWN_INTERVAL, found.interval / 2)
+        return found._replace(interval=min(found.interval, max(life, least)))
+    return found
 
 
 def _typical(values: Sequence[float]) -> float:
@@ -109,11 +119,11 @@ def offsets(
     else:
         # The oldest is what later attempts resumed from. After a rollback the lists differ on
         # which that is, and pairing the highest, which is abandoned, names no wrong checkpoint.
-        oldest = 0
+        oldest, close = 0, _AGREE * apart
         if keys[0] != next(key for key in reference if key in own):
             steps = [key[1] if isinstance(key[1], int) else 0 for key in keys]
-            oldest = steps.index(max(steps))
-        shown = (d for lead in (prior, 0) for d in deltas if abs(d - lead) < _AGREE * apart)
+            oldest, close = steps.index(max(steps)), apart / 2
+        shown = (d for lead in (prior, 0) for d in deltas if abs(d - lead) < close)
         guess = next(shown, deltas[oldest])
     usual = _typical([delta for delta in deltas if abs(delta - guess) < apart] or [guess])
 
