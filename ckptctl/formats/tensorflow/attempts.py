@@ -81,7 +81,11 @@ def _set_clock(tracks: Sequence[Track], keyed: Sequence[Keyed], apart: float) ->
         lone = _lone_is_offset(track, keyed[n], tracks[best], keyed[best], apart)
         agree = partial(_files_agree, keyed[n], keyed[best], apart)
         prior = (track.origin or 0) - (tracks[best].origin or 0)
-        found.append(clocks.offsets(times[n], times[best], apart, lone, prior, agree))
+        usual, special = clocks.offsets(times[n], times[best], apart, lone, prior, agree)
+        started_together = track.origin and abs(prior) < apart / 2
+        if abs(usual) >= apart and started_together and _store_agrees(keyed[n], keyed[best], usual):
+            usual = 0.0
+        found.append((usual, special))
     # The first series' clock is the run's, so that it stays the same from scan to scan.
     base = next((found[n][0] for n in range(len(tracks)) if times[n]), 0.0)
     for track, items, own, (usual, special) in zip(tracks, keyed, times, found, strict=True):
@@ -98,6 +102,16 @@ def _files_agree(a: Keyed, b: Keyed, apart: float, keys: Sequence[Key]) -> bool:
     times = [(a[key].save.mtime or 0, b[key].save.mtime or 0) for key in keys]
     spaced = all(y - x > apart / 2 for (x, _), (y, _) in pairwise(times))
     return spaced and all(abs(x - y) < apart / 2 for x, y in times)
+
+
+def _store_agrees(a: Keyed, b: Keyed, lead: float) -> bool:
+    """Whether the store's clock shows the same lead on all of a mere two saves: no wrong clock."""
+    common = a.keys() & b.keys()
+    times = ((a[key].save.mtime, b[key].save.mtime) for key in common)
+    leads = [x - y for x, y in times if x and y]
+    return (
+        bool(leads) and len(common) <= 2 and all(abs(seen - lead) < abs(lead) / 2 for seen in leads)
+    )
 
 
 def _lone_is_offset(a: Track, of_a: Keyed, b: Track, of_b: Keyed, apart: float) -> bool:
