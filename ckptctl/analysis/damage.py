@@ -54,6 +54,7 @@ def _broken(run: Run, checkpoints: list[Checkpoint]) -> Iterator[Finding]:
             numbers(save.step for save in empty),
         )
     reported = {save.path for save in empty}
+    cut = {save.path for c in checkpoints if c.cut for save in c.saves}
     broken = [save for save in reversed(broken) if save.path not in reported]
     # Steps that are broken in the same series are one event: a lost disk, a partial copy.
     by_step: dict[int | None, list[Save]] = {}
@@ -61,7 +62,8 @@ def _broken(run: Run, checkpoints: list[Checkpoint]) -> Iterator[Finding]:
         by_step.setdefault(save.step, []).append(save)
     events: dict[tuple[Severity, frozenset[int]], list[Save]] = {}
     for saves in by_step.values():
-        needed = any(s.listed or (s.problem and s.problem.depth is Depth.data) for s in saves)
+        rotten = (s for s in saves if s.problem and s.problem.depth is Depth.data)
+        needed = any(s.listed for s in saves) or any(s.path not in cut for s in rotten)
         key = frozenset(save.series for save in saves)
         events.setdefault(("error" if needed else "warning", key), []).extend(saves)
     for (severity, _), saves in events.items():

@@ -86,7 +86,7 @@ def findings(
     targets: dict[str, list[int | None]] = {}
     for series in astray:
         if series.pointer_fault:
-            what = f"would not find it ({series.pointer_fault})"
+            what = f"cannot follow its pointer ({series.pointer_fault})"
         elif (step := steps.get(series.pointer or "")) is not None:
             what = f"would load step {step}"
         else:

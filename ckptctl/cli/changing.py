@@ -26,7 +26,7 @@ from ckptctl.cli.shell import calling, finish, print_json
 )
 @options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
 def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
-    """Show which checkpoints a policy removes; --apply removes them.
+    """Show what a policy removes, and with --apply remove it.
 
     Rules only keep, and one is enough. The latest checkpoint, anything newer, and pinned
     checkpoints always stay.

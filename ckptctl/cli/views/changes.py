@@ -57,7 +57,7 @@ def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
         ]
         screen.line(("  oldest  ", "dim"), *pieces, ("  newest", "dim"))
         screen.line()
-    by_reason: dict[str, list[int | None]] = {}
+    by_reason: dict[str, list[int | None]] = {"latest": []}
     for kept in reversed(run.keep):
         for reason in kept.reasons:
             by_reason.setdefault(reason, []).insert(0, kept.step)
@@ -111,7 +111,8 @@ def show_repair(result: Repair) -> None:
     for rewrite in result.rewrite:
         alike.setdefault(rewrite.summary, []).append(rewrite.path.removeprefix(f"{result.path}/"))
     for summary, paths in alike.items():
-        screen.item([("  rewrite     ", "yellow")], (f"{text.some(paths, 1)}: ", "bold"), summary)
+        which = text.some(paths) if len(paths) < 3 else text.count(len(paths), "state file")
+        screen.item([("  rewrite     ", "yellow")], (f"{which}: ", "bold"), summary)
     if result.move_aside:
         names = text.some([text.name(path) for path in result.move_aside])
         screen.item([("  move aside  ", "yellow")], f"{names}, into .ckptctl/trash")

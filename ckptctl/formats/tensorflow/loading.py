@@ -134,7 +134,7 @@ def _series(track: Track) -> Series:
     elif ledger.parsed.fault:
         fault = "TensorFlow rejects the state file"
     elif track.pointer and ledger.places[-1].moved:
-        fault = "the pointer names another directory"
+        fault = "the path is not where the saves are now"
     pointer = track.pointer.save.path if track.pointer else None
     return Series(track.directory, track.rank, pointer, fault, track.offset)
 
