@@ -13,8 +13,10 @@ def numbers(values: Iterable[int | None]) -> tuple[int, ...]:
     return tuple(sorted({value for value in values if value is not None}))
 
 
-def findings(run: Run, saving: Collection[int]) -> Iterator[Finding]:
-    """`saving` holds the positions of the checkpoints that a live job is writing."""
+def findings(
+    run: Run, chosen: int | None, saving: Collection[int], busy: bool
+) -> Iterator[Finding]:
+    """`busy`: a live job is writing. `saving` holds the positions of what it has so far."""
     if run.absent_ranks:
         yield Finding(
             "missing-rank",
@@ -24,10 +26,10 @@ def findings(run: Run, saving: Collection[int]) -> Iterator[Finding]:
             run.absent_ranks,
         )
     settled = [c for position, c in enumerate(run.checkpoints) if position not in saving]
-    yield from _broken(run, settled)
+    yield from _broken(run, settled, chosen)
     yield from _rank_gaps(run)
     yield from _mixed(run, settled)
-    yield from _stray(run, settled, bool(saving))
+    yield from _stray(run, settled, busy)
 
 
 def _is_remnant(save: Save) -> bool:
@@ -35,7 +37,7 @@ def _is_remnant(save: Save) -> bool:
     return not save.listed and save.problem is not None and save.problem.unfinished
 
 
-def _broken(run: Run, checkpoints: list[Checkpoint]) -> Iterator[Finding]:
+def _broken(run: Run, checkpoints: list[Checkpoint], chosen: int | None) -> Iterator[Finding]:
     path = text.quote(run.path)
     broken = [s for c in checkpoints for s in c.saves if s.problem and not _is_remnant(s)]
     if not broken:
@@ -66,13 +68,16 @@ def _broken(run: Run, checkpoints: list[Checkpoint]) -> Iterator[Finding]:
         needed = any(s.listed for s in saves) or any(s.path not in cut for s in rotten)
         key = frozenset(save.series for save in saves)
         events.setdefault(("error" if needed else "warning", key), []).extend(saves)
+    # A repair takes what is newer than the resume point out of the trainer's way.
+    later = () if chosen is None else run.checkpoints[chosen + 1 :]
+    in_the_way = {save.path for c in later for save in c.saves if save.listed}
     for (severity, _), saves in events.items():
         ranks = [r for s in saves for r in (s.rank, *(s.problem.ranks if s.problem else ()))]
         yield Finding(
             "broken-save",
             severity,
             f"At {text.steps(save.step for save in reversed(saves))}, {resume.damage(run, saves)}.",
-            f"ckptctl ls {path}",
+            f"ckptctl {'repair' if saves[0].path in in_the_way else 'ls'} {path}",
             numbers(ranks),
             numbers(save.step for save in saves),
         )

@@ -31,7 +31,13 @@ def ordered(findings: list[Finding]) -> tuple[Finding, ...]:
 def collect(run: Run, cadence: Cadence, given: Circumstances) -> list[Finding]:
     chosen = resume.latest(run)
     saving = pointers.in_progress(run, chosen) if given.live else set()
-    found = [*run.findings, *damage.findings(run, saving)]
+    busy = bool(saving) or (given.live and pointers.is_staging(run))
+    found = [*run.findings, *damage.findings(run, chosen, saving, busy)]
+    if busy:
+        steps = [run.checkpoints[n].step for n in saving]
+        what = f"saving {text.steps(steps)}" if saving else "a save"
+        message = f"The job is live and part-way through {what}."
+        found.append(Finding("in-progress", "info", message, steps=damage.numbers(steps)))
     if given.doubt:
         cause, _, hint = given.doubt.partition(". ")
         found.append(Finding("unsafe-resume", "error", f"{cause}.", hint))

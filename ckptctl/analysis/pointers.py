@@ -51,15 +51,17 @@ def in_progress(run: Run, chosen: int | None) -> set[int]:
     return {n for n, c in newer.items() if (c.phase, c.step) == (last.phase, last.step)}
 
 
+def is_staging(run: Run) -> bool:
+    """Whether there are temporary files no older than the newest save."""
+    newest = max((s.mtime or 0 for c in run.checkpoints[-1:] for s in c.saves), default=0)
+    return any(all(file.mtime >= newest for file in item.files) for item in run.leftovers)
+
+
 def findings(
     run: Run, chosen: int | None, saving: Collection[int], explained: bool
 ) -> Iterator[Finding]:
     """`explained`: an error has been found that accounts for there being no checkpoint."""
     path = text.quote(run.path)
-    if saving:
-        step = run.checkpoints[max(saving)].step
-        message = f"The job is live and part-way through saving {text.steps([step])}."
-        yield Finding("in-progress", "info", message, steps=numbers([step]))
     if chosen is None:
         if run.checkpoints and not explained and len(saving) < len(run.checkpoints):
             step, reason = next(iter(resume.skipped(run, None)), (None, "all were removed"))

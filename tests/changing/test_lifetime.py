@@ -1,45 +1,37 @@
 """A job that saves, crashes, rolls back and is pruned and repaired, in any order."""
 
 import os
-import shutil
-import tempfile
-from pathlib import Path
+import random
 
-from hypothesis import Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+import pytest
 
 import ckptctl
 from tests.jobs import Job
 from tests.support import tree
 
 SERIES = 3
-COUNT = st.none() | st.integers(1, 4)
-POLICIES = st.builds(
-    ckptctl.Policy,
-    keep_last=COUNT,
-    keep_every=st.sampled_from([None, 1000, 1700]),
-    keep_hourly=COUNT,
-    keep_within=st.sampled_from([None, "20m"]),
-    keep_size=st.sampled_from([None, "5kB"]),
-).filter(lambda policy: policy.has_rule)
 
 
-class Life(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.home = Path(tempfile.mkdtemp())
-        self.root = self.home / "run"
-        self.settings = {"world_size": SERIES - 1, "db": self.home / "index.db"}
+def a_policy(rng):
+    choices = {
+        "keep_last": range(1, 5),
+        "keep_every": [1000, 1700],
+        "keep_hourly": range(1, 5),
+        "keep_within": ["20m"],
+        "keep_size": ["5kB"],
+    }
+    names = rng.sample([*choices], rng.randint(1, 3))
+    return ckptctl.Policy(**{name: rng.choice(choices[name]) for name in names})
+
+
+class Life:
+    def __init__(self, home, rng):
+        self.root, self.rng = home / "run", rng
+        self.settings = {"world_size": SERIES - 1, "db": home / "index.db"}
         self.attempt, self.written_in, self.line, self.pins = 0, {}, [], set()
-
-    def teardown(self):
-        shutil.rmtree(self.home)
-
-    @initialize(offset=st.sampled_from([0, 4000]))
-    def start(self, offset):
-        self.job = Job(self.root, SERIES - 1, offsets=[0, offset, 0])
-        self.train(3)
+        self.job = Job(self.root, SERIES - 1, offsets=[0, rng.choice([0, 4000]), 0])
+        for _ in range(3):
+            self.save(range(SERIES))
 
     def save(self, only):
         step = self.job.step + 500
@@ -58,40 +50,32 @@ class Life(RuleBasedStateMachine):
         self.attempt += 1
         self.job.restart(step)
 
-    @rule(saves=st.integers(1, 4))
-    def train(self, saves):
-        for _ in range(saves):
+    def train(self):
+        for _ in range(self.rng.randint(1, 4)):
             self.save(range(SERIES))
 
-    @precondition(lambda self: self.usable())
-    @rule(finishers=st.sets(st.integers(0, SERIES - 1), min_size=1, max_size=2), mend=st.booleans())
-    def crash(self, finishers, mend):
-        self.save(sorted(finishers))
-        if self.usable() and mend:
+    def crash(self):
+        self.save(self.rng.sample(range(SERIES), self.rng.randint(1, 2)))
+        if self.usable() and self.rng.random() < 0.5:
             ckptctl.repair(self.root, apply=True, **self.settings)
             self.line = [step for step in self.line if step <= self.usable()[-1]]
             assert ckptctl.audit(self.root, **self.settings).ok
         self.restart([0, *self.usable()][-1])
 
-    @precondition(lambda self: self.usable())
-    @rule(data=st.data(), by_repair=st.booleans())
-    def roll_back(self, data, by_repair):
-        step = data.draw(st.sampled_from(self.usable()))
-        if by_repair:
+    def roll_back(self):
+        step = self.rng.choice(self.usable())
+        if self.rng.random() < 0.5:
             ckptctl.repair(self.root, to=step, apply=True, **self.settings)
             self.line = [s for s in self.line if s <= step]
         self.restart(step)
 
-    @precondition(lambda self: self.usable())
-    @rule(data=st.data())
-    def pin(self, data):
-        step = data.draw(st.sampled_from(self.usable()))
+    def pin(self):
+        step = self.rng.choice(self.usable())
         ckptctl.pin(self.root, step, **self.settings)
         self.pins.add(step)
 
-    @precondition(lambda self: self.usable())
-    @rule(policy=POLICIES, trash=st.booleans())
-    def prune(self, policy, trash):
+    def prune(self):
+        policy, trash = a_policy(self.rng), self.rng.random() < 0.5
         usable, before = self.usable(), tree(self.root)
         needed = {*usable[-(policy.keep_last or 1) :], *self.pins}
         needed |= {step for _, step in self.written_in if step > usable[-1]}
@@ -106,7 +90,6 @@ class Life(RuleBasedStateMachine):
         (run,) = ckptctl.audit(self.root, **self.settings).runs
         assert not {finding.code for finding in run.findings} & {"broken-save", "no-data", "gap"}
 
-    @invariant()
     def the_resume_point_is_the_truth(self):
         try:
             named = ckptctl.latest(self.root, **self.settings).step
@@ -115,9 +98,10 @@ class Life(RuleBasedStateMachine):
         assert named == [None, *self.usable()][-1]
 
 
-TestLife = Life.TestCase
-TestLife.settings = settings(
-    max_examples=int(os.environ.get("EXAMPLES", 40)),
-    stateful_step_count=14,
-    phases=[Phase.generate],
-)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 40))))
+def test_the_promises_hold_through_a_life(seed, tmp_path):
+    life = Life(tmp_path, random.Random(seed))
+    events = [life.train, life.crash, life.roll_back, life.pin, life.prune, life.prune]
+    for _ in range(16):
+        life.rng.choice(events if life.usable() else [life.train])()
+        life.the_resume_point_is_the_truth()

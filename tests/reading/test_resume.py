@@ -1,13 +1,12 @@
 """The rules of resume, one at a time, and a simulation of them all."""
 
 import os
+import random
 import shutil
 import tempfile
 import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ckptctl
 from tests.jobs import (
@@ -174,6 +173,19 @@ def test_a_live_job_part_way_through_a_save(tmp_path):
     assert "stale" in codes(tmp_path, "--max-age", "0.5x")
 
 
+def test_a_live_jobs_temporary_files_are_no_leftover(tmp_path):
+    Job(tmp_path, start=time.time() - 2000).train(1500)
+    write_bundle(tmp_path / "ckpt-2000_temp/part-00000-of-00001")
+    assert (codes(tmp_path), codes(tmp_path, "--stopped")) == (["in-progress"], ["leftover"])
+
+
+def test_ranks_that_begin_a_phase_alone_look_like_a_rollback(tmp_path):
+    Job(tmp_path).train(1500).restart(0).save(500, only=[1, 2])
+    cli("latest", tmp_path, code=4)
+    cli("repair", tmp_path, "--to", 1500, "--apply")
+    assert latest(tmp_path) == 1500
+
+
 def test_a_kill_in_the_first_save_of_a_new_phase(tmp_path):
     job = Job(tmp_path).train(1500).restart(0)
     job.managers[0].name = "ckpt-p2"
@@ -228,29 +240,26 @@ def test_an_entry_of_another_directory_stays_that_directorys(tmp_path):
     assert "outside-run" in codes(tmp_path / "run")
 
 
-@st.composite
-def lives(draw):
-    """Ranks, how many each series keeps, clock offsets, and the attempts of one job."""
-    series = draw(st.integers(2, 4))
-    attempt = st.tuples(
-        st.integers(0, 4),  # checkpoints to go back
-        st.sampled_from([10, 200, 5000]),  # seconds in the queue
-        st.lists(
-            st.tuples(st.integers(0, series - 1), st.sampled_from([0, 0, 30, 200])), max_size=4
-        ),
-        st.sets(st.integers(0, series - 1), max_size=series - 1),  # who finishes the last save
-    )
-    return (
-        draw(st.lists(st.sampled_from([None, None, 3, 5]), min_size=series, max_size=series)),
-        draw(st.lists(st.sampled_from([0, 0, 90, -700, 3600]), min_size=series, max_size=series)),
-        draw(st.lists(attempt, min_size=1, max_size=5)),
-    )
+def a_life(rng):
+    """How many each series keeps, clock offsets, and the attempts of one job."""
+    series = range(rng.randint(2, 4))
+    keep = [rng.choice([None, None, 3, 5]) for _ in series]
+    offsets = [rng.choice([0, 0, 90, -700, 3600]) for _ in series]
+    attempts = [
+        (
+            rng.randint(0, 4),  # checkpoints to go back
+            rng.choice([10, 200, 5000]),  # seconds in the queue
+            [(rng.choice(series), rng.choice([0, 0, 30, 200])) for _ in range(rng.randint(0, 4))],
+            set(rng.sample(series, rng.randrange(len(series)))),  # who finishes the last save
+        )
+        for _ in range(rng.randint(1, 5))
+    ]
+    return keep, offsets, attempts
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 250)))
-@given(lives())
-def test_latest_matches_a_simulations_truth(life):
-    keep, offsets, attempts = life
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 300))))
+def test_latest_matches_a_simulations_truth(seed):
+    keep, offsets, attempts = a_life(random.Random(seed))
     with tempfile.TemporaryDirectory() as root:
         job = Job(root, len(keep) - 1, keep, offsets)
         written_in = {}  # (series, step) to attempt

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import median
 
 from ckptctl import text
@@ -76,16 +76,20 @@ def _keyed(track: Track, beats: list[float], apart: float) -> Keyed:
 def _set_clock(tracks: Sequence[Track], keyed: Sequence[Keyed], apart: float) -> None:
     times = [{k: i.time for k, i in items.items() if i.time is not None} for items in keyed]
     best = max(range(len(tracks)), key=lambda n: len(times[n]))
+    by_store = [_lead_over_store(track) for track in tracks]
     found = []
     for n, track in enumerate(tracks):
-        lone = _lone_is_offset(track, keyed[n], tracks[best], keyed[best], apart)
-        agree = partial(_files_agree, keyed[n], keyed[best], apart)
-        prior = (track.origin or 0) - (tracks[best].origin or 0)
-        usual, special = clocks.offsets(times[n], times[best], apart, lone, prior, agree)
-        started_together = track.origin and abs(prior) < apart / 2
-        if abs(usual) >= apart and started_together and _store_agrees(keyed[n], keyed[best], usual):
-            usual = 0.0
-        found.append((usual, special))
+        known = clocks.Evidence(
+            lone_is_offset=_lone_is_offset(track, keyed[n], tracks[best], keyed[best], apart),
+            files_agree=partial(_files_agree, keyed[n], keyed[best], apart),
+        )
+        if track.origin and (theirs := tracks[best].origin):
+            expected, mine, other = track.origin - theirs, by_store[n], by_store[best]
+            confirmed = (
+                mine is not None and other is not None and abs(mine - other - expected) < apart / 10
+            )
+            known = known._replace(expected=expected, confirmed=confirmed)
+        found.append(clocks.offsets(times[n], times[best], apart, known))
     # The first series' clock is the run's, so that it stays the same from scan to scan.
     base = next((found[n][0] for n in range(len(tracks)) if times[n]), 0.0)
     for track, items, own, (usual, special) in zip(tracks, keyed, times, found, strict=True):
@@ -104,14 +108,11 @@ def _files_agree(a: Keyed, b: Keyed, apart: float, keys: Sequence[Key]) -> bool:
     return spaced and all(abs(x - y) < apart / 2 for x, y in times)
 
 
-def _store_agrees(a: Keyed, b: Keyed, lead: float) -> bool:
-    """Whether the store's clock shows the same lead on all of a mere two saves: no wrong clock."""
-    common = a.keys() & b.keys()
-    times = ((a[key].save.mtime, b[key].save.mtime) for key in common)
-    leads = [x - y for x, y in times if x and y]
-    return (
-        bool(leads) and len(common) <= 2 and all(abs(seen - lead) < abs(lead) / 2 for seen in leads)
-    )
+def _lead_over_store(track: Track) -> float | None:
+    """A timestamp is taken just after the files are written, so the two differ by the clocks."""
+    dated = (i for i in reversed(track.items) if i.ordered and i.time and i.save.files)
+    leads = [(item.time or 0) - (item.save.mtime or 0) for item in islice(dated, 3)]
+    return median(leads) if leads else None
 
 
 def _lone_is_offset(a: Track, of_a: Keyed, b: Track, of_b: Keyed, apart: float) -> bool:
@@ -148,7 +149,8 @@ def _limits(cells: Mapping[Key, Group], pace: Pace) -> dict[Key, float]:
     }
     if short:
         dated = ([i.at for i in cell if i.at is not None] for cell in cells.values())
-        jitter = median([max(times) - min(times) for times in dated if times] or [0.0])
+        spreads = sorted(max(times) - min(times) for times in dated if len(times) > 1) or [0.0]
+        jitter = spreads[(len(spreads) - 1) // 4]  # the wider ones may be other attempts
         for key, cell in cells.items():
             if (need := short.get((cell[0].phase, cell[0].step or 0))) is not None:
                 limits[key] = min(pace.apart, max(clocks.FLOOR, clocks.SHARE * need, 4 * jitter))
@@ -195,7 +197,7 @@ class _FileTimes:
         reference = max(times, key=len)
         at = {}
         for items, own in zip(self._keyed, times, strict=True):
-            usual, special = clocks.offsets(own, reference, apart)
+            usual, special = clocks.offsets(own, reference, apart, clocks.Evidence())
             moved = {key: time - special.get(key, usual) for key, time in own.items()}
             agree = [
                 abs(t - reference[key]) < apart for key, t in moved.items() if key in reference

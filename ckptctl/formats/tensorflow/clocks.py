@@ -15,6 +15,7 @@ _AGREE = 0.02  # of an interval: too close to be chance
 FLOOR = 1.0  # seconds; no job restarts faster
 _UNKNOWN_INTERVAL = 300.0  # with no two saves to measure by, a longer silence is a restart
 _LONGEST_GUESS = 1800.0
+_MANY = 6  # saves in one list, enough to trust their usual interval
 
 # A save's phase, its step or what stands for one, whether it is uncut, and its occurrence.
 Key = tuple[str, Hashable, bool, int]
@@ -75,11 +76,29 @@ def pace_of(tracks: Sequence[Track], past: Sequence[Moment]) -> Pace:
         lone = max(map(len, series)) == 1
         guess = min(life, max(guess, life / 8 if lone else 0), _LONGEST_GUESS)
     found = pace(series, guess)
-    if life is not None and found.per_step and max(map(len, series)) <= 3:
-        # So few intervals may all hold a restart, which at least doubles them.
-        least = min(_UNKNOWN_INTERVAL, found.interval / 2)
-        return found._replace(interval=min(found.interval, max(life, least)))
+    if found.per_step and max(map(len, series)) < _MANY:
+        starts = [
+            [(0, t.origin), *own[:1]] for t, own in zip(tracks, timed, strict=True) if t.origin
+        ]
+        if not _borne_out(found.per_step, [*series, *starts]):
+            # So few intervals may all hold a restart, which at least doubles them.
+            longest = max(t1 - t0 for own in series for (_, t0), (_, t1) in pairwise(own))
+            short = min(_UNKNOWN_INTERVAL, found.interval, longest / 2)
+            return found._replace(interval=short)
     return found
+
+
+def _borne_out(per_step: float, series: Sequence[Sequence[tuple[int | None, float]]]) -> bool:
+    """Whether the job kept about this pace twice, and was never much faster."""
+    rates = [
+        (s0, (t1 - t0) / (s1 - s0))
+        for saves in series
+        for (s0, t0), (s1, t1) in pairwise(saves)
+        if s0 is not None and s1 is not None and s1 > s0
+    ]
+    if any(step == 0 and per_step / 50 < rate < per_step / 1.9 for step, rate in rates):
+        return False
+    return len({step for step, rate in rates if 0.7 < rate / per_step < 1.7}) > 1
 
 
 def _typical(values: Sequence[float]) -> float:
@@ -91,41 +110,58 @@ def _typical(values: Sequence[float]) -> float:
     )
 
 
+class Evidence(NamedTuple):
+    """What is known of one clock's lead over another, besides the timestamps of equal steps."""
+
+    expected: float = 0.0  # by when the two managers were made, which is at the same moment
+    confirmed: bool = False  # the store's clock, against each one's timestamps, says the same
+    lone_is_offset: bool = False  # for series that share a single step
+    files_agree: Callable[[Sequence[Key]], bool] = lambda _: False
+
+
+def _usual_lead(
+    deltas: Sequence[float], steady: Sequence[range], oldest: int, apart: float, known: Evidence
+) -> float:
+    close = apart / 2 if known.confirmed else 5 * _AGREE * apart
+    near = [delta for delta in deltas if abs(delta - known.expected) < close]
+    # Some filesystems take a file's time from its writer, so three equal leads outweigh a zero.
+    outweighed = not near and abs(known.expected) < close and any(len(s) > 2 for s in steady)
+    if known.confirmed and not outweighed:
+        return known.expected
+    if near and len(deltas) > 1:
+        return _typical(near)
+    if len(deltas) < 2:
+        return deltas[0] if deltas and known.lone_is_offset and abs(deltas[0]) >= apart else 0.0
+    if steady:
+        guess = _typical([deltas[i] for i in steady[0]])
+    else:
+        guess = next((delta for delta in deltas if abs(delta) < _AGREE * apart), deltas[oldest])
+    return _typical([delta for delta in deltas if abs(delta - guess) < apart])
+
+
 def offsets(
-    own: Mapping[Key, float],
-    reference: Mapping[Key, float],
-    apart: float,
-    lone_is_offset: bool = False,
-    prior: float = 0.0,
-    files_agree: Callable[[Sequence[Key]], bool] = lambda _: False,
+    own: Mapping[Key, float], reference: Mapping[Key, float], apart: float, known: Evidence
 ) -> tuple[float, dict[Key, float]]:
     """How far one series' clock leads the reference: usually, and at saves where that differs.
 
     A difference that holds from save to save is a clock. One that appears at a save is another
-    attempt, and is left in. `prior` is the lead that the managers' creation times suggest.
+    attempt, and is left in.
     """
     keys = [key for key in own if key in reference]
     deltas = [own[key] - reference[key] for key in keys]
-    if len(deltas) < 2:
-        return (deltas[0] if deltas and lone_is_offset and abs(deltas[0]) >= apart else 0.0), {}
-    if max(deltas) - min(deltas) < apart:
+    if len(deltas) > 2 and max(deltas) - min(deltas) < apart / 2:
         return _typical(deltas), {}
 
     breaks = [i for i in range(1, len(deltas)) if abs(deltas[i] - deltas[i - 1]) >= apart]
     spans = [range(a, b) for a, b in pairwise([0, *breaks, len(deltas)])]
     steady = [span for span in spans if len(span) > 1]
-    if steady:
-        guess = _typical([deltas[i] for i in steady[0]])
-    else:
-        # The oldest is what later attempts resumed from. After a rollback the lists differ on
-        # which that is, and pairing the highest, which is abandoned, names no wrong checkpoint.
-        oldest, close = 0, _AGREE * apart
-        if keys[0] != next(key for key in reference if key in own):
-            steps = [key[1] if isinstance(key[1], int) else 0 for key in keys]
-            oldest, close = steps.index(max(steps)), apart / 2
-        shown = (d for lead in (prior, 0) for d in deltas if abs(d - lead) < close)
-        guess = next(shown, deltas[oldest])
-    usual = _typical([delta for delta in deltas if abs(delta - guess) < apart] or [guess])
+    # The oldest is what later attempts resumed from. After a rollback the lists differ on which
+    # that is, and pairing the highest, which is abandoned, names no wrong checkpoint.
+    oldest = 0
+    if keys and keys[0] != next(key for key in reference if key in own):
+        steps = [key[1] if isinstance(key[1], int) else 0 for key in keys]
+        oldest = steps.index(max(steps))
+    usual = _usual_lead(deltas, steady, oldest, apart, known)
 
     special: dict[Key, float] = {}
     for span in steady:
@@ -137,7 +173,7 @@ def offsets(
         elif abs(level - usual) >= apart:
             # Two attempts cannot overlap in time, nor agree to the second by chance.
             lasted = abs(own[keys[span[-1]]] - own[keys[span[0]]])
-            agree = abs(level) < _AGREE * apart or files_agree([keys[i] for i in span])
+            agree = abs(level) < _AGREE * apart or known.files_agree([keys[i] for i in span])
             if agree or lasted > abs(level - usual):
                 special.update({keys[i]: level for i in span})
     return usual, special
