@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ckptctl.model import File
 from ckptctl.storage.base import Listing, Storage
@@ -32,9 +32,6 @@ class Tree:
         if path not in self._files:
             self._files[path] = self.storage.stat(path)
         return self._files[path]
-
-    def list_all(self, paths: Sequence[str]) -> Sequence[Listing]:
-        return self.storage.each(self.list, paths)
 
     def preload(self, path: str) -> None:
         """Everything under `path` is about to be needed: list it flat where that is cheaper."""
