@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckptctl.api import lineage as lineage
+    from ckptctl import lineage as lineage
     from ckptctl.api.audit import audit as audit
     from ckptctl.api.audit import index as index
     from ckptctl.api.audit import verify as verify
@@ -55,7 +55,7 @@ __all__ += [name for names in _HOMES.values() for name in names]
 
 def __getattr__(name: str) -> object:
     if name == "lineage":
-        return import_module("ckptctl.api.lineage")
+        return import_module("ckptctl.lineage")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"ckptctl.{home}"), name)

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning", "info"]
 Presence = Literal["present", "swept", "pruned"]
+# The model; what only a resume needs; both, or not known; configuration and the trainer's notes.
+Role = Literal["weights", "resume", "mixed", "side"]
 
 
 class Depth(IntEnum):
@@ -37,6 +39,7 @@ class Problem:
     depth: Depth = Depth.files  # the shallowest check that sees it
     unfinished: bool = False  # the completion marker is absent, as it is during a save
     ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
+    spares_weights: bool = False  # the weights passed the same check
 
 
 class Verdict(NamedTuple):
@@ -48,7 +51,7 @@ class Verdict(NamedTuple):
 
 
 class Save(NamedTuple):
-    """The files under one prefix, or in one step's directory."""
+    """What one writer saved at one step: a file, a set of files or a directory."""
 
     path: str  # what the trainer is given to load it
     series: int  # position in `Run.series`
@@ -63,11 +66,26 @@ class Save(NamedTuple):
     outside: bool = False  # listed here, but another directory's save
     hold: str | None = None  # why the format forbids deleting it
     directories: tuple[str, ...] = ()  # removed with it once empty, deepest first
-    strangers: tuple[str, ...] = ()  # files in it that the trainer did not write
+    user_files: tuple[File, ...] = ()  # in it, and not written by the trainer
+    roles: tuple[Role, ...] = ()  # of `files`, in order; with none given, all are `mixed`
+    weights_only: bool = False  # it has no optimizer state at all, and that is no damage
+    unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
 
     @property
     def whole(self) -> bool:
+        """No check has found a fault."""
         return self.problem is None and self.presence == "present"
+
+    @property
+    def weights_whole(self) -> bool:
+        return self.presence == "present" and (self.problem is None or self.problem.spares_weights)
+
+    def bytes_by_role(self) -> dict[Role, int]:
+        total: dict[Role, int] = {}
+        for at, file in enumerate(self.files):
+            role = self.roles[at] if self.roles else "mixed"
+            total[role] = total.get(role, 0) + file.size
+        return total
 
     @property
     def bytes(self) -> int:
@@ -109,10 +127,27 @@ class Checkpoint:
     barred: str | None = None  # why a resume must pass it over: "comes after the pointer"
     last_resort: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)  # recorded by the trainer
+    smaller_world: bool = False  # not `complete`, but it has every rank that the job had then
 
     @property
     def consistent(self) -> bool:
-        return self.complete and all(save.whole for save in self.saves)
+        """It has all that a resume reads, and no check has found a fault."""
+        return self.complete and all(save.whole and not save.weights_only for save in self.saves)
+
+    @property
+    def weights_whole(self) -> bool:
+        """The model can be loaded from it, whether or not training can resume."""
+        written = self.complete or self.smaller_world
+        return written and all(save.weights_whole for save in self.saves)
+
+    @property
+    def weights_only(self) -> bool:
+        return any(save.weights_only and save.whole for save in self.saves)
+
+    @property
+    def unjudged(self) -> str | None:
+        """What in it ckptctl cannot judge. Then `consistent` says only that no fault shows."""
+        return next((save.unjudged for save in self.saves if save.unjudged), None)
 
     @property
     def bytes(self) -> int:

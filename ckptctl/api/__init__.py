@@ -1,1 +1,1 @@
-"""One function per command."""
+"""The public functions and their results."""

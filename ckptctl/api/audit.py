@@ -11,11 +11,11 @@ from typing import Any, Unpack
 from ckptctl import text, units
 from ckptctl.analysis import overview
 from ckptctl.analysis.overview import Overview
-from ckptctl.api.session import Failure, Paths, Session, Settings, as_list
-from ckptctl.api.survey import Survey, surveys
 from ckptctl.database import scans
 from ckptctl.errors import InputError
 from ckptctl.model import Finding
+from ckptctl.session import Failure, Paths, Session, Settings, as_list
+from ckptctl.survey.survey import AnalysedRun, surveys
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Audit:
         }
 
 
-def summarise(survey: Survey) -> RunAudit:
+def summarise(survey: AnalysedRun) -> RunAudit:
     run, latest = survey.scan.run, None
     if survey.latest is not None:
         best = run.checkpoints[survey.latest]

@@ -9,15 +9,15 @@ from typing import Any, Unpack
 from ckptctl import text
 from ckptctl.analysis import pointers, resume
 from ckptctl.analysis.resume import Skipped
-from ckptctl.api import resolving
-from ckptctl.api.session import Path, Session, Settings
 from ckptctl.errors import InputError
-from ckptctl.formats import FORMATS
+from ckptctl.formats import registry
 from ckptctl.model import Depth, Run
 from ckptctl.records import DIRECTORY
-from ckptctl.scan.look import Scan
-from ckptctl.scan.sites import Found
+from ckptctl.scan.discover import Found
+from ckptctl.scan.load import Scan
+from ckptctl.session import Path, Session, Settings
 from ckptctl.storage import Missing
+from ckptctl.survey import resolving
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
     if options.depth is Depth.data:  # listing is nothing beside reading the bytes twice
         return None
     try:
-        run = FORMATS[site.format].peek(tree, site, options)
+        run = registry.get(site.format).peek(tree, site, options)
         if run is None or not run.checkpoints:
             return None
         # Where saves were pruned, it takes the records to tell a slow writer from a restart.
@@ -57,7 +57,9 @@ def _shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
         if DIRECTORY in tree.list(site.path).dirs and max(times) - min(times) >= 1:
             return None
         scan = Scan(site, run, options.depth)
-        settled = resolving.settle(session, tree.storage, scan, options.depth, _trainers_pick)
+        settled = resolving.check_until_usable(
+            session, tree.storage, scan, options.depth, _trainers_pick
+        )
     except Missing:
         return None
     return None if settled[1] is None else settled
@@ -68,7 +70,7 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
 
     Raises NothingSaved when a fresh start is right, and NoUsableCheckpoint when it is not.
     """
-    with Session(settings, lazy=True) as session:
+    with Session(settings, resume_only=True) as session:
         found = session.finder(path).one()
         depth = session.options.depth
         scan, chosen = _shortcut(session, found) or resolving.resolve(session, found, depth)
@@ -81,7 +83,7 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
             session.observer.warn(finding.aside)
         if scan.records_error:
             session.observer.warn(scan.records_error)
-        if limit := FORMATS[run.format].unchecked(checkpoint.saves[0], depth):
+        if limit := registry.get(run.format).unchecked(checkpoint.saves[0], depth):
             session.observer.warn(limit)
 
     first = checkpoint.saves[0].path

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Unpack
 
 from ckptctl.analysis import resume
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.api.selection import Selection
-from ckptctl.api.session import Failure, Paths, Session, Settings
-from ckptctl.api.survey import Survey, surveys
 from ckptctl.database import scans
 from ckptctl.errors import InputError
-from ckptctl.formats.base import Site
+from ckptctl.formats.base import RunLocation
+from ckptctl.lineage.selection import Selection
+from ckptctl.session import Failure, Paths, Session, Settings
+from ckptctl.survey.survey import AnalysedRun, surveys
 
 _WORTH_SAYING = ("bad-state", "no-state", "cut-state", "bad-record", "part-of-run")
 
@@ -112,7 +112,7 @@ class _Remarks:
         self.unreadable: list[str] = []
         self.shown = 0
 
-    def take(self, survey: Survey) -> Survey:
+    def take(self, survey: AnalysedRun) -> AnalysedRun:
         run = survey.scan.run
         remarks = [f for f in survey.findings if f.code in _WORTH_SAYING]
         lines = [f"{run.path}: {f.aside}" for f in remarks]
@@ -131,7 +131,7 @@ class _Remarks:
             self.session.observer.warn(line)
 
 
-def _listing(survey: Survey) -> RunListing:
+def _listing(survey: AnalysedRun) -> RunListing:
     run, rows = survey.scan.run, []
     for position, c in enumerate(run.checkpoints):
         usable = c.consistent and not (c.abandoned or c.barred)
@@ -183,7 +183,8 @@ def indexed_runs(
         if where:
             selection = Selection(session, where)
             sites = [
-                (session.open(row["path"])[0], Site(row["path"], row["format"])) for row in rows
+                (session.open(row["path"])[0], RunLocation(row["path"], row["format"]))
+                for row in rows
             ]
             rows = [row for row, site in zip(rows, sites, strict=True) if selection.accepts(*site)]
             selection.close()

@@ -6,11 +6,11 @@ from typing import Unpack
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.api import changing
-from ckptctl.api.session import Path, Session, Settings
+from ckptctl.changes import locking
 from ckptctl.errors import InputError
 from ckptctl.records import pins
-from ckptctl.scan import checks, look
+from ckptctl.scan import checks, load
+from ckptctl.session import Path, Session, Settings
 
 
 def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -> str:
@@ -18,10 +18,12 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
     # Under the lock, so that a pin which succeeds was not overtaken by a prune.
     with (
         Session(settings) as session,
-        changing.locked(session, session.finder(path).one()) as (found, _),
+        locking.locked(session, session.finder(path).one()) as (found, _),
     ):
-        scan = checks.steadily(found, session.options, lambda f: look.load(f, session.options))
-        changing.require_records(scan)
+        scan = checks.retry_if_files_vanish(
+            found, session.options, lambda f: load.scan(f, session.options)
+        )
+        locking.require_records(scan)
         run = scan.run
         there = [c for c in run.checkpoints if c.step == step and not c.gone]
         if not there:
@@ -46,7 +48,7 @@ def unpin(path: Path, step: int, **settings: Unpack[Settings]) -> bool:
     """Remove a pin, and say whether there was one."""
     with (
         Session(settings) as session,
-        changing.locked(session, session.finder(path).one()) as (found, _),
+        locking.locked(session, session.finder(path).one()) as (found, _),
     ):
         storage, root = found.tree.storage, found.site.path
         return step in pins.read(storage, root) and pins.remove(storage, root, step)

@@ -9,23 +9,24 @@ from typing import Any, NamedTuple, Unpack
 
 from ckptctl import text, units
 from ckptctl.analysis import resume
-from ckptctl.api import changing, claims, resolving, survey
-from ckptctl.api.policies import Policies, PolicySource
-from ckptctl.api.selection import Selection
-from ckptctl.api.session import Failure, Paths, Session, Settings, as_list
+from ckptctl.changes import claims, locking
 from ckptctl.changes import prune as pruning
-from ckptctl.changes.common import Job
-from ckptctl.database.scans import Memory
+from ckptctl.changes.common import LockedRun
+from ckptctl.changes.policies import Policies, PolicySource
+from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import CkptctlError, InputError, NoUsableCheckpoint, StorageError
-from ckptctl.formats.base import Site
+from ckptctl.formats.base import RunLocation
+from ckptctl.lineage.selection import Selection
 from ckptctl.model import Depth
 from ckptctl.retention import plan as planning
 from ckptctl.retention.plan import Permissions, Plan
-from ckptctl.retention.rules import Field
-from ckptctl.scan import checks, sites
-from ckptctl.scan.look import Scan
-from ckptctl.scan.sites import Finder, Found
+from ckptctl.retention.rules import Candidates
+from ckptctl.scan import checks, discover
+from ckptctl.scan.discover import Finder, Found
+from ckptctl.scan.load import Scan
+from ckptctl.session import Failure, Paths, Session, Settings, as_list
 from ckptctl.storage import Storage, Tree
+from ckptctl.survey import resolving, survey
 
 
 class Kept(NamedTuple):
@@ -95,34 +96,34 @@ def make_plan(
     policies: Policies,
     allowed: Permissions,
     neighbours: claims.Neighbours,
-    memory: Memory,
+    memory: IndexedRun,
 ) -> Plan:
     """Raises when the run must not be pruned."""
     run, path = scan.run, text.quote(scan.run.path)
-    changing.require_records(scan)
+    locking.require_records(scan)
     if run.needs_repair and not run.over_limit:
         raise StorageError(f"{run.needs_repair} Repair it first: ckptctl repair {path}")
     latest = resolving.require(session, scan, latest)
     rules = policies.for_run(run)
     held = claims.gather(session, storage, scan, neighbours)
-    live = changing.may_be_live(session, scan)
+    live = locking.may_be_live(session, scan)
 
     def plan(scan: Scan, latest: int, also: Sequence[tuple[int, str]] = ()) -> Plan:
-        view = Field(scan.run, latest, session.now(), scan.depth > Depth.state)
+        view = Candidates(scan.run, latest, session.now(), scan.depth > Depth.state)
         return planning.make(view, rules, held, allowed, live, also)
 
     # The index may only add reasons to keep: here, whatever stands in for corrupt saves.
     corrupt = {p: r for p, r in survey.deeper(scan, memory).items() if r.verdict.problem}
     if not corrupt:
         return plan(scan, latest)
-    wary = checks.judged(scan, checks.whole_saves(run), corrupt)
-    fallback = resume.latest(wary.run)
+    doubting = checks.judged(scan, checks.whole_saves(run), corrupt)
+    fallback = resume.latest(doubting.run)
     if fallback is None:
         raise NoUsableCheckpoint(
             f"An earlier verify found every checkpoint of {run.path} corrupt. "
             f"See: ckptctl verify {path}"
         )
-    extra = plan(wary, fallback).keep.keys() - plan(scan, latest).keep.keys()
+    extra = plan(doubting, fallback).keep.keys() - plan(scan, latest).keep.keys()
     return plan(
         scan, latest, [(n, "stands in for a save that verify found corrupt") for n in extra]
     )
@@ -133,10 +134,10 @@ def _describe(scan: Scan, plan: Plan, changed: set[str], notes: list[str]) -> Ru
     late = [n for n in plan.remove if checkpoints[n].saves[0].path in changed]
     keep = {**plan.keep, **dict.fromkeys(late, ("its files changed after the plan was made",))}
     going = [checkpoints[n] for n in plan.remove if n not in keep]
-    if strangers := [path for c in going for save in c.saves for path in save.strangers]:
+    if user_files := [f.path for c in going for save in c.saves for f in save.user_files]:
         notes.append(
-            f"{text.count(len(strangers), 'file')} that the trainer did not write "
-            f"{'stay' if strangers[1:] else 'stays'}, such as {strangers[0]}."
+            f"{text.count(len(user_files), 'file')} that the trainer did not write "
+            f"{'stay' if user_files[1:] else 'stays'}, such as {user_files[0]}."
         )
     kept = ((checkpoints[n], keep[n]) for n in sorted(keep))
     return RunPrune(
@@ -168,14 +169,14 @@ class _Pruner:
         session, depth = self.session, self.session.options.depth
         scan = checks.everything(found, session.options, {})
         depth = Depth.index if depth is Depth.files else depth
-        return resolving.settle(session, found.tree.storage, scan, depth)
+        return resolving.check_until_usable(session, found.tree.storage, scan, depth)
 
     def run(self, found: Found) -> RunPrune:
         session, storage = self.session, found.tree.storage
-        sites.require_whole(found.site)
-        with changing.locked(session, found, self.apply) as (found, lock):
-            scan, latest = checks.steadily(found, session.options, self._read)
-            root, memory = scan.run.path, survey.recall(session, scan.site)
+        discover.require_whole(found.site)
+        with locking.locked(session, found, self.apply) as (found, lock):
+            scan, latest = checks.retry_if_files_vanish(found, session.options, self._read)
+            root, memory = scan.run.path, session.recall(scan.site)
             plan = make_plan(
                 session, storage, scan, latest, self.policies, self.allowed, self.neighbours, memory
             )
@@ -198,17 +199,17 @@ class _Pruner:
             files = sum(len(s.files) for n in plan.remove for s in scan.run.checkpoints[n].saves)
             files += sum(len(item.files) for item in plan.leftovers)
             session.observer.start(f"Pruning {root}", files, "file")
-            job = Job(storage, scan, lock, session.now(), session.observer.advance)
-            outcome = pruning.carry_out(job, plan, self.trash, changing.may_be_live(session, scan))
+            job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
+            outcome = pruning.carry_out(job, plan, self.trash, locking.may_be_live(session, scan))
         survey.remember_removal(session, storage, scan, memory, outcome.gone)
         return _describe(scan, plan, outcome.changed, notes + outcome.notes)
 
 
 def _targets(
     session: Session, finders: Sequence[Finder], neighbours: claims.Neighbours
-) -> list[tuple[Storage, Site]]:
+) -> list[tuple[Storage, RunLocation]]:
     """Look at every run first, since one may rely on another's saves."""
-    targets: dict[tuple[str, str], tuple[Storage, Site]] = {}
+    targets: dict[tuple[str, str], tuple[Storage, RunLocation]] = {}
     for finder in finders:
         storage, top = finder.storage, finder.storage.real(finder.path)
         for found in session.runs([finder]):
@@ -253,7 +254,7 @@ def prune(
         leftovers,
         0 if no_grace else units.seconds(grace, "--grace"),
     )
-    with Session(settings, wary=True) as session:
+    with Session(settings, for_prune=True) as session:
         if apply and session.options.depth is Depth.state:
             raise InputError("--check state has not looked at any file, so it can only preview.")
         policies = Policies(session, policy)

@@ -7,18 +7,18 @@ from typing import Any, Unpack
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.api import changing, resolving
-from ckptctl.api.session import Path, Session, Settings
+from ckptctl.changes import locking, trash
 from ckptctl.changes import repair as repairing
-from ckptctl.changes import trash
 from ckptctl.changes import undo as undoing
-from ckptctl.changes.common import Job
+from ckptctl.changes.common import LockedRun
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError, Unfinished
-from ckptctl.formats import FORMATS
+from ckptctl.formats import registry
 from ckptctl.model import Depth, Run
 from ckptctl.records import DIRECTORY
-from ckptctl.scan import checks, look, sites
-from ckptctl.scan.sites import Found
+from ckptctl.scan import checks, discover, load
+from ckptctl.scan.discover import Found
+from ckptctl.session import Path, Session, Settings
+from ckptctl.survey import resolving
 
 
 class _Result:
@@ -83,11 +83,11 @@ def repair(
         if apply and depth is Depth.state:
             raise InputError("--check state has not looked at any file, so it can only preview.")
         depth = Depth.index if depth is Depth.files else depth
-        with changing.locked(session, session.finder(path).one(), apply) as (found, lock):
+        with locking.locked(session, session.finder(path).one(), apply) as (found, lock):
             pick = resume.latest if to is None else _at_step(to)
             scan, position = resolving.resolve(session, found, depth, pick)
             run = scan.run
-            changing.require_records(scan)
+            locking.require_records(scan)
             if to is not None and position is None and not run.over_limit:
                 there = [c for c in run.checkpoints if c.step == to and not c.gone]
                 if not there:
@@ -98,19 +98,21 @@ def repair(
                     f"Step {to} of {run.path} cannot be resumed from: {reason}. Choose another."
                 )
             target = run.checkpoints[resolving.require(session, scan, position)]
-            plan = FORMATS[run.format].repair(run, target)
+            plan = registry.get(run.format).repair(run, target)
             for save in plan.aside:
-                if save.step in scan.records.pins or save.strangers:
+                if save.step in scan.records.pins or save.user_files:
                     what = "is pinned" if save.step in scan.records.pins else "holds your own files"
                     session.observer.warn(f"{save.path} {what}, and moves aside. Nothing is lost.")
-            live = changing.may_be_live(session, scan)
+            live = locking.may_be_live(session, scan)
             if lock and live and (plan.edits or plan.aside):
                 raise StorageError(
                     f"The job in {run.path} may be live, and would write its old state back. "
                     "Stop it, then pass --stopped."
                 )
             if lock:
-                job = Job(found.tree.storage, scan, lock, session.now(), session.observer.advance)
+                job = LockedRun(
+                    found.tree.storage, scan, lock, session.now(), session.observer.advance
+                )
                 repairing.carry_out(job, plan, target)
     return Repair(
         applied=apply,
@@ -124,23 +126,23 @@ def repair(
     )
 
 
-def _scan(session: Session, found: Found) -> look.Scan:
+def _scan(session: Session, found: Found) -> load.Scan:
     options = replace(session.options, depth=Depth.files)
-    return checks.steadily(found, options, lambda found: look.load(found, options))
+    return checks.retry_if_files_vanish(found, options, lambda found: load.scan(found, options))
 
 
 def undo(path: Path, *, apply: bool = False, **settings: Unpack[Settings]) -> Undo:
     """Take back the last repair or `prune --trash`."""
     with (
         Session(settings) as session,
-        changing.locked(session, session.finder(path).one(), apply) as (found, lock),
+        locking.locked(session, session.finder(path).one(), apply) as (found, lock),
     ):
         storage, scan = found.tree.storage, _scan(session, found)
-        changing.require_records(scan, undoing=True)
-        plan = undoing.prepare(storage, scan, apply and changing.may_be_live(session, scan))
+        locking.require_records(scan, undoing=True)
+        plan = undoing.prepare(storage, scan, apply and locking.may_be_live(session, scan))
         if lock:
             session.observer.start("Moving back", len(plan.moves), "file")
-            job = Job(storage, scan, lock, session.now(), session.observer.advance)
+            job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
             undoing.carry_out(job, plan)
     return Undo(
         applied=apply,
@@ -164,16 +166,16 @@ def empty_trash(
         runs = session.runs([finder]) if all_runs else [finder.one()]
         paths, sizes = [], []
         for found in runs:
-            sites.require_whole(found.site)
+            discover.require_whole(found.site)
             storage, root = found.tree.storage, found.site.path
             if not storage.kind(f"{root}/{DIRECTORY}"):
                 continue
-            with changing.locked(session, found, not dry_run) as (found, lock):
+            with locking.locked(session, found, not dry_run) as (found, lock):
                 scan = _scan(session, found)
-                changing.require_records(scan)
+                locking.require_records(scan)
                 plan = trash.prepare(storage, scan)
                 if lock:
-                    job = Job(storage, scan, lock, session.now(), session.observer.advance)
+                    job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
                     trash.carry_out(job, plan)
             for note in plan.notes:
                 session.observer.warn(note)

@@ -9,19 +9,23 @@ from datetime import timedelta
 from itertools import islice
 from typing import Any, Unpack
 
-from ckptctl import __version__, page
-from ckptctl.api import claims, evidence, lineage, prune, resolving
+from ckptctl import __version__
+from ckptctl.api import lineage, prune
 from ckptctl.api.audit import RunAudit, max_age_limit, summarise
-from ckptctl.api.policies import Policies, PolicySource
-from ckptctl.api.session import Failure, Path, Paths, Session, Settings, as_list
-from ckptctl.api.survey import Survey, recall, surveys
+from ckptctl.changes import claims
+from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.errors import CkptctlError, InputError
+from ckptctl.lineage import evidence
 from ckptctl.model import Depth
-from ckptctl.page import retention, sections
 from ckptctl.retention.plan import Permissions
 from ckptctl.retention.policy import Policy
-from ckptctl.scan import sites
+from ckptctl.scan import discover
+from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list
 from ckptctl.storage import Storage
+from ckptctl.survey import resolving
+from ckptctl.survey.survey import AnalysedRun, surveys
+from ckptctl.views import html
+from ckptctl.views.html import retention, sections
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def _destination(session: Session, output: Path) -> tuple[Storage, str]:
         raise InputError(f"The directory of {given} does not exist. Create it, or change -o.")
     # `-o runs/*` with the page's name forgotten must not cost a state file or a save.
     other = file and file.size and not path.lower().endswith((".html", ".htm"))
-    if other and storage.read(path, 0, len(page.START)) != page.START:
+    if other and storage.read(path, 0, len(html.START)) != html.START:
         raise InputError(
             f"{given} exists and is no HTML page, so it was left alone. "
             "Name another file, such as -o report.html."
@@ -67,7 +71,7 @@ def _index_first(session: Session, paths: Sequence[str]) -> None:
     # Whatever fails here fails again in the survey, which reports it.
     with Session({**session.settings, "check": depth}) as first, suppress(CkptctlError):
         several = len(list(islice(first.runs(map(first.finder, paths)), 2))) > 1
-        if several and session.in_passing(lambda _: True):
+        if several and session.try_index(lambda _: True):
             for survey in surveys(first, paths):
                 scan = survey.scan
                 if not scan.records_error:
@@ -100,14 +104,14 @@ class _Previewer:
         session.failures.clear()  # the survey meets them again
         self.policies.check_against(list(dict.fromkeys(runs)))
 
-    def preview(self, survey: Survey) -> retention.Timeline | str:
+    def preview(self, survey: AnalysedRun) -> retention.Timeline | str:
         """The timeline, or why a prune would be refused."""
         session, storage, scan, latest = self.session, survey.storage, survey.scan, survey.latest
         try:
-            sites.require_whole(scan.site)
+            discover.require_whole(scan.site)
             if scan.depth is Depth.files:  # a prune reads its resume point's index regardless
-                scan, latest = resolving.settle(session, storage, scan, Depth.index)
-            memory = recall(session, scan.site)
+                scan, latest = resolving.check_until_usable(session, storage, scan, Depth.index)
+            memory = session.recall(scan.site)
             plan = prune.make_plan(
                 session,
                 storage,
@@ -136,7 +140,7 @@ def report(
     With `policy`, as for `prune`, the page also shows what a prune would keep and free.
     """
     limit, given = max_age_limit(max_age), as_list(paths)
-    with Session(settings, wary=policy is not None) as session:
+    with Session(settings, for_prune=policy is not None) as session:
         storage, path = _destination(session, output)
         previewer = None if policy is None else _Previewer(session, given, policy)
         _index_first(session, given)
@@ -159,7 +163,7 @@ def report(
             )
         unreadable = [(failure.path, failure.message) for failure in session.failures]
         rules = previewer.options if previewer else None
-        content = page.render(drawn, unreadable, session.now(), rules, __version__)
+        content = html.render(drawn, unreadable, session.now(), rules, __version__)
         storage.write(path.rpartition("/")[0] or "/", path, content)
         for _, message in unreadable:
             session.observer.warn(message)

@@ -12,12 +12,12 @@ from ckptctl.model import Edit, File, Save
 from ckptctl.records import journal
 from ckptctl.records.journal import Change, Entry
 from ckptctl.records.lock import Lock
-from ckptctl.scan.look import Scan
+from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage, Tree
 
 
 @dataclass(frozen=True)
-class Job:
+class LockedRun:
     storage: Storage
     scan: Scan
     lock: Lock
@@ -101,6 +101,6 @@ def contents(storage: Storage, path: str) -> tuple[list[File], list[str], list[s
     return files, links, directories[::-1]
 
 
-def remove_directories(job: Job, directories: Sequence[str]) -> None:
+def remove_directories(job: LockedRun, directories: Sequence[str]) -> None:
     for directory in directories:
         job.storage.remove_directory(job.root, directory)

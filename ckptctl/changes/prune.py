@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckptctl import text
-from ckptctl.changes.common import Job, begun, remove_directories
+from ckptctl.changes.common import LockedRun, begun, remove_directories
 from ckptctl.errors import StorageError, Unfinished
-from ckptctl.formats import FORMATS
+from ckptctl.formats import registry
 from ckptctl.model import Edit, File, Leftover, Save
 from ckptctl.records import journal
 from ckptctl.records.journal import Change
@@ -26,7 +26,7 @@ class Outcome:
 
 
 class _Remover:
-    def __init__(self, job: Job, trash: str | None) -> None:
+    def __init__(self, job: LockedRun, trash: str | None) -> None:
         self.job, self.trash = job, trash
         self.outcome = Outcome()
         self.failed: dict[str, str] = {}
@@ -87,7 +87,7 @@ def _batches(units: Sequence[Unit], most: int) -> Iterator[Sequence[Unit]]:
         yield batch
 
 
-def carry_out(job: Job, plan: Plan, trash: bool, live: bool) -> Outcome:
+def carry_out(job: LockedRun, plan: Plan, trash: bool, live: bool) -> Outcome:
     run = job.scan.run
     units: list[Unit] = [run.checkpoints[n].saves for n in plan.remove]
     units += [(leftover,) for leftover in plan.leftovers]
@@ -106,8 +106,8 @@ def carry_out(job: Job, plan: Plan, trash: bool, live: bool) -> Outcome:
         return outcome
 
     # What a trainer's rotation left of a step is a leftover, and the only trace of that step.
-    husks = {leftover.path for leftover in plan.leftovers}
-    saves += [c.saves[0] for c in run.checkpoints if c.saves[0].path in husks]
+    rotation_remnants = {leftover.path for leftover in plan.leftovers}
+    saves += [c.saves[0] for c in run.checkpoints if c.saves[0].path in rotation_remnants]
     adopted = change
     change = job.with_saves(change, [job.entry(save, moved=trash) for save in saves])
     units = _record_making_room(job, change, units, remover)
@@ -135,7 +135,7 @@ def carry_out(job: Job, plan: Plan, trash: bool, live: bool) -> Outcome:
 
 
 def _record_making_room(
-    job: Job, change: Change, units: list[Unit], remover: _Remover
+    job: LockedRun, change: Change, units: list[Unit], remover: _Remover
 ) -> list[Unit]:
     """On a full disk the oldest planned checkpoints go first. Returns the units still to go."""
     for taken in range(len(units) + 1):
@@ -153,8 +153,8 @@ def _record_making_room(
     raise AssertionError("the last round returns or raises")
 
 
-def _edits(job: Job, gone: set[str], live: bool, outcome: Outcome) -> list[Edit]:
-    edits = FORMATS[job.scan.run.format].after_prune(job.scan.run, gone)
+def _edits(job: LockedRun, gone: set[str], live: bool, outcome: Outcome) -> list[Edit]:
+    edits = registry.get(job.scan.run.format).after_prune(job.scan.run, gone)
     if edits and live and not job.storage.swaps:
         outcome.notes.append(
             "The job is live, so its state files were left as they are: it would write the old "
@@ -166,7 +166,7 @@ def _edits(job: Job, gone: set[str], live: bool, outcome: Outcome) -> list[Edit]
     return [edit for edit in edits if edit.path not in linked]
 
 
-def _rewrite(job: Job, edits: Sequence[Edit], outcome: Outcome) -> None:
+def _rewrite(job: LockedRun, edits: Sequence[Edit], outcome: Outcome) -> None:
     def one(edit: Edit) -> bool:
         try:
             job.storage.replace(job.root, edit.path, edit.before, edit.after)
@@ -183,7 +183,7 @@ def _rewrite(job: Job, edits: Sequence[Edit], outcome: Outcome) -> None:
             )
 
 
-def _finish(job: Job, change: Change, unfinished: Sequence[Change], outcome: Outcome) -> None:
+def _finish(job: LockedRun, change: Change, unfinished: Sequence[Change], outcome: Outcome) -> None:
     """A finished record holds only what really went: a newer pin may have spared some."""
     spared = {
         job.relative(save.path): (checkpoint.phase, checkpoint.step)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptctl.changes.common import Job, begun, contents, remove_directories
+from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import StorageError
 from ckptctl.model import Checkpoint, Repair
 
 
-def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
+def carry_out(job: LockedRun, repair: Repair, target: Checkpoint) -> None:
     storage, root = job.storage, job.root
     change = job.open_change("repair")
     if not (repair.edits or repair.aside or change in job.scan.changes):
@@ -29,8 +29,8 @@ def carry_out(job: Job, repair: Repair, target: Checkpoint) -> None:
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
-        strangers=tuple(
-            {*change.strangers, *(job.relative(p) for s in aside for p in s.strangers)}
+        user_files=tuple(
+            {*change.user_files, *(job.relative(f.path) for s in aside for f in s.user_files)}
         ),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
     )

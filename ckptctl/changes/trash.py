@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckptctl import text
-from ckptctl.changes.common import Job, begun, contents, remove_directories
+from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import File
 from ckptctl.records import files, journal
 from ckptctl.records.journal import Change
-from ckptctl.scan.look import Scan
+from ckptctl.scan.load import Scan
 from ckptctl.storage import DiskFull, Storage
 
 
@@ -39,14 +39,14 @@ def prepare(storage: Storage, scan: Scan) -> Emptying:
                 directories = [d for d in directories if not f"{d}/".startswith(f"{trash}/")]
                 continue
             closing.append(change)
-        theirs = tuple(f"{trash}/{path}/" for path in change.strangers)
+        theirs = tuple(f"{trash}/{path}/" for path in change.user_files)
         if spared := {file.path for file in found if theirs and f"{file.path}/".startswith(theirs)}:
             notes.append(f"Files that the trainer did not write stay, such as {min(spared)}.")
             found = [file for file in found if file.path not in spared]
     return Emptying(tuple(found), tuple(directories), tuple(closing), tuple(notes))
 
 
-def carry_out(job: Job, emptying: Emptying) -> None:
+def carry_out(job: LockedRun, emptying: Emptying) -> None:
     storage, root = job.storage, job.root
     changes = job.scan.records.changes
     for change in changes:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckptctl import text
-from ckptctl.changes.common import Job, begun, contents, remove_directories
+from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, StorageError
 from ckptctl.model import Edit
 from ckptctl.records.journal import Change
-from ckptctl.scan.look import Scan
+from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage
 from ckptctl.storage.base import parts_below
 
@@ -85,7 +85,7 @@ def _refuse_clashes(scan: Scan, change: Change, returning: set[str]) -> None:
             )
 
 
-def carry_out(job: Job, undoing: Undoing) -> None:
+def carry_out(job: LockedRun, undoing: Undoing) -> None:
     storage, root, change = job.storage, job.root, undoing.change
     job.record(replace(change, stage="undoing"))
     with begun("undo", root):

@@ -35,7 +35,7 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     Example: ckptctl prune runs/ --keep-last 3 --keep-every 10000 --apply
     """
     from ckptctl.api.prune import prune
-    from ckptctl.cli.views import changes
+    from ckptctl.views.terminal import changes
 
     policies = options.take_policies(given)
     own = ("apply", "trash", "include_unlisted", "include_abandoned", "leftovers", "grace", "where")
@@ -59,7 +59,7 @@ def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
     It deletes no save, and `undo` takes it back.
     """
     from ckptctl.api.repair import repair
-    from ckptctl.cli.views import changes
+    from ckptctl.views.terminal import changes
 
     with calling(given, lambda _: {"applied": False, "step": None}) as settings:
         result = repair(path, to=to, apply=apply, **settings)
@@ -71,7 +71,7 @@ def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
 def undo(path: str, apply: bool, **given: Any) -> None:
     """Take back the last repair or prune --trash."""
     from ckptctl.api.repair import undo
-    from ckptctl.cli.views import changes
+    from ckptctl.views.terminal import changes
 
     with calling(given, lambda _: {"applied": False}) as settings:
         result = undo(path, apply=apply, **settings)

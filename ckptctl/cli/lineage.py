@@ -43,7 +43,7 @@ def show(run: str, form: str, show_all: bool, **given: Any) -> None:
     through the index, so run `ckptctl index` on their folder first.
     """
     from ckptctl.api.lineage import show
-    from ckptctl.cli.views import graphs, lineages
+    from ckptctl.views.terminal import graphs, lineages
 
     if given["as_json"] and form != "tree":
         raise click.UsageError(f"Give --json or --format {form}, not both.")
@@ -71,7 +71,7 @@ def link(child: str, parent: str, **given: Any) -> None:
     Example: ckptctl lineage link runs/finetune runs/pretrain@3000
     """
     from ckptctl.api.lineage import link
-    from ckptctl.cli.views import lineages
+    from ckptctl.views.terminal import lineages
 
     with calling(given, lambda _: {"linked": False}) as settings:
         result = link(child, parent, **settings)
@@ -85,7 +85,7 @@ def link(child: str, parent: str, **given: Any) -> None:
 def unlink(child: str, parent: str, **given: Any) -> None:
     """Take back a link. Either run may be gone."""
     from ckptctl.api.lineage import unlink
-    from ckptctl.cli.views import lineages
+    from ckptctl.views.terminal import lineages
 
     with calling(given, lambda _: {"steps": []}) as settings:
         result = unlink(child, parent, **settings)
@@ -102,7 +102,7 @@ def identify(prefix: str, **given: Any) -> None:
     The original may have been pruned since it was indexed.
     """
     from ckptctl.api.lineage import identify
-    from ckptctl.cli.views import lineages
+    from ckptctl.views.terminal import lineages
 
     with calling(given, lambda _: {"matches": []}) as settings:
         result = identify(prefix, **settings)
@@ -119,7 +119,7 @@ def attach(run: str, file: str, **given: Any) -> None:
     FILE holds key=value lines, or JSON. Secrets are masked before it is stored.
     """
     from ckptctl.api.lineage import attach
-    from ckptctl.cli.views import trials
+    from ckptctl.views.terminal import trials
 
     with calling(given, lambda _: {"provenance": {}}) as settings:
         result = attach(run, file, **settings)
@@ -143,7 +143,7 @@ def import_(
     be indexed before or after.
     """
     from ckptctl.api.lineage import forget_trials, import_trials
-    from ckptctl.cli.views import trials
+    from ckptctl.views.terminal import trials
 
     with calling(given) as settings:
         if forget:
@@ -165,7 +165,7 @@ def trials(where: tuple[str, ...], columns: tuple[str, ...], **given: Any) -> No
     The figures are those of each run's last scan.
     """
     from ckptctl.api.lineage import trials
-    from ckptctl.cli.views import trials as view
+    from ckptctl.views.terminal import trials as view
 
     with calling(given) as settings:
         result = trials(where=where, **settings)

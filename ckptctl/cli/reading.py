@@ -49,11 +49,11 @@ def audit(
     if form == "json":
         print_json(result.to_json())
     elif form == "prometheus":
-        from ckptctl.cli import exports
+        from ckptctl.views import exports
 
         click.echo(exports.prometheus(result), nl=False)
     else:
-        from ckptctl.cli.views import audits
+        from ckptctl.views.terminal import audits
 
         audits.show(result, show_all)
     _judge(result, fail_on)
@@ -112,11 +112,11 @@ def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any
     if form == "json":
         print_json(result.to_json())
     elif form == "csv":
-        from ckptctl.cli import exports
+        from ckptctl.views import exports
 
         click.echo(exports.drift_csv(result), nl=False)
     else:
-        from ckptctl.cli.views import cadences
+        from ckptctl.views.terminal import cadences
 
         cadences.show(result, show_all)
     finish(5 if result.failures else 0, result.failures)
@@ -129,8 +129,8 @@ def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any
 def ls(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     """List checkpoints, or with no PATH the indexed runs."""
     from ckptctl.api.listing import indexed_runs, ls
-    from ckptctl.cli import exports
-    from ckptctl.cli.views import listings
+    from ckptctl.views import exports
+    from ckptctl.views.terminal import listings
 
     form, where = options.take_format(given), given.pop("where")
     if not paths:
@@ -194,7 +194,7 @@ def verify(paths: tuple[str, ...], step: int | None, show_all: bool, **given: An
     if given["as_json"]:
         print_json(result.to_json())
     else:
-        from ckptctl.cli.views import audits
+        from ckptctl.views.terminal import audits
 
         audits.show(result, show_all) if step is None else audits.show_step(result, step)
     _judge(result, "error")

@@ -15,8 +15,8 @@ from ckptctl import text
 from ckptctl.errors import CkptctlError, NothingSaved, NoUsableCheckpoint
 
 if TYPE_CHECKING:
-    from ckptctl.api.session import Failure, Settings
     from ckptctl.cli.progress import Bar
+    from ckptctl.session import Failure, Settings
 
 _INTERRUPTED = 130
 _SKIPPED_SHOWN = 5

@@ -11,9 +11,9 @@ from ckptctl.analysis import resume, timeline
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.database.connection import Index
 from ckptctl.model import Depth, Finding, Moment, Problem, Verdict
-from ckptctl.scan import look
+from ckptctl.scan import load
 from ckptctl.scan.data import Key
-from ckptctl.scan.look import Result, Scan
+from ckptctl.scan.load import Result, Scan
 
 Row = tuple[Any, ...]
 
@@ -23,7 +23,7 @@ _CHECKS = {Depth.index: "index", Depth.data: "data"}  # the depths whose results
 
 
 @dataclass(frozen=True)
-class Memory:
+class IndexedRun:
     """One run as the index last saw it."""
 
     root: str = ""
@@ -52,7 +52,7 @@ class Memory:
         run = scan.run
         same_files = any(
             save.files and (row := self.saves.get(save.path.removeprefix(f"{run.path}/")))
-            and row[_SIGNATURE] == look.signature(save)
+            and row[_SIGNATURE] == load.signature(save)
             for checkpoint in run.checkpoints
             for save in checkpoint.saves[:1]
         )  # fmt: skip
@@ -86,18 +86,20 @@ def _stamp(index: Index) -> tuple[int, int]:
     return index.db.execute("PRAGMA data_version").fetchone()[0], index.db.conn.total_changes
 
 
-def recall(index: Index, path: str, format: str) -> Memory:
+def recall(index: Index, path: str, format: str) -> IndexedRun:
     with index.reading(), index.db.atomic():
         run = _run_row(index, path, format)
         if run is None:
-            return Memory(path)
+            return IndexedRun(path)
         history = [
             Moment(phase, step, time, bool(estimated), follows)
             for _, _, phase, step, time, estimated, follows in _rows(
                 index, "history", run["id"]
             ).values()
         ]
-        return Memory(path, run["origin"], history, _rows(index, "saves", run["id"]), _stamp(index))
+        return IndexedRun(
+            path, run["origin"], history, _rows(index, "saves", run["id"]), _stamp(index)
+        )
 
 
 def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Iterable[Row]) -> None:
@@ -126,7 +128,7 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
                 signature, (depth, found, fingerprint) = result
                 checked, problem = _CHECKS.get(depth), found and _stored(found)
             elif save.whole and save.files:
-                signature = look.signature(save)
+                signature = load.signature(save)
             elif path in old:  # so that a copy of it can still be identified
                 fingerprint = old[path][_FINGERPRINT]
             if not present:
@@ -153,7 +155,7 @@ def store(
     latest: int | None,
     cadence: Cadence,
     findings: Sequence[Finding],
-    memory: Memory,
+    memory: IndexedRun,
     inherit: bool,
 ) -> None:
     """One transaction for the run. Without `inherit`, the saves seen before are forgotten."""

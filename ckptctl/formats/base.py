@@ -20,13 +20,13 @@ class Options:
     world_size: int | None = None
     rank_pattern: re.Pattern[str] | None = None
     step_pattern: re.Pattern[str] | None = None
-    lazy: bool = False  # only the resume point is wanted: list as little as possible
-    wary: bool = False  # a prune will be planned: look everywhere for reasons to keep
+    resume_only: bool = False  # only the resume point is wanted: list as little as possible
+    for_prune: bool = False  # a prune will be planned: look everywhere for reasons to keep
     fork: bool = False  # thousands of small files may be read in forked processes
 
 
 @dataclass(frozen=True)
-class Site:
+class RunLocation:
     """Where a run is, before its files are read. Small enough to send to a worker."""
 
     path: str
@@ -50,10 +50,12 @@ class Format(ABC):
     name: str
 
     @abstractmethod
-    def detect(self, tree: Tree, path: str, options: Options) -> Site | None:
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         """The run whose top is the directory `path`. Asked of every directory, so be quick."""
 
-    def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+    def detect_named(
+        self, tree: Tree, path: str, is_file: bool, options: Options
+    ) -> RunLocation | None:
         """The run for a path that the user named, if it is a state file or a part of a run."""
         return None
 
@@ -65,7 +67,7 @@ class Format(ABC):
     def load(
         self,
         tree: Tree,
-        site: Site,
+        site: RunLocation,
         options: Options,
         cut: Mapping[str, Cut],
         past: Sequence[Moment] = (),
@@ -75,7 +77,7 @@ class Format(ABC):
         `past` holds what prunes have removed, whose absence must not change how the rest is read.
         """
 
-    def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
+    def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         """A cheap `load` that is right about the trainer's own pick only, or None."""
         return None
 

@@ -42,7 +42,7 @@ class Change:
     moments: tuple[Moment, ...] = ()
     edits: tuple[Edit, ...] = ()  # kept only for a change that can be undone
     directories: tuple[str, ...] = ()  # moved, and to be made again even if empty
-    strangers: tuple[str, ...] = ()  # moved with a save, and not the trainer's: never deleted
+    user_files: tuple[str, ...] = ()  # moved with a save, and not the trainer's: never deleted
 
     def trash(self, root: str) -> str:
         return files.path(root, TRASH, self.name)
@@ -71,7 +71,7 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "moments": change.moments,
         "edits": [[edit.path, _text(edit.before), _text(edit.after)] for edit in change.edits],
         "directories": change.directories,
-        "strangers": change.strangers,
+        "strangers": change.user_files,
     }
     files.write(storage, root, FOLDER, change.name, content)
 

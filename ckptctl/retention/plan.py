@@ -9,7 +9,7 @@ from ckptctl import text
 from ckptctl.model import Checkpoint, Leftover, Run
 from ckptctl.retention import rules
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.rules import Field, Kept
+from ckptctl.retention.rules import Candidates, Kept
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Plan:
 
 
 def make(
-    view: Field,
+    view: Candidates,
     policies: Iterable[tuple[Policy, Mapping[int, float] | None]],
     claims: Claims,
     allowed: Permissions,
@@ -103,7 +103,7 @@ def _has_remains(checkpoint: Checkpoint) -> bool:
     return any(save.files or save.directories for save in checkpoint.saves)
 
 
-def _always(view: Field, claims: Claims, allowed: Permissions) -> Kept:
+def _always(view: Candidates, claims: Claims, allowed: Permissions) -> Kept:
     run = view.run
     pointers = {series.pointer for series in run.series}
     yield view.latest, "latest"

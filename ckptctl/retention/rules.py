@@ -31,7 +31,7 @@ def half_removed(checkpoint: Checkpoint) -> bool:
 
 
 @dataclass(frozen=True)
-class Field:
+class Candidates:
     """What the rules judge."""
 
     run: Run
@@ -59,7 +59,7 @@ class Field:
         return [("", consistent), *apart]
 
 
-def apply(policy: Policy, field: Field, metrics: Mapping[int, float] | None) -> Kept:
+def apply(policy: Policy, field: Candidates, metrics: Mapping[int, float] | None) -> Kept:
     """`metrics` holds the values from the policy's file, by step."""
     if policy.keep_last:
         yield from _count(field, f"keep-last {policy.keep_last}", _last(policy.keep_last))
@@ -82,7 +82,7 @@ def apply(policy: Policy, field: Field, metrics: Mapping[int, float] | None) -> 
 Choose = Callable[[dict[int, Checkpoint]], Sequence[int]]
 
 
-def _count(field: Field, name: str, choose: Choose) -> Kept:
+def _count(field: Candidates, name: str, choose: Choose) -> Kept:
     seen: set[int] = set()
     for suffix, pool in field.pools:
         chosen = [n for n in choose(pool) if n not in seen]
@@ -90,7 +90,7 @@ def _count(field: Field, name: str, choose: Choose) -> Kept:
         yield from ((n, name + suffix) for n in chosen)
 
 
-def _unjudged(field: Field, name: str, lacks: str, test: Callable[[Checkpoint], bool]) -> Kept:
+def _unjudged(field: Candidates, name: str, lacks: str, test: Callable[[Checkpoint], bool]) -> Kept:
     return ((n, f"{name} cannot judge it: no {lacks}") for n, c in field.judged.items() if test(c))
 
 
@@ -98,7 +98,7 @@ def _last(count: int) -> Choose:
     return lambda pool: list(pool)[:count]
 
 
-def _every(field: Field, interval: int) -> Kept:
+def _every(field: Candidates, interval: int) -> Kept:
     name = f"keep-every {interval}"
     yield from _unjudged(field, name, "step", lambda c: c.step is None)
     for n, c in enumerate(field.run.checkpoints):
@@ -110,7 +110,7 @@ def _every(field: Field, interval: int) -> Kept:
         yield from ((n, name) for (_, block), n in firsts.items() if block)
 
 
-def _steps(field: Field, steps: Sequence[int]) -> Kept:
+def _steps(field: Candidates, steps: Sequence[int]) -> Kept:
     yield from _unjudged(field, "keep-step", "step", lambda c: c.step is None)
     for n, checkpoint in enumerate(field.run.checkpoints):
         if checkpoint.step in steps:
@@ -124,7 +124,7 @@ def _time(checkpoint: Checkpoint, file_times: bool) -> float | None:
     return max(filter(None, times), default=None)
 
 
-def _calendar(field: Field, period: str, count: int, file_times: bool) -> Kept:
+def _calendar(field: Candidates, period: str, count: int, file_times: bool) -> Kept:
     name = f"keep-{period} {count}"
 
     def choose(pool: dict[int, Checkpoint]) -> list[int]:
@@ -141,7 +141,7 @@ def _calendar(field: Field, period: str, count: int, file_times: bool) -> Kept:
     yield from _count(field, name, choose)
 
 
-def _within(field: Field, name: str, seconds: float, file_times: bool) -> Kept:
+def _within(field: Candidates, name: str, seconds: float, file_times: bool) -> Kept:
     times = {n: _time(checkpoint, file_times) for n, checkpoint in field.judged.items()}
     anchor = times[field.latest]
     if anchor is not None and anchor > field.now:  # a wrong clock must not age the rest
@@ -156,7 +156,7 @@ def _within(field: Field, name: str, seconds: float, file_times: bool) -> Kept:
             yield n, name
 
 
-def _size(field: Field, budget: int) -> Kept:
+def _size(field: Candidates, budget: int) -> Kept:
     name = f"keep-size {text.size(budget)}"
 
     def choose(pool: dict[int, Checkpoint]) -> list[int]:
@@ -175,7 +175,7 @@ def _size(field: Field, budget: int) -> Kept:
 
 
 def _best(
-    field: Field, count: int, column: str, highest: bool, metrics: Mapping[int, float] | None
+    field: Candidates, count: int, column: str, highest: bool, metrics: Mapping[int, float] | None
 ) -> Kept:
     name = f"keep-best {count} by {column}"
 

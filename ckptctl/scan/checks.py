@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ckptctl.formats import FORMATS
+from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import Depth, Problem, Run, Save, Verdict
-from ckptctl.scan import look, sites
-from ckptctl.scan.look import Result, Scan
-from ckptctl.scan.sites import Found
+from ckptctl.scan import discover, load
+from ckptctl.scan.discover import Found
+from ckptctl.scan.load import Result, Scan
 from ckptctl.storage import Missing, Storage
 
 T = TypeVar("T")
@@ -22,13 +22,13 @@ _WORTH_FORKING = 3000
 VANISHED = Problem("its files vanished while they were read", Depth.files, unfinished=True)
 
 
-def steadily(found: Found, options: Options, read: Callable[[Found], T]) -> T:
+def retry_if_files_vanish(found: Found, options: Options, read: Callable[[Found], T]) -> T:
     """A file that vanishes during a scan means a second look."""
     for _ in range(_LOOKS - 1):
         try:
             return read(found)
         except Missing:
-            found = sites.again(found.tree.storage, found.site, options)
+            found = discover.again(found.tree.storage, found.site, options)
     return read(found)
 
 
@@ -39,13 +39,13 @@ def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> 
         for save in saves
         if save.path in results and (problem := results[save.path].verdict.problem)
     }
-    run = look.with_saves(scan.run, broken)
+    run = load.with_saves(scan.run, broken)
     return replace(scan, run=run, results={**scan.results, **results})
 
 
 def _read_index(storage: Storage, format: str, save: Save) -> Verdict:
     try:
-        return FORMATS[format].check_index(storage, save)
+        return registry.get(format).check_index(storage, save)
     except Missing:
         return Verdict(Depth.files, VANISHED)
 
@@ -59,7 +59,7 @@ def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = Fa
     else:
         verdicts = storage.each(read, saves)
     pairs = zip(saves, verdicts, strict=True)
-    return judged(scan, saves, {s.path: Result(look.signature(s), v) for s, v in pairs})
+    return judged(scan, saves, {s.path: Result(load.signature(s), v) for s, v in pairs})
 
 
 def whole_saves(run: Run) -> list[Save]:
@@ -75,14 +75,14 @@ def everything(found: Found, options: Options, known: Mapping[str, Result]) -> S
     storage = found.tree.storage
 
     def once(found: Found, known: Mapping[str, Result]) -> Scan:
-        scan = look.load(found, options)
+        scan = load.scan(found, options)
         if options.depth is Depth.state:
             return scan
         saves = whole_saves(scan.run)
         good = {
             save.path: result
             for save in (saves if known else ())
-            if (result := known.get(save.path)) and result.signature == look.signature(save)
+            if (result := known.get(save.path)) and result.signature == load.signature(save)
         }
         scan = judged(scan, saves, good)
         if options.depth is Depth.files:
@@ -91,15 +91,15 @@ def everything(found: Found, options: Options, known: Mapping[str, Result]) -> S
             storage, scan, [save for save in saves if save.path not in good], options.fork
         )
 
-    scan = steadily(found, options, partial(once, known=known))
+    scan = retry_if_files_vanish(found, options, partial(once, known=known))
     if _vanished(scan):
-        fresh = sites.again(storage, found.site, options)
+        fresh = discover.again(storage, found.site, options)
         read = {p: r for p, r in scan.results.items() if r.verdict.problem != VANISHED}
-        scan = steadily(fresh, options, partial(once, known=read))
+        scan = retry_if_files_vanish(fresh, options, partial(once, known=read))
     return scan
 
 
-def settle(
+def check_until_usable(
     storage: Storage,
     scan: Scan,
     pick: Callable[[Run], int | None],

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ckptctl.formats import FORMATS
+from ckptctl.formats import registry
 from ckptctl.formats.base import Part
 from ckptctl.model import Depth, Problem, Save, Verdict
-from ckptctl.scan import checks, look
-from ckptctl.scan.look import Result, Scan
+from ckptctl.scan import checks, load
+from ckptctl.scan.load import Result, Scan
 from ckptctl.scan.workers import Workers
 from ckptctl.storage import Missing, Storage
 
@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
 
     @property
     def key(self) -> Key:
-        return self.save.path, look.signature(self.save), self.part.key if self.part else _ALL
+        return self.save.path, load.signature(self.save), self.part.key if self.part else _ALL
 
     @property
     def bytes(self) -> int:
@@ -46,7 +46,7 @@ def _silent(_: int) -> None:
 def _check(
     storage: Storage, format: str, progress: Callable[[int], None], task: Sequence[_Piece]
 ) -> list[Problem | None]:
-    fmt = FORMATS[format]
+    fmt = registry.get(format)
 
     def one(save: Save, part: Part | None) -> Problem | None:
         try:
@@ -77,7 +77,7 @@ def verify(
     passed: Callable[[list[Key]], None] | None = None,
 ) -> Scan:
     """Check saves that passed `index`. `done` is skipped, and `passed` hears of each task."""
-    fmt = FORMATS[scan.run.format]
+    fmt = registry.get(scan.run.format)
     problems: dict[str, Problem] = {}
 
     def pieces(save: Save) -> list[_Piece]:

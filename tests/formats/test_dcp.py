@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from ckptctl.formats.dcp import metadata
-from ckptctl.formats.stepdirs.reading import Damage
+from ckptctl.containers import dcp_metadata
+from ckptctl.containers.reading import Damage
 from ckptctl.model import Depth
 from tests.formats import helpers as h
 
@@ -86,13 +86,13 @@ def test_a_final_save_of_the_weights_alone_keeps_the_last_full_one(tmp_path):
 
 def test_a_tensor_may_be_named_like_a_field():
     raw = listing(("__0_0.distcp", 0, 5), fqn={"fqn": "relative_path", "offset": [0]})
-    assert metadata.parse(raw).shards["__0_0.distcp"].size == 5
+    assert dcp_metadata.parse(raw).shards["__0_0.distcp"].size == 5
 
 
 def test_a_changed_field_name_does_not_hide_the_shards():
     raw = (h.RUNS / "dcp-2rank/step-10/.metadata").read_bytes()
     with pytest.raises(Damage):
-        metadata.parse(raw.replace(b"relative_path", b"relative_pbth"))
+        dcp_metadata.parse(raw.replace(b"relative_path", b"relative_pbth"))
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -119,7 +119,7 @@ def test_nothing_is_unpickled(tmp_path):
 )
 def test_absurd_metadata_is_damage(raw):
     with pytest.raises(Damage):
-        metadata.parse(raw)
+        dcp_metadata.parse(raw)
 
 
 @pytest.mark.parametrize(

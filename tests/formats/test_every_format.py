@@ -100,7 +100,7 @@ def test_the_users_files_are_strangers_and_alone_are_no_save(name, tmp_path):
     for file in theirs:
         file.write_text("mine")
     [save] = h.scan(path).checkpoints[-2].saves
-    assert save.whole and list(save.strangers) == [str(file) for file in theirs]
+    assert save.whole and [f.path for f in save.user_files] == [str(file) for file in theirs]
     for file in save.files:
         os.unlink(file.path)
     for empty in save.directories[:-1]:
@@ -119,7 +119,7 @@ def test_saves_that_are_or_hold_links_are_kept(name, tmp_path):
     run = h.scan(path)
     assert h.problems(run) == {}
     assert list(h.holds(run)) == [h.step_of(linked), h.step_of(holding)]
-    assert h.at(run, h.step_of(holding)).saves[0].strangers == (str(holding / "loop"),)
+    assert h.at(run, h.step_of(holding)).saves[0].user_files[0].path == str(holding / "loop")
 
 
 @every_format
@@ -171,13 +171,13 @@ def test_peek_agrees_with_load_or_declines(name, tmp_path, monkeypatch):
     path = h.copy(name, tmp_path)
     [site] = h.sites(path)
     peek = h.FORMATS[site.format].peek
-    quick = peek(Tree(h.STORAGE), site, Options(lazy=True))
+    quick = peek(Tree(h.STORAGE), site, Options(resume_only=True))
     if name in ("dcp-empty-shard", "hf-model-only"):
         assert quick is None
     else:
-        assert quick.checkpoints[-1].saves == h.scan(path, lazy=True).checkpoints[-1].saves
+        assert quick.checkpoints[-1].saves == h.scan(path, resume_only=True).checkpoints[-1].saves
     h.needed(h.saves(path)[-1])[1].unlink()
-    assert peek(Tree(h.STORAGE), site, Options(lazy=True)) is None
+    assert peek(Tree(h.STORAGE), site, Options(resume_only=True)) is None
 
 
 @pytest.mark.parametrize(
@@ -222,9 +222,9 @@ def test_another_trainers_directory_inside_a_run_is_left_to_the_walk(tmp_path):
 def test_detection_imports_no_reader_until_a_name_fits(tmp_path):
     (tmp_path / "iter_ckpt_rank_00").mkdir()
     code = (
-        "import sys; from ckptctl.formats import FORMATS, base; from ckptctl import storage as s\n"
+        "import sys; from ckptctl.formats import registry, base; from ckptctl import storage as s\n"
         "for name in 'verl', 'dcp', 'huggingface':\n"
-        "    FORMATS[name].detect(s.Tree(s.LocalStorage()), sys.argv[1], base.Options())\n"
+        "    registry.get(name).detect(s.Tree(s.LocalStorage()), sys.argv[1], base.Options())\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)

@@ -169,7 +169,7 @@ def test_other_layouts_that_are_judged(convert, tmp_path):
     path = h.copy("hf-2rank", tmp_path)
     file = convert(path / "checkpoint-40")
     [save] = h.at(h.scan(path, Depth.data), 40).saves
-    assert (save.problem, save.hold, save.strangers) == (None, None, ())
+    assert (save.problem, save.hold, save.user_files) == (None, None, ())
     h.cut(file)
     assert file.name in h.problems(h.scan(path))[40]
     file.unlink()

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptctl.formats.stepdirs import archive, checks, safetensors
-from ckptctl.formats.stepdirs.reading import Damage, Reader
+from ckptctl.containers import safetensors, zips
+from ckptctl.containers.reading import Damage, Reader
+from ckptctl.formats.stepdirs import checks
 from ckptctl.model import Depth, File
 from ckptctl.storage import LocalStorage
 from tests.formats import helpers as h
@@ -32,7 +33,7 @@ class Bytes(LocalStorage):
 def unpack(data):
     reader = Reader(Bytes(data), "file", len(data))
     members = checks.directory(reader, checks.Span(0, len(data)))
-    return {m.name.decode(): b"".join(archive.content(reader, m)) for m in members}
+    return {m.name.decode(): b"".join(zips.content(reader, m)) for m in members}
 
 
 def test_the_reader_agrees_with_zipfile():
@@ -85,7 +86,7 @@ def test_bad_safetensors_headers(header):
 @settings(max_examples=150)
 @given(data=st.data())
 def test_noise_gives_a_verdict_and_never_an_exception(name, data):
-    run = h.scan(h.RUNS / name, Depth.files, lazy=True)
+    run = h.scan(h.RUNS / name, Depth.files, resume_only=True)
     format, [save] = h.FORMATS[run.format], run.checkpoints[-1].saves
     file = data.draw(st.sampled_from(save.files))
     content = bytearray(Path(file.path).read_bytes())

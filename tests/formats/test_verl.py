@@ -118,7 +118,7 @@ def test_cut_saves_are_abandoned_until_they_are_written_again(path):
 def test_a_copy_of_a_role_is_the_users(path):
     shutil.copytree(path / "global_step_30/actor", path / "global_step_30/actor_backup")
     run = h.scan(path)
-    assert h.problems(run) == {} and len(h.at(run, 30).saves[0].strangers) == 8
+    assert h.problems(run) == {} and len(h.at(run, 30).saves[0].user_files) == 8
 
 
 def test_the_megatron_backend_is_kept_and_not_judged(path):

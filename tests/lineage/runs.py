@@ -2,8 +2,8 @@
 
 import shutil
 
-from ckptctl.api.selection import Selection
-from ckptctl.api.session import Session
+from ckptctl.lineage.selection import Selection
+from ckptctl.session import Session
 from tests.support import cli_json
 from tests.tensorflow import bundles
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ckptctl.analysis.lineage import manifests, secrets
+from ckptctl.lineage import manifests, secrets
 from tests.lineage.runs import run, selected
 from tests.support import cli, cli_json, copy_run, shared
 

@@ -3,8 +3,8 @@
 import re
 
 from ckptctl.api import lineage
-from ckptctl.api.session import Session
-from ckptctl.api.survey import surveys
+from ckptctl.session import Session
+from ckptctl.survey.survey import surveys
 from tests.lineage.runs import kept, run
 from tests.support import FIXTURES, cli, cli_json, copy_run
 

@@ -17,8 +17,8 @@ import ckptctl
 from ckptctl import text
 from ckptctl.api.audit import Audit
 from ckptctl.api.listing import indexed_runs
-from ckptctl.api.session import Failure
-from ckptctl.cli import exports
+from ckptctl.session import Failure
+from ckptctl.views import exports
 from tests.report import runs
 from tests.support import FIXTURES, ROOT, cli, copy_run, unavailable
 

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from ckptctl.analysis.lineage.graph import Edge, Lineage, Node
 from ckptctl.api import lineage
 from ckptctl.api.report import report
-from ckptctl.page import family
+from ckptctl.lineage.graph import Edge, Lineage, Node
 from ckptctl.retention.policy import Policy
+from ckptctl.views.html import family
 from tests.report import runs
 from tests.support import FIXTURES, copy_run
 

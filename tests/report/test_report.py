@@ -10,15 +10,15 @@ import sys
 import pytest
 
 import ckptctl
-from ckptctl import page
 from ckptctl.analysis import cadence, findings, resume, timeline
-from ckptctl.analysis.lineage.graph import Lineage, Node
 from ckptctl.api.report import report
 from ckptctl.errors import StorageError
+from ckptctl.lineage.graph import Lineage, Node
 from ckptctl.model import Depth
-from ckptctl.page import maps, sections
 from ckptctl.retention.policy import Policy
 from ckptctl.storage.local import LocalStorage
+from ckptctl.views import html as page
+from ckptctl.views.html import maps, sections
 from tests.report import runs
 from tests.support import FIXTURES, ROOT, cli, cli_json, copy_run, tree
 
@@ -226,6 +226,6 @@ def test_an_install_would_hold_the_templates():
     # An editable install finds them whether or not they are declared.
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    package = ROOT / "ckptctl/page"
-    declared = set(package.glob(setup["options.package_data"]["ckptctl.page"]))
+    package = ROOT / "ckptctl/views/html"
+    declared = set(package.glob(setup["options.package_data"]["ckptctl.views.html"]))
     assert declared == set((package / "templates").rglob("*")) != set()

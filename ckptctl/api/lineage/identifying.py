@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Unpack
 
 from ckptctl import text
-from ckptctl.api.evidence import real
-from ckptctl.api.session import Path, Session, Settings
-from ckptctl.database import lineage
 from ckptctl.errors import InputError, NoUsableCheckpoint
-from ckptctl.formats import FORMATS
+from ckptctl.formats import registry
+from ckptctl.lineage import indexed_runs
+from ckptctl.lineage.evidence import real
 from ckptctl.model import Depth, Save
-from ckptctl.scan import look
-from ckptctl.scan.sites import Finder, Found
+from ckptctl.scan import load
+from ckptctl.scan.discover import Finder, Found
+from ckptctl.session import Path, Session, Settings
 from ckptctl.storage import Storage, Tree
 
 
@@ -40,7 +40,7 @@ class Identity:
 def _saves(session: Session, storage: Storage, directory: str) -> Iterator[tuple[str, Save]]:
     options = replace(session.options, depth=Depth.files)
     for site in Finder(storage, directory, options).at_top if storage.kind(directory) else ():
-        for checkpoint in look.load(Found(site, Tree(storage)), options).run.checkpoints:
+        for checkpoint in load.scan(Found(site, Tree(storage)), options).run.checkpoints:
             yield from ((site.format, s) for s in checkpoint.saves if s.files and not s.outside)
 
 
@@ -65,7 +65,7 @@ def identify(prefix: Path, **settings: Unpack[Settings]) -> Identity:
     with Session(settings) as session:
         storage, path = session.open(prefix)
         format, save = _find(session, storage, path)
-        verdict = FORMATS[format].check_index(storage, save) if save.whole else None
+        verdict = registry.get(format).check_index(storage, save) if save.whole else None
         if problem := verdict.problem if verdict else save.problem:
             raise NoUsableCheckpoint(
                 f"{save.path} cannot be identified: {problem.message}. Copy it again."
@@ -77,7 +77,7 @@ def identify(prefix: Path, **settings: Unpack[Settings]) -> Identity:
             )
         matches = [
             Match(run, seen.step, seen.rank, seen.path, seen.status)
-            for run, seen in lineage.matching(session.index(), verdict.fingerprint)
+            for run, seen in indexed_runs.matching(session.index(), verdict.fingerprint)
         ]
         matches.sort(key=lambda match: real(match.path) == real(save.path))
         return Identity(save.path, verdict.fingerprint, tuple(matches))

@@ -9,21 +9,21 @@ from typing import Any, Unpack
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.api import changing, evidence, survey
-from ckptctl.api.evidence import real
-from ckptctl.api.lineage import places
-from ckptctl.api.lineage.family import Family
-from ckptctl.api.lineage.places import Place
-from ckptctl.api.session import Path, Session, Settings
-from ckptctl.database import lineage
+from ckptctl.changes import locking
 from ckptctl.errors import InputError, NothingSaved, StorageError, Unfinished
+from ckptctl.lineage import evidence, indexed_runs, places
+from ckptctl.lineage.evidence import real
+from ckptctl.lineage.family import Family
+from ckptctl.lineage.places import Place
 from ckptctl.model import Save
 from ckptctl.records import links
 from ckptctl.records.links import Link, Role
 from ckptctl.records.lock import Busy, Lock
-from ckptctl.scan import checks, sites
-from ckptctl.scan.look import Scan
-from ckptctl.scan.sites import Found
+from ckptctl.scan import checks, discover
+from ckptctl.scan.discover import Found
+from ckptctl.scan.load import Scan
+from ckptctl.session import Path, Session, Settings
+from ckptctl.survey import survey
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Unlinked:
 
 
 def _scan(session: Session, found: Found) -> Scan:
-    memory = survey.recall(session, found.site)
+    memory = session.recall(found.site)
     scan = checks.everything(found, session.options, memory.results())
-    changing.require_records(scan)
+    locking.require_records(scan)
     survey.analyse(session, found.tree.storage, scan, memory)
     return scan
 
@@ -123,7 +123,7 @@ def link(
             if isinstance(error, Busy):  # a prune may be deleting this very step
                 raise
             unwritable = error
-        scan = _scan(session, sites.again(above.storage, found.site, session.options))
+        scan = _scan(session, discover.again(above.storage, found.site, session.options))
         save = _save_of(session, scan, step)
         _refuse_cycle(session, below, above, scan)
 
@@ -156,15 +156,15 @@ def link(
             raise Unfinished(f"{error} Only the parent has the link: run this again.") from error
         # The index may know the child by the name that it had before it moved.
         mended = [r for r in scan.records.lineage if r.id == id and _orphaned(above, r)]
-        if was := [lineage.Declared(r.absolute, theirs, step) for r in mended]:
-            session.in_passing(lineage.drop, was)
+        if was := [indexed_runs.Declared(r.absolute, theirs, step) for r in mended]:
+            session.try_index(indexed_runs.drop, was)
         evidence.remember(session, below.storage, ours, links.read(below.storage, below.root))
         if unwritable:
             session.observer.warn(
                 f"The parent cannot be written: {unwritable} A prune elsewhere will not know of "
                 f"this link. Ask its owner to run: ckptctl pin {text.quote(theirs)} {step}"
             )
-        if changing.may_be_live(session, scan):
+        if locking.may_be_live(session, scan):
             session.observer.warn(
                 "The parent may still be training. A link binds ckptctl only, and cannot stop "
                 "the trainer's own rotation (max_to_keep, save_total_limit)."
@@ -210,7 +210,7 @@ def unlink(
         spellings = {ours, *(r.absolute for r in going_down if _orphaned(above, r))}
         indexed = [
             row
-            for row in session.in_passing(lineage.declared) or ()
+            for row in session.try_index(indexed_runs.declared) or ()
             if row.child in spellings and row.parent == theirs and step in (None, row.step)
         ]
         # The child goes first: if this is cut short, the step is still protected.
@@ -223,7 +223,7 @@ def unlink(
                 message = f"{error} The parent still has the link: run this again."
                 raise Unfinished(message) from error
         if indexed:
-            session.in_passing(lineage.drop, indexed)
+            session.try_index(indexed_runs.drop, indexed)
         steps = {r.step for r in (*going_up, *going_down)} | {row.step for row in indexed}
         for place in () if steps else (below, above):
             session.finder(place.root)  # a misspelt path is no "not linked"

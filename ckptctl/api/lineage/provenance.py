@@ -7,19 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
-from ckptctl import text
-from ckptctl.analysis.lineage import joins, manifests, secrets, tables, values
-from ckptctl.analysis.lineage.joins import Matcher
-from ckptctl.api import userfiles
-from ckptctl.api.evidence import real
-from ckptctl.api.lineage import places
-from ckptctl.api.selection import Judge
-from ckptctl.api.session import Path, Session, Settings
+from ckptctl import text, userfiles
 from ckptctl.database import scans
-from ckptctl.database import trials as stored
 from ckptctl.errors import InputError
+from ckptctl.lineage import indexed_trials as stored
+from ckptctl.lineage import joins, manifests, places, secrets, tables, values
+from ckptctl.lineage.evidence import real
+from ckptctl.lineage.joins import Matcher
+from ckptctl.lineage.selection import Judge
 from ckptctl.records import manifest
 from ckptctl.records.lock import Lock
+from ckptctl.session import Path, Session, Settings
 
 MANIFEST_LIMIT = 1 << 20
 TABLE_LIMIT = 64 << 20
@@ -84,7 +82,7 @@ class Rows:
     def of_run(self, root: str, attached: Mapping[str, Any]) -> dict[str, Any]:
         """The manifest and the rows as one. Where they disagree, a key lists every value."""
         hits = self._matcher.hits(root, real(root)) if self._matcher else []
-        rows = (self._session.in_passing(stored.one, hit.source, hit.line) for hit in hits)
+        rows = (self._session.try_index(stored.one, hit.source, hit.line) for hit in hits)
         found: dict[str, list[Any]] = {key: [value] for key, value in attached.items()}
         for key, cell in (item for row in rows if row for item in row.cells.items()):
             if cell not in map(str, found.setdefault(key, [])):

@@ -7,24 +7,23 @@ from typing import Any, Unpack
 from weakref import WeakKeyDictionary, proxy
 
 from ckptctl import records, text
-from ckptctl.analysis.lineage.graph import Lineage
-from ckptctl.api import evidence
-from ckptctl.api.lineage import places, provenance
-from ckptctl.api.lineage.family import Family, Member
-from ckptctl.api.session import Path, Session, Settings
-from ckptctl.api.survey import Survey, analyse, recall
-from ckptctl.database import lineage, trials
+from ckptctl.api.lineage import provenance
 from ckptctl.errors import InputError, NothingSaved
+from ckptctl.lineage import evidence, indexed_runs, indexed_trials, places
+from ckptctl.lineage.family import Family, Member
+from ckptctl.lineage.graph import Lineage
 from ckptctl.scan import checks
+from ckptctl.session import Path, Session, Settings
+from ckptctl.survey.survey import AnalysedRun, analyse
 
 # A report asks about many runs, which share their relatives.
 _shared: WeakKeyDictionary[Session, tuple[object, Family, provenance.Rows]] = WeakKeyDictionary()
 
 
 def _context(session: Session) -> tuple[Family, provenance.Rows]:
-    written = session.in_passing(lineage.writes)
+    written = session.try_index(indexed_runs.writes)
     if session not in _shared or _shared[session][0] != written:
-        weak, matcher = proxy(session), session.in_passing(trials.matcher)
+        weak, matcher = proxy(session), session.try_index(indexed_trials.matcher)
         _shared[session] = written, Family(weak), provenance.Rows(weak, matcher)
     return _shared[session][1:]
 
@@ -41,7 +40,7 @@ def _lineage(
     return Lineage(root, step, tuple(ancestors), tuple(descendants), nodes, values, checked)
 
 
-def of_survey(session: Session, survey: Survey, step: int | None = None) -> Lineage:
+def of_survey(session: Session, survey: AnalysedRun, step: int | None = None) -> Lineage:
     """The lineage of a run that has been scanned. It knows only the runs indexed so far."""
     scan, (family, rows) = survey.scan, _context(session)
     root = scan.run.path
@@ -67,7 +66,7 @@ def show(run: Path, step: int | None = None, **settings: Unpack[Settings]) -> Li
             if not member.edges and not kept.provenance:
                 raise NothingSaved(f"{root} holds no run that ckptctl reads, and no lineage.")
             return _lineage(session, member, step, rows.of_run(root, kept.provenance))
-        memory = recall(session, found.site)
+        memory = session.recall(found.site)
         scan = checks.everything(found, session.options, memory.results())
         if scan.run.over_limit:
             raise InputError(scan.run.over_limit)

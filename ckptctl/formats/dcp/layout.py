@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ckptctl import text
+from ckptctl.containers import dcp_metadata
+from ckptctl.containers.dcp_metadata import SHARD
+from ckptctl.containers.reading import Damage, read_whole, too_large
 from ckptctl.formats.base import Options
-from ckptctl.formats.dcp import metadata
-from ckptctl.formats.dcp.metadata import SHARD
-from ckptctl.formats.stepdirs import neighbours
+from ckptctl.formats.stepdirs import distributed, neighbours
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
-from ckptctl.formats.stepdirs.reading import Damage, read_whole, too_large
 from ckptctl.model import Depth, Save
 from ckptctl.storage import Storage, Tree
 
@@ -83,8 +83,8 @@ class DcpLayout(Layout):
         finished = [folder for folder in draft.folders if folder.finished]
         for at, folder in enumerate(finished):
             for name in _metadata_files(folder.own):
-                if (size := folder.file(name).size) > metadata.LIMIT:
-                    draft.over_limit = f"{folder.path}/{name} {too_large(size, metadata.LIMIT)}"
+                if (size := folder.file(name).size) > dcp_metadata.LIMIT:
+                    draft.over_limit = f"{folder.path}/{name} {too_large(size, dcp_metadata.LIMIT)}"
             nearby = {name for other in finished[max(at - 1, 0) : at + 2] for name in other.needed}
             nearby.update(f"__{rank}_0.distcp" for rank in folder.ranks or (0,))
             if draft.options.depth > Depth.state and any(
@@ -107,7 +107,7 @@ class DcpLayout(Layout):
 
     def inspect(self, inspection: Inspection) -> None:
         for name in _metadata_files(sorted(inspection.files)) or [MARKER]:
-            metadata.inspect(inspection, name)
+            distributed.inspect(inspection, name)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if depth < Depth.data:
@@ -126,6 +126,6 @@ def _find_missing_shards(storage: Storage, folder: Folder) -> None:
     """The listing suggests that a shard is gone. Only the metadata knows if it was needed."""
     for name in _metadata_files(folder.own):
         with suppress(Damage):  # `index` reports it
-            listed = metadata.parse(read_whole(storage, folder.file(name), metadata.LIMIT))
+            listed = dcp_metadata.parse(read_whole(storage, folder.file(name), dcp_metadata.LIMIT))
             for shard in sorted(listed.shards.keys() - folder.names.keys()):
                 folder.fail(shard, "is missing")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ckptctl.formats.dcp import metadata
+from ckptctl.containers import safetensors
+from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.huggingface import names, records
-from ckptctl.formats.stepdirs import pretrained, safetensors
+from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
-from ckptctl.formats.stepdirs.reading import Damage, json_object, read_whole
 
 
 def inspect(inspection: Inspection) -> None:
@@ -27,7 +27,7 @@ def inspect(inspection: Inspection) -> None:
             _inspect_weights(inspection, {name: []})
     for directory in names.SHARDED:
         if f"{directory}/.metadata" in files:
-            metadata.inspect(inspection, f"{directory}/.metadata")
+            distributed.inspect(inspection, f"{directory}/.metadata")
 
     ranks = names.rng_ranks(files)
     if ranks and names.RNG not in files:
@@ -57,7 +57,9 @@ def _inspect_shards(inspection: Inspection, index: str) -> None:
     # Shards under a model's own names are read, but stay the user's to delete.
     for shard in shards.keys() - inspection.files.keys():
         path = f"{inspection.save.path}/{shard}"
-        if path in inspection.save.strangers and (file := inspection.storage.stat(path)):
+        if path in {f.path for f in inspection.save.user_files} and (
+            file := inspection.storage.stat(path)
+        ):
             inspection.files[shard] = file
     _inspect_weights(inspection, shards)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cache
 
 from ckptctl import text
+from ckptctl.containers.reading import JSON_LIMIT, Damage, read_whole, too_large
 from ckptctl.formats.base import Options
 from ckptctl.formats.huggingface import headers, names, records
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
-from ckptctl.formats.stepdirs.reading import JSON_LIMIT, Damage, read_whole, too_large
 from ckptctl.model import Depth, File, Finding, Save
 from ckptctl.storage import Storage, Tree
 
@@ -123,10 +123,10 @@ class TrainerLayout(Layout):
         headers.inspect(inspection)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        strangers = [path[len(save.path) + 1 :] for path in save.strangers]
-        if kind := names.unjudged(strangers):
+        user_files = [file.path[len(save.path) + 1 :] for file in save.user_files]
+        if kind := names.unjudged(user_files):
             return f"The {kind} state in a save is not checked, and prune keeps such saves."
-        if names.has_named_adapters(strangers):
+        if names.has_named_adapters(user_files):
             return "Adapters in subdirectories of a save are neither checked nor deleted."
         if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
             return "safetensors files have no checksums, so a changed weight cannot be seen."
@@ -164,7 +164,7 @@ def _need_weights(folder: Folder, optional: bool) -> None:
             stem, (total, suffix) = shards[0][0].partition("-")[0], shards[0].group(2, 3)
             folder.need([f"{stem}-{n:05}-of-{total}.{suffix}" for n in range(1, int(total) + 1)])
     elif weights:
-        if not any(name.endswith((".safetensors", ".bin")) for name in folder.strangers):
+        if not any(name.endswith((".safetensors", ".bin")) for name in folder.user_files):
             folder.fail(weights[0], "lists shards that are missing")
         folder.need(weights[:1])
     if names.SHARDED_WEIGHTS in folder.directories:

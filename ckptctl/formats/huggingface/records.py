@@ -7,8 +7,8 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-from ckptctl.formats.stepdirs import archive, opcodes
-from ckptctl.formats.stepdirs.reading import Damage, Reader, json_object
+from ckptctl.containers import opcodes, zips
+from ckptctl.containers.reading import Damage, Reader, json_object
 from ckptctl.model import File
 from ckptctl.storage import Storage
 
@@ -67,11 +67,11 @@ def read_arguments(storage: Storage, file: File | None) -> Arguments:
     found: dict[object, int] = {}
     try:
         reader.read(0, file.size)
-        members = archive.members(reader, 0, file.size)
+        members = zips.members(reader, 0, file.size)
         pickled = [m for m in members if m.name.endswith(b"/data.pkl")]
         if not pickled or pickled[0].size > _ARGUMENTS_LIMIT:
             return Arguments()
-        for key, value in pairwise(opcodes.values(b"".join(archive.content(reader, pickled[0])))):
+        for key, value in pairwise(opcodes.values(b"".join(zips.content(reader, pickled[0])))):
             if key in ("save_only_model", "fp16", "num_processes") and isinstance(value, int):
                 found.setdefault(key, value)
     except Damage:

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.containers import zips
+from ckptctl.containers.reading import CHUNK, Damage, Reader
+from ckptctl.containers.zips import Span
 from ckptctl.formats.base import Part
-from ckptctl.formats.stepdirs import archive
-from ckptctl.formats.stepdirs.reading import CHUNK, Damage, Reader
 from ckptctl.model import Depth, File, Problem, Save
 from ckptctl.storage import Storage
 
@@ -25,21 +26,13 @@ class Broken(Exception):
         self.problem = problem
 
 
-class Span(NamedTuple):
-    """Where one `torch.save` lies in a file."""
-
-    start: int
-    end: int
-    certain: bool = True  # false where a job may have stored bytes of its own instead
-
-
 class Work(NamedTuple):
     """A Part's spec: members of a file's one archive, or whole archives of a shard."""
 
     name: str
     start: int
     end: int
-    members: tuple[archive.Member, ...] = ()
+    members: tuple[zips.Member, ...] = ()
     spans: tuple[Span, ...] = ()
 
 
@@ -49,18 +42,18 @@ def problem(save_path: str, name: str, what: str, depth: Depth = Depth.files) ->
     return Problem(message, depth, ranks=(int(rank[1]),) if rank else ())
 
 
-def directory(reader: Reader, span: Span) -> list[archive.Member]:
+def directory(reader: Reader, span: Span) -> list[zips.Member]:
     """The members whose checksums can be compared: none if these bytes have no checksums."""
     head = reader.read(span.start, min(span.start + 8, span.end))
-    if not head.startswith(archive.LOCAL):
+    if not head.startswith(zips.LOCAL):
         if head == _OLD_TORCH:
             return []
         tail = reader.read(max(span.start, span.end - 22), span.end)
-        if span.certain or tail.startswith(archive.END) or (head and not any(head + tail)):
+        if span.certain or tail.startswith(zips.END) or (head and not any(head + tail)):
             raise Damage("is corrupt: it is not what torch.save writes")
         return []
-    found = archive.members(reader, span.start, span.end)
-    return found if archive.has_checksums(found) else []
+    found = zips.members(reader, span.start, span.end)
+    return found if zips.has_checksums(found) else []
 
 
 class Inspection:
@@ -71,7 +64,7 @@ class Inspection:
         self.files = {file.path[len(save.path) + 1 :]: file for file in save.files}
         self.digest = hashlib.sha256()
         self.distinct = False  # the digest covers something that tells this save from any other
-        self.archives: dict[str, Sequence[archive.Member]] = {}
+        self.archives: dict[str, Sequence[zips.Member]] = {}
         self.shards: dict[str, Sequence[Span]] = {}
 
     @contextmanager
@@ -89,7 +82,7 @@ class Inspection:
     def read_archives(self, names: Sequence[str]) -> bool:
         """Check each file's zip directory. True if they all have checksums."""
 
-        def read(name: str) -> list[archive.Member]:
+        def read(name: str) -> list[zips.Member]:
             file = self.file(name)
             with self.about(name):
                 reader = Reader(self.storage, file.path, file.size, ahead=16 << 10)
@@ -134,14 +127,14 @@ def check_part(
             progress(at - done)
             done = at
 
-    def members() -> Iterator[archive.Member]:
+    def members() -> Iterator[zips.Member]:
         yield from work.members
         for span in work.spans:
             yield from directory(reader, span)
 
     try:
         for member in members():
-            for _ in archive.content(reader, member, reached):
+            for _ in zips.content(reader, member, reached):
                 pass
     except Damage as damage:
         return problem(save.path, work.name, str(damage), Depth.data)

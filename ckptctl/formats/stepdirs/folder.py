@@ -106,7 +106,7 @@ class Folder:
         return max((self.file(name).mtime for name in self.needed or self.own), default=None)
 
     @property
-    def strangers(self) -> list[str]:
+    def user_files(self) -> list[str]:
         own = {*self.own, *self.directories}
         return sorted(name for name in {*self.names, *self.links} if name not in own)
 
@@ -142,5 +142,5 @@ class Folder:
             problem=self.problem if damage else None,
             hold=self.hold,
             directories=(*(f"{self.path}/{name}" for name in self.own_directories), self.path),
-            strangers=tuple(f"{self.path}/{name}" for name in self.strangers),
+            user_files=tuple(File(f"{self.path}/{name}", 0, 0, "") for name in self.user_files),
         )

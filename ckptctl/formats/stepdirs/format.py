@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ckptctl.formats.base import Format, Options, Part, Site
+from ckptctl.formats.base import Format, Options, Part, RunLocation
 from ckptctl.model import Checkpoint, Cut, Depth, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
@@ -37,12 +37,14 @@ class StepFormat(Format):
     @abstractmethod
     def layout(self) -> Layout: ...
 
-    def detect(self, tree: Tree, path: str, options: Options) -> Site | None:
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         steps = self.steps(tree.list(path), options)
         members = self.layout().members(tree, path, steps, options) if steps else None
-        return None if members is None else Site(path, self.name, members)
+        return None if members is None else RunLocation(path, self.name, members)
 
-    def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+    def detect_named(
+        self, tree: Tree, path: str, is_file: bool, options: Options
+    ) -> RunLocation | None:
         if is_file:
             return None
         listing = tree.list(path)
@@ -53,15 +55,15 @@ class StepFormat(Format):
         if parent and not parent.endswith("/") and self.steps(Listing("", {}, [name]), options):
             run = self.detect(tree, parent, options)
             if run and name in run.members:
-                return Site(path, self.name, inside, part_of=parent)
+                return RunLocation(path, self.name, inside, part_of=parent)
         if self.might_be_save(listing) and self.layout().is_lone_save(tree, path):
-            return Site(path, self.name, inside)
+            return RunLocation(path, self.name, inside)
         return None
 
     def load(
         self,
         tree: Tree,
-        site: Site,
+        site: RunLocation,
         options: Options,
         cut: Mapping[str, Cut],
         past: Sequence[Moment] = (),
@@ -69,7 +71,7 @@ class StepFormat(Format):
         from ckptctl.formats.stepdirs import runs
 
         layout, top = self.layout(), site.part_of or site.path
-        if not options.lazy:
+        if not options.resume_only:
             tree.preload(site.path)
         steps = self.steps(tree.list(top), options)
         if site.part_of:
@@ -78,7 +80,7 @@ class StepFormat(Format):
             return runs.load_lone(layout, tree, top, options)
         return runs.load(layout, tree, top, steps, options, cut)
 
-    def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
+    def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         from ckptctl.formats.stepdirs import runs
 
         steps = [] if site.part_of else self.steps(tree.list(site.path), options)

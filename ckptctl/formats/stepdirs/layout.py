@@ -95,7 +95,7 @@ class Layout(ABC):
         names = tuple(name for _, name in steps)
         if not self.owns(tree, path, names, options):
             return None
-        if options.lazy:
+        if options.resume_only:
             return names
         tree.preload(path)
         return tuple(
@@ -114,7 +114,7 @@ class Layout(ABC):
         ):
             return False
         folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
-        return all(text.name(name) in _LITTER for f in folders for name in f.strangers)
+        return all(text.name(name) in _LITTER for f in folders for name in f.user_files)
 
     def verdict(self, storage: Storage, save: Save) -> Verdict:
         inspection = Inspection(storage, save)

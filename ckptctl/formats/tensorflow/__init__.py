@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ckptctl.formats.base import Format, Options, Part, Site
+from ckptctl.formats.base import Format, Options, Part, RunLocation
 from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, tensors
 from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
@@ -17,10 +17,12 @@ def _is_v1(save: Save) -> bool:
 class TensorFlow(Format):
     name = discovery.NAME
 
-    def detect(self, tree: Tree, path: str, options: Options) -> Site | None:
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         return discovery.detect(tree, path, options)
 
-    def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+    def detect_named(
+        self, tree: Tree, path: str, is_file: bool, options: Options
+    ) -> RunLocation | None:
         return discovery.detect_named(tree, path, is_file, options)
 
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
@@ -29,14 +31,14 @@ class TensorFlow(Format):
     def load(
         self,
         tree: Tree,
-        site: Site,
+        site: RunLocation,
         options: Options,
         cut: Mapping[str, Cut],
         past: Sequence[Moment] = (),
     ) -> Run:
         return loading.load(tree, site, options, cut, past)
 
-    def peek(self, tree: Tree, site: Site, options: Options) -> Run | None:
+    def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         return loading.peek(tree, site, options)
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:

@@ -13,7 +13,7 @@ from statistics import median
 from ckptctl import text
 from ckptctl.formats.tensorflow import clocks
 from ckptctl.formats.tensorflow.clocks import Key, Pace
-from ckptctl.formats.tensorflow.tracks import Item, Track
+from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft
 
 Group = list[Item]
 Keyed = dict[Key, Item]
@@ -21,7 +21,7 @@ Keyed = dict[Key, Item]
 _FILE_FLOOR = 30.0  # seconds; a copy alone spreads file times this far
 
 
-def group(tracks: Sequence[Track], pace: Pace) -> list[Group]:
+def group(tracks: Sequence[SeriesDraft], pace: Pace) -> list[Group]:
     beats: list[float] = []
     keyed = [_keyed(track, beats, pace.apart) for track in tracks]
     cells: dict[Key, Group] = {}
@@ -55,7 +55,7 @@ def _mark(item: Item, beats: list[float], apart: float) -> Hashable:
     return ("at", beats[slot])
 
 
-def _keyed(track: Track, beats: list[float], apart: float) -> Keyed:
+def _keyed(track: SeriesDraft, beats: list[float], apart: float) -> Keyed:
     """Where one series has a step twice, the save under its usual name is the one matched."""
     marks = [_mark(i, beats, apart) if i.step is None else i.step for i in track.items]
     pairs = list(zip(track.items, marks, strict=True))
@@ -73,7 +73,7 @@ def _keyed(track: Track, beats: list[float], apart: float) -> Keyed:
     return {keys[item]: item for item in track.items}
 
 
-def _set_clock(tracks: Sequence[Track], keyed: Sequence[Keyed], apart: float) -> None:
+def _set_clock(tracks: Sequence[SeriesDraft], keyed: Sequence[Keyed], apart: float) -> None:
     times = [{k: i.time for k, i in items.items() if i.time is not None} for items in keyed]
     best = max(range(len(tracks)), key=lambda n: len(times[n]))
     by_store = [_lead_over_store(track) for track in tracks]
@@ -108,14 +108,14 @@ def _files_agree(a: Keyed, b: Keyed, apart: float, keys: Sequence[Key]) -> bool:
     return spaced and all(abs(x - y) < apart / 2 for x, y in times)
 
 
-def _lead_over_store(track: Track) -> float | None:
+def _lead_over_store(track: SeriesDraft) -> float | None:
     """A timestamp is taken just after the files are written, so the two differ by the clocks."""
     dated = (i for i in reversed(track.items) if i.ordered and i.time and i.save.files)
     leads = [(item.time or 0) - (item.save.mtime or 0) for item in islice(dated, 3)]
     return median(leads) if leads else None
 
 
-def _lone_is_offset(a: Track, of_a: Keyed, b: Track, of_b: Keyed, apart: float) -> bool:
+def _lone_is_offset(a: SeriesDraft, of_a: Keyed, b: SeriesDraft, of_b: Keyed, apart: float) -> bool:
     """Whether two series that share a single step, far apart in time, differ by a clock."""
     common = of_a.keys() & of_b.keys()
     if len(common) != 1:
@@ -225,7 +225,9 @@ class _FileTimes:
         return parts
 
 
-def sequences(tracks: Sequence[Track], groups: Sequence[Group]) -> dict[tuple[int, ...], set[int]]:
+def sequences(
+    tracks: Sequence[SeriesDraft], groups: Sequence[Group]
+) -> dict[tuple[int, ...], set[int]]:
     """Each distinct order in which series list the groups, with the series that list it so."""
     number = {item: n for n, members in enumerate(groups) for item in members}
     found: dict[tuple[int, ...], set[int]] = {}
@@ -236,7 +238,7 @@ def sequences(tracks: Sequence[Track], groups: Sequence[Group]) -> dict[tuple[in
     return found
 
 
-def _split_by_order(tracks: Sequence[Track], groups: list[Group]) -> list[Group]:
+def _split_by_order(tracks: Sequence[SeriesDraft], groups: list[Group]) -> list[Group]:
     """One series saved 2500 after 4000, and another before the same 4000: two attempts."""
     orders = sequences(tracks, groups)
     stale: dict[int, set[int]] = {}

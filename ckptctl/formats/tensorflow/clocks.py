@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median, median_high, median_low
 from typing import NamedTuple
 
-from ckptctl.formats.tensorflow.tracks import Track
+from ckptctl.formats.tensorflow.drafts import SeriesDraft
 from ckptctl.model import Moment
 
 SHARE = 0.9  # of an interval: intervals themselves vary a little
@@ -59,7 +59,7 @@ def pace(
     return Pace(min(intervals, default=unknown), min(rates, default=None))
 
 
-def pace_of(tracks: Sequence[Track], past: Sequence[Moment]) -> Pace:
+def pace_of(tracks: Sequence[SeriesDraft], past: Sequence[Moment]) -> Pace:
     timed = [
         [(i.step, i.time) for i in t.items if i.ordered and i.time is not None] for t in tracks
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from posixpath import split
 
-from ckptctl.formats.base import Options, Site
+from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.tensorflow import names
 from ckptctl.storage import Listing, Tree
 
@@ -25,12 +25,12 @@ def _rank_directories(tree: Tree, listing: Listing, shared: bool, options: Optio
     }
     if not named:
         return []
-    if not options.lazy:
+    if not options.resume_only:
         tree.preload(listing.path)
 
     def holds_series(name: str) -> bool:
         path = f"{listing.path}/{name}"
-        if options.lazy and tree.stat(f"{path}/{names.STATE}"):
+        if options.resume_only and tree.stat(f"{path}/{names.STATE}"):
             return True
         return is_series(tree.list(path))
 
@@ -61,23 +61,25 @@ def _rank_directories(tree: Tree, listing: Listing, shared: bool, options: Optio
     return [name for family in by_family.values() if shared or are_ranks(family) for name in family]
 
 
-def detect(tree: Tree, path: str, options: Options, state_file: str | None = None) -> Site | None:
+def detect(
+    tree: Tree, path: str, options: Options, state_file: str | None = None
+) -> RunLocation | None:
     listing = tree.list(path)
     shared = state_file is not None or is_series(listing)
     members = _rank_directories(tree, listing, shared, options)
     if not shared and not members:
         return None
-    return Site(path, NAME, tuple(members), state_file)
+    return RunLocation(path, NAME, tuple(members), state_file)
 
 
-def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> RunLocation | None:
     directory, state_file = (split(path)[0], path) if is_file else (path, None)
     parent, name = split(directory)
     if names.rank_of(name, options.rank_pattern) and not parent.endswith(":"):
         own = detect(tree, directory, options)  # one with ranks of its own is no rank
         larger = None if own and own.members else detect(tree, parent, options)
         if larger and name in larger.members:
-            return Site(directory, NAME, (), state_file, part_of=parent)
+            return RunLocation(directory, NAME, (), state_file, part_of=parent)
     return detect(tree, directory, options, state_file) if is_file else None
 
 

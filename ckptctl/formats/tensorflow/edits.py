@@ -9,13 +9,13 @@ from typing import cast
 
 from ckptctl import text
 from ckptctl.formats.tensorflow import reading, state
+from ckptctl.formats.tensorflow.drafts import StateFile
 from ckptctl.formats.tensorflow.entries import Place
-from ckptctl.formats.tensorflow.tracks import Ledger
 from ckptctl.model import Checkpoint, Edit, Repair, Run, Save
 
 
-def _ledgers(run: Run) -> Sequence[Ledger]:
-    return cast("Sequence[Ledger]", run.detail)
+def _ledgers(run: Run) -> Sequence[StateFile]:
+    return cast("Sequence[StateFile]", run.detail)
 
 
 def _path(place: Place) -> str:
@@ -93,7 +93,7 @@ def _edit(run: Run, target: Checkpoint, save: Save, earlier: list[Save]) -> Edit
     return Edit(ledger.path, ledger.data, state.render(new), _summary(ledger, old, new, save))
 
 
-def _summary(ledger: Ledger, old: state.State, new: state.State, save: Save) -> str:
+def _summary(ledger: StateFile, old: state.State, new: state.State, save: Save) -> str:
     if not ledger.usable:
         return f"rebuild it from {text.count(len(new.paths), 'save')}"
     parts = []

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from posixpath import basename
 
-from ckptctl.formats.base import Options, Site
+from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading
-from ckptctl.formats.tensorflow.tracks import Ledger, Track
+from ckptctl.formats.tensorflow.drafts import SeriesDraft, StateFile
 from ckptctl.model import Cut, Depth, Moment, Run, Series
 from ckptctl.storage import Listing, Tree
 
@@ -17,7 +17,7 @@ _TAIL = 6
 _CLOSE_SECONDS = 10.0
 
 
-def _directories(tree: Tree, site: Site, options: Options) -> list[tuple[str, int | None]]:
+def _directories(tree: Tree, site: RunLocation, options: Options) -> list[tuple[str, int | None]]:
     ranked = []
     for name in site.members:
         named = names.rank_of(name, options.rank_pattern)
@@ -34,12 +34,12 @@ def _directories(tree: Tree, site: Site, options: Options) -> list[tuple[str, in
     return [*([(site.path, None)] if shared else []), *((p, r) for r, p in sorted(ranked))]
 
 
-def _pointer_name(ledger: Ledger) -> str:
+def _pointer_name(ledger: StateFile) -> str:
     content = ledger.parsed.state if ledger.parsed else None
     return basename(content.pointer.replace("\\", "/")) if content else ""
 
 
-def _last_entries(ledger: Ledger, count: int) -> Ledger:
+def _last_entries(ledger: StateFile, count: int) -> StateFile:
     if (
         not ledger.parsed
         or not (old := ledger.parsed.state)
@@ -52,7 +52,7 @@ def _last_entries(ledger: Ledger, count: int) -> Ledger:
 
 def load(
     tree: Tree,
-    site: Site,
+    site: RunLocation,
     options: Options,
     cut: Mapping[str, Cut],
     past: Sequence[Moment],
@@ -60,7 +60,7 @@ def load(
 ) -> Run:
     """With `tail`, the ranks' lists are cut to that many, and only their pointers have files."""
 
-    def look(directory: str) -> tuple[Ledger, Listing]:
+    def look(directory: str) -> tuple[StateFile, Listing]:
         named = site.state_file if directory == site.path else None
         ledger = reading.read_state(tree, named or f"{directory}/{names.STATE}")
         pointer = _pointer_name(ledger)
@@ -75,7 +75,7 @@ def load(
 
     directories = _directories(tree, site, options)
     seen = tree.storage.each(look, [directory for directory, _ in directories])
-    tracks: list[Track] = []
+    tracks: list[SeriesDraft] = []
     vacant = set()
     for (_, rank), (ledger, listing) in zip(directories, seen, strict=True):
         if rank is not None and ledger.parsed is None and not discovery.is_series(listing):
@@ -96,7 +96,7 @@ def load(
     checkpoints = matching.match(tracks, ranks, bool(absent), past)
     ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
     refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
-    unseen = options.depth is Depth.state or options.lazy
+    unseen = options.depth is Depth.state or options.resume_only
     return Run(
         path=site.path,
         format=discovery.NAME,
@@ -115,7 +115,7 @@ def load(
     )
 
 
-def _label(track: Track, options: Options) -> None:
+def _label(track: SeriesDraft, options: Options) -> None:
     """A run of one series may still be a rank, by its directory's name or its saves'."""
     stems = {item.stem for item in track.items}
     labels = [basename(track.directory), *(stems if len(stems) == 1 else ())]
@@ -127,7 +127,7 @@ def _label(track: Track, options: Options) -> None:
             return
 
 
-def _series(track: Track) -> Series:
+def _series(track: SeriesDraft) -> Series:
     ledger, fault = track.ledger, None
     if ledger.parsed is None:
         fault = "there is no state file"
@@ -139,7 +139,7 @@ def _series(track: Track) -> Series:
     return Series(track.directory, track.rank, pointer, fault, track.offset)
 
 
-def peek(tree: Tree, site: Site, options: Options) -> Run | None:
+def peek(tree: Tree, site: RunLocation, options: Options) -> Run | None:
     """The run as far as its pointers go, if they all name one checkpoint beyond doubt."""
     for tail in (_TAIL, sys.maxsize) if site.members else ():
         run = load(tree, site, options, {}, (), tail)

@@ -9,12 +9,12 @@ from statistics import median_low
 
 from ckptctl.formats.tensorflow import attempts, clocks, phases
 from ckptctl.formats.tensorflow.attempts import Group
-from ckptctl.formats.tensorflow.tracks import Item, Track
+from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft
 from ckptctl.model import Checkpoint, Moment
 
 
 def match(
-    tracks: Sequence[Track], ranks: tuple[int, ...], absent: bool, past: Sequence[Moment]
+    tracks: Sequence[SeriesDraft], ranks: tuple[int, ...], absent: bool, past: Sequence[Moment]
 ) -> list[Checkpoint]:
     pace = clocks.pace_of(tracks, past)
     order = {name: n for n, name in enumerate(phases.assign(tracks, pace.apart, past))}
@@ -68,7 +68,7 @@ def _time(members: Group) -> float | None:
     return median_low(times) if times else None
 
 
-def _bar_unlisted(track: Track) -> None:
+def _bar_unlisted(track: SeriesDraft) -> None:
     unlisted = [item for item in track.items if not item.ordered]
     if not track.has_list or not unlisted:
         return
@@ -90,7 +90,9 @@ def _rough_place(item: Item) -> float:
     return item.step if item.step is not None else item.time or 0
 
 
-def _merge(tracks: Sequence[Track], groups: list[Group], phase_order: dict[str, int]) -> list[int]:
+def _merge(
+    tracks: Sequence[SeriesDraft], groups: list[Group], phase_order: dict[str, int]
+) -> list[int]:
     """One order that keeps every series' own; where they leave a choice, by phase and step."""
     queues = [list(reversed(order)) for order in attempts.sequences(tracks, groups)]
     if len(queues) == 1:
@@ -112,7 +114,7 @@ def _merge(tracks: Sequence[Track], groups: list[Group], phase_order: dict[str, 
     return list(done)
 
 
-def _abandoned(tracks: Sequence[Track], listed: list[Group]) -> set[int]:
+def _abandoned(tracks: Sequence[SeriesDraft], listed: list[Group]) -> set[int]:
     """The ids of the groups at or above a step that some series went back to."""
     rewinds: set[Item] = set()
     for track in tracks:

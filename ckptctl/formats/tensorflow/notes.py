@@ -6,34 +6,34 @@ from collections.abc import Iterator, Sequence
 from posixpath import dirname
 
 from ckptctl import text
-from ckptctl.formats.tensorflow.tracks import Ledger, Track
+from ckptctl.formats.tensorflow.drafts import SeriesDraft, StateFile
 from ckptctl.model import Depth, Finding
 
 
-def describe(ledger: Ledger) -> str:
+def describe(ledger: StateFile) -> str:
     if ledger.parsed is None:
         return f"{ledger.path} is missing."
     return f"{ledger.path} {ledger.parsed.fault}. {ledger.parsed.hint}".strip()
 
 
-def needs_repair(ledgers: Sequence[Ledger]) -> str | None:
+def needs_repair(ledgers: Sequence[StateFile]) -> str | None:
     bad = (ledger for ledger in ledgers if ledger.parsed is None or ledger.parsed.fault)
     return next(map(describe, bad), None)
 
 
-def _ranks(tracks: Sequence[Track]) -> tuple[int, ...]:
+def _ranks(tracks: Sequence[SeriesDraft]) -> tuple[int, ...]:
     return tuple(sorted({track.rank for track in tracks if track.rank is not None}))
 
 
-def _files(root: str, tracks: Sequence[Track]) -> str:
+def _files(root: str, tracks: Sequence[SeriesDraft]) -> str:
     paths = list(dict.fromkeys(track.ledger.path.removeprefix(f"{root}/") for track in tracks))
     more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
     return f"State file {paths[0]}{more}"
 
 
-def findings(root: str, tracks: Sequence[Track], depth: Depth) -> Iterator[Finding]:
+def findings(root: str, tracks: Sequence[SeriesDraft], depth: Depth) -> Iterator[Finding]:
     repair = f"ckptctl repair {text.quote(root)}"
-    faults: dict[tuple[str, str], list[Track]] = {}
+    faults: dict[tuple[str, str], list[SeriesDraft]] = {}
     for track in tracks:
         if (parsed := track.ledger.parsed) and parsed.fault:
             faults.setdefault((parsed.fault, parsed.hint), []).append(track)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from ckptctl.formats.tensorflow.tracks import Item, Track
+from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft
 from ckptctl.model import Moment
 
 _COPY_SECONDS = 60.0  # file times closer than this may only show the order of a copy
@@ -24,7 +24,7 @@ class _Block:
         self.times = [item.time for item in self.items if item.time is not None]
 
 
-def assign(tracks: Sequence[Track], apart: float, past: Sequence[Moment]) -> list[str]:
+def assign(tracks: Sequence[SeriesDraft], apart: float, past: Sequence[Moment]) -> list[str]:
     """Give every save its phase, and return the phases in order."""
     lead = next((track for track in tracks if track.items), None)
     if lead is None:
@@ -96,7 +96,7 @@ def _name(sequence: list[Item], past: Sequence[Moment]) -> dict[str, str]:
     return known
 
 
-def _align(track: Track, blocks: list[_Block], apart: float) -> None:
+def _align(track: SeriesDraft, blocks: list[_Block], apart: float) -> None:
     """Place the saves of a series that may keep its name from phase to phase."""
     for item in track.items:
         item.phase = next((b for b in reversed(blocks) if item.step in b.steps), blocks[-1]).name

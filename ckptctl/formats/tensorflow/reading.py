@@ -9,9 +9,9 @@ from ckptctl import text
 from ckptctl.formats.base import Options
 from ckptctl.formats.tensorflow import names, state
 from ckptctl.formats.tensorflow.contents import Contents
+from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft, StateFile
 from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
 from ckptctl.formats.tensorflow.steps import read_steps
-from ckptctl.formats.tensorflow.tracks import Item, Ledger, Track
 from ckptctl.model import Cut, Depth, Save
 from ckptctl.storage import Listing, Missing, Tree
 
@@ -19,16 +19,16 @@ _LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
 _OTHER_STATE_BYTES = 1 << 20
 
 
-def read_state(tree: Tree, path: str) -> Ledger:
+def read_state(tree: Tree, path: str) -> StateFile:
     file = tree.stat(path)
     if file is None:
-        return Ledger(path, None, None)
+        return StateFile(path, None, None)
     if file.size > state.LIMIT:
         fault = f"is {text.size(file.size)}, past the limit of 64 MiB for a state file"
         hint = "If it is not a TensorFlow state file, rename it."
-        return Ledger(path, None, state.Parsed(None, fault, hint), over_limit=True)
+        return StateFile(path, None, state.Parsed(None, fault, hint), over_limit=True)
     data = tree.storage.read(path)
-    return Ledger(path, data, state.parse(data))
+    return StateFile(path, data, state.parse(data))
 
 
 def timestamps(parsed: state.Parsed) -> list[float | None]:
@@ -42,7 +42,7 @@ def timestamps(parsed: state.Parsed) -> list[float | None]:
 
 
 class _Reader:
-    def __init__(self, tree: Tree, listing: Listing, ledger: Ledger) -> None:
+    def __init__(self, tree: Tree, listing: Listing, ledger: StateFile) -> None:
         self.tree, self.here = tree, listing.path
         self.own = Contents(listing, basename(ledger.path))
         self._others = {self.here: self.own}
@@ -57,7 +57,7 @@ class _Reader:
     def has(self, directory: str, name: str) -> bool:
         return self.contents(directory).has(name)
 
-    def other_pointers(self, ledger: Ledger) -> dict[str, str]:
+    def other_pointers(self, ledger: StateFile) -> dict[str, str]:
         """A Saver may keep a second state file here, whose pointer is needed too."""
         held = {}
         files = self.own.listing.files
@@ -80,12 +80,12 @@ class _Reader:
 def read_tracks(
     tree: Tree,
     listing: Listing,
-    ledger: Ledger,
+    ledger: StateFile,
     rank: int | None,
     first: int,
     options: Options,
     cut: Mapping[str, Cut],
-) -> list[Track]:
+) -> list[SeriesDraft]:
     """The series of one directory, numbered from `first`: one, or one per rank prefix."""
     here, shallow = listing.path, options.depth is Depth.state
     reader = _Reader(tree, listing, ledger)
@@ -93,7 +93,7 @@ def read_tracks(
     content = parsed.state if parsed and parsed.state else state.State()
     entries = [*content.paths, content.pointer] if content.pointer else list(content.paths)
     places = resolve(tree.storage, here, entries, reader.has)
-    ledger = Ledger(ledger.path, ledger.data, parsed, tuple(places), ledger.over_limit)
+    ledger = StateFile(ledger.path, ledger.data, parsed, tuple(places), ledger.over_limit)
     times = [*timestamps(parsed), None] if parsed and parsed.state else []
 
     listed: dict[str, tuple[Place, str | None, float | None]] = {}
@@ -115,15 +115,15 @@ def read_tracks(
     if "?" in "".join(labels):
         labels = [m[1] if (m := names.V1_SHARDED.fullmatch(x)) else x for x in labels]
     steps = dict(zip(found, read_steps(labels, options.step_pattern), strict=True))
-    held = reader.other_pointers(ledger) if options.wary else {}
+    held = reader.other_pointers(ledger) if options.for_prune else {}
     stems = {steps[path][0] for path, row in found.items() if row[0].directory == here}
     ranks = {} if rank is not None else _prefix_ranks(stems, options)
     writers = sorted({ranks.get(stem) for stem in stems}, key=lambda r: -1 if r is None else r)
 
-    tracks: list[Track] = []
+    tracks: list[SeriesDraft] = []
     for writer in writers if ranks else [rank]:
         mine = [p for p in found if ranks.get(steps[p][0]) == writer] if ranks else list(found)
-        track = Track(here, writer, ledger, origin=content.last_preserved or None)
+        track = SeriesDraft(here, writer, ledger, origin=content.last_preserved or None)
         # A state file that ranks share is the last writer's alone.
         track.has_list = ledger.usable and (not ranks or pointer in mine)
         for path in mine:
@@ -160,7 +160,7 @@ def _prefix_ranks(stems: set[str], options: Options) -> dict[str, int]:
     return {}
 
 
-def _follow_pointer(track: Track, unlisted_pointer: bool) -> None:
+def _follow_pointer(track: SeriesDraft, unlisted_pointer: bool) -> None:
     pointer = track.pointer
     if pointer is None:
         return
@@ -180,7 +180,7 @@ def _follow_pointer(track: Track, unlisted_pointer: bool) -> None:
             item.barred = "comes after the pointer, which was set back"
 
 
-def _mark_swept(track: Track) -> None:
+def _mark_swept(track: SeriesDraft) -> None:
     listed = [item for item in track.items if item.ordered]
     first = next((i for i, item in enumerate(listed) if item.save.files), 0)
     for item in listed[:first]:
@@ -188,7 +188,7 @@ def _mark_swept(track: Track) -> None:
             item.save = item.save._replace(presence="swept", problem=None)
 
 
-def _mark_cut(track: Track, cut: Mapping[str, Cut]) -> None:
+def _mark_cut(track: SeriesDraft, cut: Mapping[str, Cut]) -> None:
     pointer = track.pointer
     saves = {item.save.path: item.save for item in track.items}
     for item in track.items:
@@ -206,7 +206,7 @@ def _mark_cut(track: Track, cut: Mapping[str, Cut]) -> None:
         item.save = item.save._replace(timestamp=record.timestamp)
 
 
-def require(listing: Listing, ledger: Ledger) -> None:
+def require(listing: Listing, ledger: StateFile) -> None:
     """A state file that the listing showed and that is gone now means a second look."""
     if ledger.parsed is None and basename(ledger.path) in listing.files:
         raise Missing(f"{ledger.path} vanished while it was read. Run the command again.")

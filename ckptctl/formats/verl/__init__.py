@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ckptctl.formats.base import Options, Site
+from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.stepdirs.format import StepFormat, numbered
 from ckptctl.model import Checkpoint, Repair, Run
 from ckptctl.storage import Listing, Tree
@@ -31,18 +31,20 @@ class Verl(StepFormat):
 
         return VerlLayout()
 
-    def detect(self, tree: Tree, path: str, options: Options) -> Site | None:
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         site, listing = super().detect(tree, path, options), tree.list(path)
         if site or POINTER not in listing.files:
             return site
         # Megatron's pointer has the same name. With no one's saves beside it, they were lost.
         theirs = any(name.startswith(("iter_", "release", "global_step")) for name in listing.dirs)
-        return None if theirs else Site(path, self.name)
+        return None if theirs else RunLocation(path, self.name)
 
-    def detect_named(self, tree: Tree, path: str, is_file: bool, options: Options) -> Site | None:
+    def detect_named(
+        self, tree: Tree, path: str, is_file: bool, options: Options
+    ) -> RunLocation | None:
         parent, _, name = path.rpartition("/")
         if is_file and name == POINTER and (site := self.detect(tree, parent, options)):
-            return Site(site.path, self.name, site.members, state_file=path)
+            return RunLocation(site.path, self.name, site.members, state_file=path)
         return super().detect_named(tree, path, is_file, options)
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:

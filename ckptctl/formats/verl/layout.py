@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptctl import text
+from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.base import Options
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
-from ckptctl.formats.stepdirs.reading import Damage, json_object, read_whole
 from ckptctl.formats.verl import POINTER, names, pointer
 from ckptctl.model import Depth, File, Finding, Leftover, Problem, Save
 from ckptctl.storage import Storage, Tree
@@ -103,10 +103,10 @@ class VerlLayout(Layout):
         inspection.distinct = checksums and any("model_world_size_" in name for name in wanted)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        strangers = [path[len(save.path) + 1 :] for path in save.strangers]
-        if names.unjudged_roles(strangers):
+        user_files = [file.path[len(save.path) + 1 :] for file in save.user_files]
+        if names.unjudged_roles(user_files):
             return "Only verl's FSDP files are checked. Prune keeps saves of other backends."
-        if any(names.SHARD.fullmatch(text.name(name)) for name in strangers):
+        if any(names.SHARD.fullmatch(text.name(name)) for name in user_files):
             return f"Roles other than {', '.join(names.ROLES)} are neither checked nor deleted."
         if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
             return "Exported safetensors are not read: they have no checksums."

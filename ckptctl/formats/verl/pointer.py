@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ckptctl.containers.reading import too_large
 from ckptctl.formats.stepdirs.format import Notes
 from ckptctl.formats.stepdirs.layout import Draft, Steps
-from ckptctl.formats.stepdirs.reading import too_large
 from ckptctl.formats.verl import POINTER, PREFIX
 from ckptctl.model import Checkpoint, Edit, Repair, Run
 

@@ -1,1 +1,0 @@
-"""Where a run came from, and what its manifests and trial tables say of it."""

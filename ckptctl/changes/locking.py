@@ -1,0 +1,46 @@
+"""What the commands that write in a run share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ckptctl import text
+from ckptctl.analysis import timeline
+from ckptctl.errors import StorageError
+from ckptctl.records.lock import Lock
+from ckptctl.scan import discover
+from ckptctl.scan.discover import Found
+from ckptctl.scan.load import Scan
+from ckptctl.session import Session
+
+
+@contextmanager
+def locked(
+    session: Session, found: Found, apply: bool = True
+) -> Iterator[tuple[Found, Lock | None]]:
+    """A change is planned under the lock, from storage as it is then. A preview takes none."""
+    if not apply:
+        yield found, None
+        return
+    storage = found.tree.storage
+    with Lock(storage, found.site.path) as lock:
+        yield discover.again(storage, found.site, session.options), lock
+
+
+def require_records(scan: Scan, undoing: bool = False) -> None:
+    if scan.records_error:
+        raise StorageError(f"{scan.records_error} Nothing was changed.")
+    if not undoing and any(change.stage == "undoing" for change in scan.changes):
+        raise StorageError(
+            f"An undo in {scan.run.path} did not finish. "
+            f"Finish it first: ckptctl undo {text.quote(scan.run.path)} --apply"
+        )
+
+
+def may_be_live(session: Session, scan: Scan) -> bool:
+    """A recent save with no interval to judge it by counts as live here."""
+    if session.stopped:
+        return False
+    line = timeline.whole_life(scan.run, scan.history)
+    return timeline.is_live(scan.run, line, session.now()) is not False

@@ -1,0 +1,87 @@
+"""The user's policies, with their files read."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ckptctl import text, userfiles
+from ckptctl.errors import InputError
+from ckptctl.model import Run
+from ckptctl.retention import metrics
+from ckptctl.retention.policy import Policy, PolicyFile, parse
+from ckptctl.session import Path, Session
+
+PolicySource = Policy | Path
+
+_POLICY_LIMIT = 1 << 20
+_METRICS_LIMIT = 256 << 20
+_NO_RULE = "so it would delete all it may. Add one, such as --keep-last 3."
+
+
+class Policies:
+    def __init__(self, session: Session, given: PolicySource | Sequence[PolicySource]) -> None:
+        self._session = session
+        sources = [given] if isinstance(given, Policy | str | os.PathLike) else given
+        self._files = [self._load(source) for source in sources]
+        if not any(file.base.has_rule or file.overrides for file in self._files):
+            raise InputError(f"The policy has no keep rule, {_NO_RULE}")
+
+    def _load(self, source: PolicySource) -> PolicyFile:
+        if isinstance(source, Policy):
+            return PolicyFile("", source)
+        content = userfiles.read_text(self._session, source, "policy", _POLICY_LIMIT)
+        return parse(content, self._session.open(source)[1])
+
+    def _metrics_path(self, file: PolicyFile, policy: Policy, run: str) -> str | None:
+        if not policy.metrics:
+            return None
+        path = policy.metrics.replace("{run}", run)
+        # In a policy file, a relative path starts from that file: cron's directory is arbitrary.
+        relative = "://" not in path and not path.startswith("~")
+        return posixpath.join(posixpath.dirname(file.name), path) if relative else path
+
+    def check_against(self, runs: Sequence[str]) -> None:
+        """What can be told to be a mistake before any run is touched."""
+        users: dict[str, str] = {}
+        for file in self._files:
+            used = {pattern for run in runs for pattern in file.matching(run)}
+            for pattern in (pattern for pattern, _ in file.overrides if pattern not in used):
+                self._session.observer.warn(f"{file.name}: no run here matches {pattern!r}.")
+            for run in runs:
+                path = self._metrics_path(file, file.for_run(run), run)
+                if path and users.setdefault(path, run) != run:
+                    raise InputError(
+                        f"{path} cannot hold the metrics of both {users[path]} and {run}. "
+                        "Give each run its own file, as in --metrics '{run}/metrics.csv'."
+                    )
+
+    def for_run(self, run: Run) -> list[tuple[Policy, Mapping[int, float] | None]]:
+        """The policies that apply, each with the values of its metrics file."""
+        chosen = [(file, file.for_run(run.path)) for file in self._files]
+        if not any(policy.has_rule for _, policy in chosen):
+            raise InputError(f"The policy has no keep rule for {run.path}, {_NO_RULE}")
+        flag = any(not file.name and policy.file_times for file, policy in chosen)
+        return [
+            (replace(policy, file_times=True) if flag else policy, self._values(file, policy, run))
+            for file, policy in chosen
+        ]
+
+    def _values(self, file: PolicyFile, policy: Policy, run: Run) -> Mapping[int, float] | None:
+        column = policy.metric[0]
+        if path := self._metrics_path(file, policy, run.path):
+            content = userfiles.read_text(self._session, path, "metrics file", _METRICS_LIMIT)
+            return metrics.parse(content, column, path)
+        recorded = {name: None for checkpoint in run.checkpoints for name in checkpoint.metrics}
+        if policy.keep_best and column not in recorded:
+            has = f"; it records {text.some([*recorded], 8)}" if recorded else ""
+            raise InputError(
+                f"{run.path} records no metric {column!r}{has}. Correct --by, or add --metrics."
+            )
+        return None
+
+    def notes(self, run: Run) -> list[str]:
+        patterns = (pattern for file in self._files for pattern in file.matching(run.path))
+        return [f"The policy's override for {pattern!r} applies." for pattern in patterns]

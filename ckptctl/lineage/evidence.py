@@ -1,0 +1,204 @@
+"""Gather one run's direct parents and children: from its records, its lists and the index.
+
+Runs go by their real paths here, so that one with two names is not its own relative.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property
+
+from ckptctl import text
+from ckptctl.errors import CkptctlError, StorageError
+from ckptctl.lineage import content, indexed_runs
+from ckptctl.lineage.content import ContentMatch, RunFingerprints, Seen
+from ckptctl.lineage.graph import Edge
+from ckptctl.lineage.indexed_runs import Declared, Listed
+from ckptctl.records import links
+from ckptctl.records.links import Link
+from ckptctl.scan.discover import Finder
+from ckptctl.scan.load import Scan
+from ckptctl.session import Session
+from ckptctl.storage import Storage
+from ckptctl.storage.local import LocalStorage
+
+
+def real(path: str) -> str:
+    """Asks no remote store, where there are no links."""
+    return LocalStorage().real(path) if path.startswith("/") else path
+
+
+def is_missing(storage: Storage, root: str, path: str) -> bool:
+    """Whether another run is known not to be there. `storage` holds `root`."""
+    with suppress(StorageError):
+        return links.same_store(root, path) and storage.kind(path) is None
+    return False
+
+
+def declared_edges(storage: Storage, root: str, records: Iterable[Link]) -> list[Edge]:
+    found = []
+    for link in records:
+        ends = [real(links.locate(storage, root, link)), real(root)]
+        parent, child = ends if link.role == "parent" else ends[::-1]
+        found.append(Edge(parent, child, link.step, "declared", fingerprint=link.fingerprint))
+    return found
+
+
+def remember(session: Session, storage: Storage, root: str, records: Iterable[Link]) -> None:
+    """Tell the index of a run's declared parents."""
+    edges = declared_edges(storage, root, (link for link in records if link.role == "parent"))
+    session.try_index(
+        indexed_runs.set_parents, real(root), [(e.parent, e.step or 0) for e in edges]
+    )
+
+
+class Evidence:
+    """One command's view of the index, read once however many runs ask."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._holders: dict[int, RunFingerprints] = {}
+        self._real = cache(real)
+
+    @cached_property
+    def _ids(self) -> dict[tuple[str, str], int]:
+        return self._session.try_index(indexed_runs.run_ids) or {}
+
+    @cached_property
+    def _declared(self) -> list[Declared]:
+        return self._session.try_index(indexed_runs.declared) or []
+
+    @cached_property
+    def _listed(self) -> dict[str, list[Listed]]:
+        """By the directory of the save."""
+        found: dict[str, list[Listed]] = {}
+        for item in self._session.try_index(indexed_runs.listed) or ():
+            found.setdefault(item.path.rpartition("/")[0], []).append(item)
+        by_real: dict[str, list[Listed]] = {}
+        for directory, items in found.items():
+            by_real.setdefault(real(directory), []).extend(items)
+        return by_real
+
+    @cached_property
+    def indexed(self) -> dict[str, tuple[str, str]]:
+        """Each run's path and format as the index spells them, by real path."""
+        return {real(path): (path, format) for path, format in self._ids}
+
+    def _holder(self, run_id: int, path: str) -> RunFingerprints:
+        if run_id not in self._holders:
+            found = self._session.try_index(indexed_runs.holder, run_id, path)
+            self._holders[run_id] = found or RunFingerprints(path, run_id, ())
+        return self._holders[run_id]
+
+    def remembered(self, path: str, format: str | None = None) -> RunFingerprints:
+        key = (path, format or "")
+        run_id = self._ids.get(key) or self._ids.get(key := self.indexed.get(real(path), key))
+        return (
+            RunFingerprints(path, math.inf, ()) if run_id is None else self._holder(run_id, key[0])
+        )
+
+    def holder(self, scan: Scan) -> RunFingerprints:
+        """The run as it is now, and what only the index remembers of it."""
+        run = scan.run
+        before = self.remembered(run.path, run.format)
+        paths = (run.path + save.path[len(before.path) :] for save in before.saves)
+        seen = {path: s._replace(path=path) for path, s in zip(paths, before.saves, strict=True)}
+        shared = any(series.rank is None for series in run.series)
+        for checkpoint in run.checkpoints:
+            for save in checkpoint.saves[:1] if shared else checkpoint.saves:
+                if save.outside:
+                    continue
+                known = scan.results.get(save.path)
+                old = seen[save.path].fingerprint if save.path in seen else None
+                seen[save.path] = Seen(
+                    save.path,
+                    checkpoint.phase,
+                    save.step,
+                    save.rank,
+                    save.timestamp,
+                    "whole" if save.presence == "present" else save.presence,
+                    (known.verdict.fingerprint if known else None) or old,
+                )
+        return RunFingerprints(run.path, before.order, seen.values())
+
+    def kin(self, storage: Storage | None, own: RunFingerprints) -> list[ContentMatch]:
+        """Only runs that were indexed when the command began count, so a plan is its preview."""
+        if not self._ids:
+            return []
+        prints = {part for key in own.at for part in key.split("+")}
+        found = self._session.try_index(indexed_runs.holding, prints) or {}
+        root, newest = real(own.path), max(self._ids.values())
+        others = [
+            self._holder(run_id, path)
+            for run_id, path in found.items()
+            if run_id <= newest and self._real(path) != root
+        ]
+
+        def moved_here(other: RunFingerprints) -> bool:
+            same = other.at.keys() <= own.at.keys() and len(other.at) >= min(2, len(own.at))
+            return same and storage is not None and is_missing(storage, root, other.path)
+
+        kin = content.relatives(own, others)
+        return [k for k in kin if not moved_here(k.child if k.parent is own else k.parent)]
+
+    def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
+        """The run's own records, and links to it that only the other run could record."""
+        found = declared_edges(storage, root, records) if storage else []
+        own, root = {(edge.child, edge.parent, edge.step) for edge in found}, real(root)
+        for link in self._declared:
+            if link in own or root not in (link.parent, link.child):
+                continue
+            if storage is None or (link.parent == root and _stands(storage, link)):
+                found.append(Edge(link.parent, link.child, link.step, "declared"))
+        return found
+
+    def listers(self, root: str, directories: Iterable[str]) -> list[Edge]:
+        """The runs that list, or listed, saves in these directories."""
+        by_run: dict[str, list[Listed]] = {}
+        for directory in dict.fromkeys(map(real, directories)):
+            for item in self._listed.get(directory, ()):
+                by_run.setdefault(real(item.run), []).append(item)
+        by_run.pop(real(root), None)
+        return [_listed_edge(real(root), child, items) for child, items in by_run.items()]
+
+    def listed_by(self, storage: Storage | None, root: str, scan: Scan | None) -> Iterator[Edge]:
+        """The runs whose saves this one lists, or listed."""
+        root = real(root)
+        items = [i for own in self._listed.values() for i in own if real(i.run) == root]
+        for checkpoint in scan.run.checkpoints if scan else ():
+            items += [Listed(root, s.path, s.step, s.rank) for s in checkpoint.saves if s.outside]
+        # One series tells as much as all of them.
+        lowest = min((item.rank for item in items), key=lambda r: (r is not None, r), default=None)
+        by_directory: dict[str, list[Listed]] = {}
+        for item in (item for item in items if item.rank == lowest):
+            by_directory.setdefault(item.path.rpartition("/")[0], []).append(item)
+        for parent, own in by_directory.items():
+            if storage and links.same_store(root, parent):
+                with suppress(CkptctlError):
+                    sites = Finder(storage, parent, self._session.options).at_top
+                    parent = next((site.part_of for site in sites if site.part_of), parent)
+            if real(parent) != root:
+                yield _listed_edge(real(parent), root, own)
+
+
+def _stands(storage: Storage, link: Declared) -> bool:
+    """False once the child's own records show that it was unlinked."""
+    with suppress(StorageError):
+        if links.same_store(link.parent, link.child) and storage.kind(link.child):
+            edges = declared_edges(storage, link.child, links.read(storage, link.child))
+            return any((edge.parent, edge.step) == (link.parent, link.step) for edge in edges)
+    return True
+
+
+def _listed_edge(parent: str, child: str, items: Iterable[Listed]) -> Edge:
+    """A job goes on from the last save that it inherited."""
+    steps = sorted({item.step for item in items if item.step is not None})
+    note = f"the child's state file names {text.steps(steps)}"
+    return Edge(parent, child, steps[-1] if steps else None, "listed", note=note)
+
+
+def content_edge(kin: ContentMatch) -> Edge:
+    parent, child = real(kin.parent.path), real(kin.child.path)
+    return Edge(parent, child, kin.theirs.step, "content", kin.guess, kin.note)

@@ -1,0 +1,134 @@
+"""`--where`: pick runs by their manifests and trial rows. What is in doubt is not picked."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptctl import text
+from ckptctl.errors import InputError, StorageError
+from ckptctl.formats.base import RunLocation
+from ckptctl.lineage import conditions, indexed_trials, manifests, values
+from ckptctl.lineage.conditions import Condition
+from ckptctl.lineage.joins import Hit
+from ckptctl.model import Finding
+from ckptctl.records import manifest
+from ckptctl.scan.load import Scan
+from ckptctl.session import Session
+from ckptctl.storage import Storage
+
+
+def manifest_findings(scan: Scan) -> list[Finding]:
+    """A warning when the manifest's only launch disagrees with the ranks."""
+    return [] if scan.site.part_of else manifests.findings(scan.run, scan.records.provenance)
+
+
+class Judge:
+    """Applies the conditions to one run or row after another."""
+
+    def __init__(self, session: Session, where: Sequence[str]) -> None:
+        self._session = session
+        given = [where] if isinstance(where, str) else where
+        self.conditions = [conditions.parse(condition) for condition in given]
+        self._keys: set[str] = set()
+        self._doubts: dict[str, list[str]] = {}
+
+    def doubt(self, name: str, why: str) -> None:
+        self._doubts.setdefault(why, []).append(name)
+
+    def accepts(self, name: str, sources: Iterable[Mapping[str, Any]]) -> bool:
+        cells: dict[str, dict[int, list[str]]] = {}  # by key and source
+        for n, source in enumerate(sources):
+            for key, cell in values.flat(source):
+                cells.setdefault(values.plain(key), {}).setdefault(n, []).append(cell)
+        self._keys.update(cells)
+        verdicts = [self._verdict(c, cells.get(c.key, {}).values()) for c in self.conditions]
+        if False not in verdicts:
+            for why in (verdict for verdict in verdicts if isinstance(verdict, str)):
+                self.doubt(name, why)
+        return all(verdict is True for verdict in verdicts)
+
+    @staticmethod
+    def _verdict(condition: Condition, sources: Iterable[Sequence[str]]) -> bool | str:
+        if condition.sign == "~":  # looks through a whole list, such as a block of commands
+            sources = (["\n".join(cells)] for cells in sources)
+        answers = {condition.holds(cell) for cells in sources for cell in cells}
+        if None in answers:
+            return f"{condition.given} cannot be judged: one side is no plain number or date"
+        if len(answers) > 1:
+            return f"there are several values for {condition.key}, and they disagree"
+        return answers == {True}
+
+    def close(self, noun: str) -> None:
+        for why, names in self._doubts.items():
+            self._session.observer.warn(f"Not selected, since {why}: {text.some(names, 3)}.")
+        for key in (c.key for c in self.conditions if c.key not in self._keys):
+            near = difflib.get_close_matches(key, self._keys)
+            if near:
+                advice = f"Did you mean {' or '.join(near)}?"
+            elif self._keys:
+                advice = f"The keys are: {text.some(sorted(self._keys), 12)}."
+            else:
+                advice = "None has any: see `ckptctl lineage import` and `ckptctl lineage attach`."
+            raise InputError(f"--where: no {noun} has the key {key!r}. {advice}")
+
+
+class Selection:
+    """Call `accepts` for each run found, then `close` before acting on the answers."""
+
+    def __init__(self, session: Session, where: Sequence[str]) -> None:
+        self._session = session
+        self._judge = Judge(session, where)
+        self._matcher = indexed_trials.matcher(session.index()) if self._judge.conditions else None
+        self._directories: dict[tuple[str, int], set[str]] = {}  # that each row names
+        self._selected: dict[tuple[str, int], list[str]] = {}
+        self._seen = 0
+
+    def accepts(self, storage: Storage, site: RunLocation) -> bool:
+        if self._matcher is None:
+            return True
+        self._seen += 1
+        root = site.part_of or site.path
+        hits = self._matcher.hits(root, storage.real(root))
+        for hit in hits:
+            self._directories.setdefault(hit[:2], set()).add(storage.real(hit.directory))
+        try:
+            attached = manifest.read(storage, root)
+        except StorageError as error:
+            self._session.observer.warn(f"{root} was not selected. {error}")
+            return False
+        if not self._judge.accepts(root, [attached, *map(self._cells, hits)]):
+            return False
+        for hit in hits:
+            self._selected.setdefault(hit[:2], []).append(root)
+        return True
+
+    def _cells(self, hit: Hit) -> Mapping[str, str]:
+        return indexed_trials.one(self._session.index(), hit.source, hit.line).cells
+
+    def close(self) -> None:
+        """Raises InputError for a key that no run has, or a row that may be another run's."""
+        if not self._seen:
+            return
+        self._judge.close("run here")
+        for (source, line), runs in self._selected.items():
+            row = f"Line {line} of {source}"
+            if len(places := sorted(self._directories[source, line])) > 1:
+                raise InputError(
+                    f"{row} fits {len(places)} directories: {text.some(places, 3)}. Name a path "
+                    "that holds only one of them, or import the table with a path column as --key."
+                )
+            if len(runs) == 1:
+                continue
+            inside = (
+                other
+                for (table, other), theirs in self._directories.items()
+                if table == source and any(place.startswith(f"{places[0]}/") for place in theirs)
+            )
+            if other := next(inside, None):
+                raise InputError(
+                    f"{row} fits {places[0]}, which also holds the trial of line {other}. "
+                    "Import the table with a path column as --key."
+                )
+            self._session.observer.warn(f"{row} selects all {len(runs):,} runs in {places[0]}.")

@@ -1,0 +1,114 @@
+"""One run as its state files, listing and records show it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ckptctl import records
+from ckptctl.errors import StorageError
+from ckptctl.formats import registry
+from ckptctl.formats.base import Options, RunLocation
+from ckptctl.model import Depth, Moment, Run, Save, Verdict
+from ckptctl.records import Records, journal
+from ckptctl.scan.discover import Found
+
+
+class Result(NamedTuple):
+    """A verdict, good for as long as the save's files keep this signature."""
+
+    signature: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Scan:
+    site: RunLocation
+    run: Run
+    depth: Depth
+    records: Records = field(default_factory=Records)
+    records_error: str | None = None
+    results: Mapping[str, Result] = field(default_factory=dict)  # by save path
+    links: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def changes(self) -> list[journal.Change]:
+        return journal.in_force(self.records.changes, self.run.format)
+
+    @property
+    def history(self) -> list[Moment]:
+        """What ckptctl's own changes removed."""
+        return [moment for change in self.changes for moment in change.moments]
+
+
+def signature(save: Save) -> str:
+    whole = " ".join([f"{file.size}:{file.version}" for file in save.files])
+    if len(whole) <= 100:
+        return whole
+    import hashlib
+
+    return hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:32]
+
+
+def with_saves(run: Run, new: Mapping[str, Save]) -> Run:
+    """The run with some of its saves replaced, by path."""
+    if not new:
+        return run
+    steps = {save.step for save in new.values()}
+    checkpoints = [
+        replace(c, saves=tuple([_swap(save, new) for save in c.saves])) if c.step in steps else c
+        for c in run.checkpoints
+    ]
+    return replace(run, checkpoints=tuple(checkpoints))
+
+
+def _swap(save: Save, new: Mapping[str, Save]) -> Save:
+    # Two series can list one path; each keeps its own place.
+    other = new.get(save.path)
+    if other is None:
+        return save
+    return other._replace(series=save.series, rank=save.rank, outside=save.outside)
+
+
+def scan(found: Found, options: Options) -> Scan:
+    site, tree = found
+    root, kept, error = site.part_of or site.path, Records(), None
+    try:
+        if site.part_of or records.DIRECTORY in tree.list(root).dirs:
+            kept = records.read(tree.storage, root)
+    except StorageError as problem:
+        error = str(problem)
+    changes = journal.in_force(kept.changes, site.format)
+    past = [moment for change in changes for moment in change.moments]
+    run = registry.get(site.format).load(tree, site, options, journal.cuts(root, changes), past)
+    run = with_saves(run, _pruned(run, root, changes, options.depth))
+    return Scan(site, run, options.depth, kept, error, {}, tree.links())
+
+
+def _pruned(run: Run, root: str, changes: list[journal.Change], depth: Depth) -> dict[str, Save]:
+    """The saves whose absence, or whose remains, a prune accounts for."""
+    recorded = {
+        f"{root}/{entry.path}": (entry, change.stage in ("started", "undoing"))
+        for change in changes
+        if change.kind != "repair"
+        for entry in change.saves
+    }
+    found = {}
+    for checkpoint in run.checkpoints if recorded else ():
+        for save in checkpoint.saves:
+            if save.path not in recorded:
+                continue
+            entry, unfinished = recorded[save.path]
+            if None not in (entry.timestamp, save.timestamp) and entry.timestamp != save.timestamp:
+                continue  # saved again since
+            if depth is Depth.state:
+                pruned = not unfinished and save.timestamp is not None
+            elif save.files:
+                # Remains are no newer than the plan; the trainer's next save of that name is.
+                pruned = unfinished and not save.whole and (save.mtime or 0) <= (entry.mtime or 0)
+            else:
+                pruned = True
+            if pruned:
+                found[save.path] = save._replace(presence="pruned", problem=None)
+    return found

@@ -1,0 +1,188 @@
+"""What the commands share: their settings, storage, the index and workers."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
+
+from ckptctl.errors import CkptctlError, InputError, StorageError
+from ckptctl.formats.base import Options, RunLocation
+from ckptctl.model import Depth
+from ckptctl.scan.discover import Finder, Found, Unreadable
+from ckptctl.storage import Storage, open_storage
+
+if TYPE_CHECKING:
+    from ckptctl.database.connection import Index
+    from ckptctl.database.scans import IndexedRun
+    from ckptctl.scan.workers import Workers
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+
+_MOST_RANKS = 100_000
+
+
+class Observer(Protocol):
+    """Hears of progress and of things worth a remark. `advance` may come from any thread."""
+
+    def start(self, what: str, total: int | None, unit: str) -> None: ...
+    def advance(self, amount: int) -> None: ...
+    def warn(self, message: str) -> None: ...
+
+
+class _Logger:
+    def start(self, what: str, total: int | None, unit: str) -> None:
+        return None
+
+    def advance(self, amount: int) -> None:
+        return None
+
+    def warn(self, message: str) -> None:
+        import logging
+
+        logging.getLogger("ckptctl").warning("%s", message)
+
+
+class Settings(TypedDict, total=False):
+    """The keyword arguments that every function takes."""
+
+    check: str
+    world_size: int | None
+    rank_pattern: str | None
+    step_pattern: str | None
+    stopped: bool
+    storage_options: Mapping[str, object] | None
+    db: Path | None
+    scheduler: str | None
+    fork: bool
+    observer: Observer | None
+
+
+class Failure(NamedTuple):
+    """A run or directory that could not be dealt with, while the others were."""
+
+    path: str
+    message: str
+    exit_code: int
+
+    @classmethod
+    def of(cls, path: str, error: CkptctlError) -> Failure:
+        return cls(path, str(error), error.exit_code)
+
+
+def _pattern(given: str | None, name: str) -> re.Pattern[str] | None:
+    try:
+        return re.compile(given) if given else None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"--{name} {given!r} is not a regular expression: {error}.") from None
+
+
+def as_list(paths: Paths) -> list[str]:
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [os.fspath(path) for path in given]
+
+
+class Session(ExitStack):
+    """One call of a command."""
+
+    def __init__(
+        self, settings: Settings, resume_only: bool = False, for_prune: bool = False
+    ) -> None:
+        super().__init__()
+        for name in settings.keys() - Settings.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        check, world = settings.get("check", "index"), settings.get("world_size")
+        if check not in Depth.__members__:
+            raise InputError(f"--check must be state, files, index or data, not {check!r}.")
+        if world is not None and not 0 < world <= _MOST_RANKS:
+            raise InputError(f"--world-size must be from 1 to {_MOST_RANKS:,}, not {world}.")
+        self.settings = settings
+        self.options = Options(
+            Depth[check],
+            world,
+            _pattern(settings.get("rank_pattern"), "rank-pattern"),
+            _pattern(settings.get("step_pattern"), "step-pattern"),
+            resume_only,
+            for_prune,
+            settings.get("fork", False),
+        )
+        self.stopped = settings.get("stopped", False)
+        self.observer: Observer = settings.get("observer") or _Logger()
+        self.failures: list[Failure] = []
+        self.needs_index = False
+        self._index: Index | None = None
+        self._index_failed = False
+        self._workers: dict[bool, Workers] = {}
+
+    @staticmethod
+    def now() -> float:
+        return time.time()
+
+    def open(self, path: Path) -> tuple[Storage, str]:
+        return open_storage(os.fspath(path), self.settings.get("storage_options"))
+
+    def finder(self, path: Path) -> Finder:
+        return Finder(*self.open(path), self.options)
+
+    def runs(self, finders: Iterable[Finder]) -> Iterator[Found]:
+        """Each run once. What cannot be listed goes to `failures`."""
+        seen = set()
+        for finder in finders:
+            for item in finder.walk():
+                if isinstance(item, Unreadable):
+                    self.failures.append(Failure.of(*item))
+                    continue
+                site = item.site
+                key = (finder.storage.real(site.state_file or site.path), site.format)
+                if key not in seen:
+                    seen.add(key)
+                    yield item
+
+    def index(self) -> Index:
+        """For commands whose job is the index. Raises StorageError if it cannot be used."""
+        if self._index is None:
+            from ckptctl.database import connection
+
+            self._index = connection.Index(connection.location(self.settings.get("db")))
+            self.callback(self._index.close)
+        return self._index
+
+    def try_index(
+        self, use: Callable[Concatenate[Index, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R | None:
+        """Use the index if that works; otherwise warn once and do without."""
+        if self._index_failed:
+            return None
+        try:
+            return use(self.index(), *args, **kwargs)
+        except StorageError as error:
+            if self.needs_index:
+                raise
+            # A name that SQLite cannot hold concerns one run only.
+            self._index_failed = not isinstance(error.__cause__, UnicodeError | OverflowError)
+            self.observer.warn(f"{error} Going on without it.")
+            return None
+
+    def recall(self, site: RunLocation) -> IndexedRun:
+        """What the index knows of a run, which may be nothing."""
+        from ckptctl.database import scans
+
+        known = None if site.part_of else self.try_index(scans.recall, site.path, site.format)
+        return known or scans.IndexedRun(site.path)
+
+    def workers(self, remote_storage: bool = False) -> Workers:
+        from ckptctl.scan import workers
+
+        address = self.settings.get("scheduler")
+        key = remote_storage and not address
+        if key not in self._workers:
+            pool = workers.cluster(address) if address else workers.local(remote_storage)
+            self._workers[key] = self.enter_context(pool)
+        return self._workers[key]

@@ -1,0 +1,27 @@
+"""The text files that users hand us: policies, metrics, manifests, tables."""
+
+from __future__ import annotations
+
+import json
+
+from ckptctl import text
+from ckptctl.errors import InputError
+from ckptctl.session import Path, Session
+
+
+def read_text(session: Session, path: Path, what: str, limit: int) -> str:
+    """UTF-8, -16 or -32, with or without a byte-order mark."""
+    storage, location = session.open(path)
+    file = storage.stat(location)
+    if file is None:
+        raise InputError(f"The {what} {location} does not exist or is no file. Check the path.")
+    if file.size > limit:
+        raise InputError(
+            f"The {what} {location} is {text.size(file.size)}, past the limit of "
+            f"{limit >> 20} MiB. Check that it is the right file, or trim it."
+        )
+    data = storage.read(location)
+    content = data.decode(json.detect_encoding(data), "replace")
+    if "\0" in content:
+        raise InputError(f"The {what} {location} is not text. Export it as plain text or CSV.")
+    return content

@@ -1,0 +1,1 @@
+"""Results in words and pictures: for the terminal, for the HTML report and for other programs."""

@@ -1,0 +1,152 @@
+"""The lineage graph, the run's own attempts, and its provenance."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptctl import text
+from ckptctl.lineage.attempts import Life
+from ckptctl.lineage.graph import Edge, Lineage, Node
+
+# The nearest are drawn: each run of a sweep would otherwise repeat the whole of it.
+_MOST_ANCESTORS, _MOST_DESCENDANTS, _MOST_GUESSES, _MOST_ATTEMPTS = 8, 20, 3, 12
+_KEYS_SHOWN, _MOST_KEYS, _LONGEST_VALUE = 10, 200, 600
+_STATES = {"pruned": "pruned", "swept": "swept by the trainer", "gone": "no longer there"}
+
+
+class Branch(NamedTuple):
+    path: str
+    own: bool  # the run that the section is about
+    summary: str
+    edge: str  # how it comes from the branch that holds it
+    note: str
+    guess: bool
+    children: Sequence[Branch]
+
+
+class Bar(NamedTuple):
+    """One attempt, in percent of the steps that all of them span."""
+
+    steps: str
+    start: float
+    kept: float
+    lost: float
+    remark: str
+
+
+@dataclass(frozen=True)
+class Family:
+    path: str  # as relatives spell it
+    roots: Sequence[Branch]
+    more_links: int
+    attempts: Sequence[Bar]
+    more_attempts: int
+    provenance: Sequence[tuple[str, Sequence[str]]]
+    folded: Sequence[tuple[str, Sequence[str]]]
+    more_keys: int
+    command: str
+
+
+def _span(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"
+
+
+def _summary(node: Node) -> str:
+    life = node.life
+    if node.absent or not life.attempts:
+        return node.absent or ""
+    if len(life.phases) > 1:
+        return text.count(len(life.phases), "phase")
+    return _span(life.attempts[0].first_step, life.attempts[-1].last_step)
+
+
+def _label(edge: Edge) -> str:
+    state = f" ({_STATES[edge.state]})" if edge.state in _STATES else ""
+    evidence = " + ".join((edge.evidence, *edge.also)).replace("content", "same content")
+    guess = ", direction is a guess" if edge.guess else ""
+    return f"from {text.steps([edge.step])}{state}: {evidence}{guess}"
+
+
+def _nearest(run: str, edges: Sequence[Edge], up: bool) -> list[Edge]:
+    """Copies of one checkpoint all resemble one another, so a guess must bring a new run."""
+    certain = {edge.parent if up else edge.child for edge in edges if not edge.guess}
+    shown, guesses, chosen = {run}, 0, []
+    for edge in edges:
+        near, far = (edge.child, edge.parent) if up else (edge.parent, edge.child)
+        idle = far in shown or (near != run and far in certain) or guesses == _MOST_GUESSES
+        if near in shown and not (edge.guess and idle):
+            chosen.append(edge)
+            shown.add(far)
+            guesses += edge.guess
+    return chosen[: _MOST_ANCESTORS if up else _MOST_DESCENDANTS]
+
+
+def _forest(lineage: Lineage, edges: Sequence[Edge]) -> list[Branch]:
+    """Parents first. A run with two parents is drawn under each, and opened once."""
+    below: dict[str, list[Edge]] = {}
+    for edge in edges:
+        below.setdefault(edge.parent, []).append(edge)
+
+    def branch(path: str, edge: Edge | None = None) -> Branch:
+        children = [branch(own.child, own) for own in below.pop(path, [])]
+        how = (_label(edge), edge.note, edge.guess) if edge else ("", "", False)
+        return Branch(path, path == lineage.run, _summary(lineage.nodes[path]), *how, children)
+
+    children = {edge.child for edge in edges}
+    # Guesses can form a ring, which has no root: it is entered anywhere.
+    return [branch(path) for path in sorted(below, key=children.__contains__) if path in below]
+
+
+def _bars(life: Life) -> list[Bar]:
+    origin = min(attempt.first_step for attempt in life.attempts)
+    reach = max(attempt.last_step for attempt in life.attempts) - origin or 1
+    bars = []
+    for n, attempt in enumerate(life.attempts):
+        remarks = [f"phase {text.name(attempt.phase)}"] if len(life.phases) > 1 else []
+        if attempt.began == "restart":
+            pause = text.duration(attempt.pause_seconds or 0)
+            remarks.append(f"after a pause of {pause}, probably a restart")
+        elif attempt.began == "rollback":
+            remarks.append("after a rollback")
+        first = attempt.first_step
+        last = kept = attempt.last_step
+        for rollback in life.rollbacks:
+            if rollback.attempt >= n and life.attempts[rollback.attempt].phase == attempt.phase:
+                kept = max(first, min(kept, rollback.to_step or 0))
+            if rollback.attempt == n:
+                time = f", {text.duration(rollback.lost_seconds)}" if rollback.lost_seconds else ""
+                remarks.append(f"lost {text.count(rollback.lost_steps, 'step')}{time}")
+        lengths = first - origin, kept - first, last - kept
+        start, stays, lost = (round(100 * steps / reach, 1) for steps in lengths)
+        bars.append(Bar(_span(first, last), start, stays, lost, "; ".join(remarks)))
+    return bars
+
+
+def _values(value: object) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    words = [i if isinstance(i, str) else json.dumps(i, ensure_ascii=False) for i in items[:20]]
+    more = [f"and {len(items) - 20:,} more"] if len(items) > 20 else []
+    return [w if len(w) <= _LONGEST_VALUE else f"{w[:_LONGEST_VALUE]}…" for w in words] + more
+
+
+def draw(lineage: Lineage) -> Family:
+    near = _nearest(lineage.run, lineage.ancestors, up=True)
+    near += _nearest(lineage.run, lineage.descendants, up=False)
+    life = lineage.nodes[lineage.run].life
+    bars = _bars(life) if len(life.attempts) > 1 else []
+    known = [(key, value) for key, value in lineage.provenance.items() if value != ""]
+    rows = [(key, _values(value)) for key, value in known[:_MOST_KEYS]]
+    return Family(
+        path=lineage.run,
+        roots=_forest(lineage, list(dict.fromkeys(near))),
+        more_links=len(lineage.ancestors) + len(lineage.descendants) - len(near),
+        attempts=bars[-_MOST_ATTEMPTS:],
+        more_attempts=len(bars[:-_MOST_ATTEMPTS]),
+        provenance=rows[:_KEYS_SHOWN],
+        folded=rows[_KEYS_SHOWN:],
+        more_keys=len(known) - len(rows),
+        command=f"ckptctl lineage show {text.quote(lineage.run)} --all",
+    )

@@ -1,0 +1,78 @@
+"""The retention timeline: what a prune would keep, why, and what it would free."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from itertools import groupby
+
+from ckptctl import text
+from ckptctl.model import Run
+from ckptctl.retention.plan import Plan
+from ckptctl.retention.policy import Policy
+from ckptctl.views.html import maps
+
+_NAMES = {"k": "kept", "r": "removed", "p": "pruned"}
+_MOST_REASONS = 12
+
+
+@dataclass(frozen=True)
+class Timeline:
+    map: maps.Map
+    kept: int
+    kept_bytes: int
+    removed: int
+    freed_bytes: int
+    reasons: Sequence[tuple[str, str]]  # checkpoints, and why they stay
+    more_reasons: int
+    notes: Sequence[str]
+    command: str
+
+
+def options(policy: Policy | str) -> str:
+    """A policy, or the path of its file, as `prune` takes it."""
+    if isinstance(policy, str):
+        return f"--policy {text.quote(policy)}"
+    words = []
+    for field in fields(policy):
+        flag, given = f"--{field.name.replace('_', '-')}", getattr(policy, field.name)
+        if isinstance(given, timedelta):
+            given = f"{given.total_seconds():.0f}s"
+        if given is True:
+            words.append(flag)
+        elif given:
+            values = given if isinstance(given, list | tuple) else [given]
+            words += [f"{flag} {text.quote(str(value))}" for value in values]
+    return " ".join(words)
+
+
+def timeline(run: Run, plan: Plan, options: str, notes: Sequence[str]) -> Timeline:
+    checkpoints, going = run.checkpoints, set(plan.remove)
+    fates = ["k" if n in plan.keep else "r" if n in going else "p" for n in range(len(checkpoints))]
+    spans = maps.columns(len(fates))
+    cells = "".join(next(fate for fate in _NAMES if fate in fates[span]) for span in spans)
+    tips = []
+    for span, cell in zip(spans, cells, strict=True):
+        why = dict.fromkeys(r for n in range(span.start, span.stop) for r in plan.keep.get(n, ()))
+        tips.append(f"{maps.title(checkpoints[span])}: {', '.join(why) or _NAMES[cell]}")
+    band = maps.band([("plan", cells)], _NAMES)
+    note = "Older checkpoints share columns, shown as kept if one of them is."
+    note = note if len(spans) < len(fates) else ""
+    drawn = maps.Map(len(spans), [band], tips, maps.ticks(run, spans), None, [*band.paths], note)
+
+    reasons = []
+    for why_kept, group in groupby(sorted(plan.keep, reverse=True), plan.keep.__getitem__):
+        names = [maps.step_name(checkpoints[n]) for n in group]
+        reasons.append((text.some(names, 8), ", ".join(why_kept)))
+    return Timeline(
+        map=drawn,
+        kept=len(plan.keep),
+        kept_bytes=sum(checkpoints[n].bytes for n in plan.keep),
+        removed=len(going),
+        freed_bytes=sum(checkpoints[n].bytes for n in going),
+        reasons=reasons[:_MOST_REASONS],
+        more_reasons=max(0, len(reasons) - _MOST_REASONS),
+        notes=notes,
+        command=f"ckptctl prune {text.quote(run.path)} {options}",
+    )

@@ -1,0 +1,145 @@
+"""`audit` and `verify`: the verdict, the map, the findings, the next command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ckptctl import text
+from ckptctl.api.audit import Audit, RunAudit
+from ckptctl.model import Finding
+from ckptctl.views.terminal import maps
+from ckptctl.views.terminal.screen import SEVERITY, Piece, Screen, ago
+
+_FINDINGS = 8
+_OF_A_KIND = 3
+_RUNS = 20
+_DETAILED_RUNS = 5
+
+
+def _mark(errors: int, warnings: int) -> Piece:
+    return (
+        ("✗", "bold red") if errors else ("!", "bold yellow") if warnings else ("✓", "bold green")
+    )
+
+
+def _tally(run: RunAudit) -> str:
+    counts = [text.count(n, kind) for kind in ("error", "warning") if (n := run.count(kind))]
+    return ", ".join(counts) or "no problems"
+
+
+def _resume(run: RunAudit) -> str:
+    if run.latest is None:
+        return "none"
+    return text.name(run.latest.path) if run.latest.step is None else str(run.latest.step)
+
+
+def show_findings(screen: Screen, findings: Sequence[Finding], show_all: bool) -> None:
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.severity, finding.code), []).append(finding)
+    each = len(findings) if show_all else _OF_A_KIND
+    while not show_all and each > 1 and sum(min(len(g), each) for g in groups.values()) > _FINDINGS:
+        each -= 1
+    width = max((len(code) for _, code in groups), default=0)
+    for (severity, code), group in groups.items():
+        head: list[Piece] = [
+            (f"  {severity:<8}", SEVERITY[severity]),
+            (f"{code:<{width}}  ", "bold"),
+        ]
+        for finding in group[:each]:
+            more = len(group) - each if finding is group[:each][-1] else 0
+            screen.item(
+                head, finding.message, (f" (+{more:,} more: --all)" if more > 0 else "", "dim")
+            )
+            head = [" " * (12 + width)]
+        hint = group[0].hint
+        advice = hint and severity == "error" and not hint.startswith("ckptctl ")
+        if hint and (show_all or advice or code == "rollback"):
+            screen.line(*head, (hint, "cyan"))
+
+
+def _next(run: RunAudit) -> str | None:
+    """A rollback's hint is for accidents only, so it is never put forward."""
+    findings = [f for f in run.findings if f.hint.startswith("ckptctl ") and f.code != "rollback"]
+    findings.sort(key=lambda f: (f.severity != "error", not f.hint.startswith("ckptctl repair")))
+    return findings[0].hint if findings else None
+
+
+def _show_run(screen: Screen, run: RunAudit, show_all: bool) -> None:
+    if run.latest is None:
+        verdict = "Nothing to resume from"
+    else:
+        verdict = f"Resume from {'step ' if run.latest.step is not None else ''}{_resume(run)}"
+    when = ago(run.latest.time, run.latest.estimated) if run.latest else ""
+    screen.line(
+        _mark(run.count("error"), run.count("warning")),
+        (f" {verdict}", "bold"),
+        f"{when and f' (saved {when})'}: {_tally(run)}.",
+    )
+    facts = [run.format, text.writers(run.ranks), text.count(run.checkpoints, "checkpoint")]
+    facts += [text.size(run.bytes) if run.checked != "state" else "", "live" if run.live else ""]
+    screen.line(f"  {run.path}")
+    screen.line(("  " + ", ".join([*filter(None, facts), f"checked: {run.checked}"]), "dim"))
+    screen.line()
+    maps.show(screen, run._overview, show_all)
+    if run.findings:
+        screen.line()
+        show_findings(screen, run.findings, show_all)
+    if command := _next(run):
+        screen.line()
+        screen.next(command)
+
+
+def show(result: Audit, show_all: bool) -> None:
+    screen = Screen()
+    if len(result.runs) == 1 and not result.failures:
+        return _show_run(screen, result.runs[0], show_all)
+    runs = sorted(
+        result.runs, key=lambda r: (not r.count("error"), bool(r.latest), not r.count("warning"))
+    )
+    bad = [run for run in runs if run.count("error")]
+    warned = sum(bool(run.count("warning")) for run in runs[len(bad) :])
+    parts = {
+        "with errors": len(bad),
+        "with warnings": warned,
+        "with no problems": len(runs) - len(bad) - warned,
+        "unreadable": len(result.failures),
+    }
+    screen.line(
+        _mark(len(bad) + len(result.failures), warned),
+        (f" {text.count(len(runs) + len(result.failures), 'run')}", "bold"),
+        f": {', '.join(f'{n:,} {what}' for what, n in parts.items() if n) or 'nothing to audit'}.",
+        (f" Checked: {runs[0].checked}." if runs else "", "dim"),
+    )
+    if not runs:
+        return
+    screen.line()
+    rows: list[Sequence[Piece]] = [("", "run", "resume", "saved", "size", "findings")]
+    for run in runs if show_all else runs[:_RUNS]:
+        codes = dict.fromkeys(f.code for f in run.findings if f.severity != "info")
+        when = ago(run.latest.time, run.latest.estimated) if run.latest else ""
+        mark = _mark(run.count("error"), run.count("warning"))
+        size = "" if run.checked == "state" else text.size(run.bytes)
+        rows.append((mark, run.path, _resume(run), when, size, text.some([*codes], 3)))
+    screen.table(rows, right=(2, 4))
+    if len(rows) <= len(runs):
+        screen.line((f"  and {len(runs) - len(rows) + 1:,} more: --all", "dim"))
+    for run in [r for r in runs if r.findings] if show_all else bad[:_DETAILED_RUNS]:
+        screen.line()
+        screen.line((run.path, "bold"))
+        show_findings(
+            screen, [f for f in run.findings if show_all or f.severity == "error"], show_all
+        )
+    if bad or warned:
+        screen.line()
+        screen.next(f"ckptctl audit {text.quote(runs[0].path)}")
+
+
+def show_step(result: Audit, step: int) -> None:
+    screen = Screen()
+    for run in result.runs:
+        verdict = "is damaged" if run.count("error") else "passed: every byte was read"
+        screen.line(
+            _mark(run.count("error"), 0), (f" Step {step} {verdict}", "bold"), f" in {run.path}"
+        )
+        show_findings(screen, run.findings, show_all=True)

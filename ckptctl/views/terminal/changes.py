@@ -1,0 +1,146 @@
+"""`prune`, `repair` and `undo`: what will change, or what did."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from ckptctl import text
+from ckptctl.api.prune import Prune, RunPrune
+from ckptctl.api.repair import Repair, Undo
+from ckptctl.views.terminal import maps
+from ckptctl.views.terminal.screen import Piece, Screen, ago
+
+_PREVIEW = "Nothing was changed. Add --apply to carry this out."
+_RUNS = 20
+_REASONS = 10
+
+
+def _steps(steps: Sequence[int | None], show_all: bool) -> str:
+    known = [step for step in steps if step is not None]
+    if len(known) < len(steps):
+        return text.count(len(steps), "checkpoint")
+    if show_all or len(known) <= 6:
+        return ", ".join(map(str, known))
+    return f"{known[0]}, {known[1]} ... {known[-2]}, {known[-1]} ({len(known):,})"
+
+
+def _headline(runs: Sequence[RunPrune], applied: bool, trash: bool) -> list[Piece]:
+    removed, kept = sum(len(run.remove) for run in runs), sum(len(run.keep) for run in runs)
+    leftovers = sum(len(run.leftovers) for run in runs)
+    where = f" in {text.count(len(runs), 'run')}" if len(runs) != 1 else ""
+    if not removed and not leftovers:
+        return [("Nothing to remove", "bold"), f"{where}: {text.count(kept, 'checkpoint')} kept."]
+    what = text.count(removed, "checkpoint")
+    what += f" and {text.count(leftovers, 'leftover')}" if leftovers else ""
+    size = "" if runs[0].checked == "state" else f" ({text.size(sum(run.bytes for run in runs))})"
+    verb = (
+        ("Trashed" if trash else "Removed")
+        if applied
+        else f"Would {'trash' if trash else 'remove'}"
+    )
+    return [
+        (f"{verb} {what}{size}", "bold"),
+        f"{where} and {'kept' if applied else 'keep'} {kept:,}.",
+    ]
+
+
+def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
+    screen.line(f"  {run.path}", (f"  checked: {run.checked}", "dim"))
+    screen.line()
+    if run.remove:
+        spans = maps.columns(len(run._fates), min(screen.width - 24, 64))
+        cells = ("k" in run._fates[span.start : span.stop] for span in spans)
+        pieces: list[Piece] = [
+            ("■" * len([*group]), "green") if kept else ("·" * len([*group]), "red")
+            for kept, group in groupby(cells)
+        ]
+        screen.line(("  oldest  ", "dim"), *pieces, ("  newest", "dim"))
+        screen.line()
+    by_reason: dict[str, list[int | None]] = {"latest": []}
+    for kept in reversed(run.keep):
+        for reason in kept.reasons:
+            by_reason.setdefault(reason, []).insert(0, kept.step)
+    shown = [*by_reason.items()][: None if show_all else _REASONS]
+    for reason, steps in shown:
+        screen.item([("  keep    ", "green")], (f"{reason}: ", "bold"), _steps(steps, show_all))
+    if len(shown) < len(by_reason):
+        screen.line((f"          {len(by_reason) - len(shown):,} more reasons: --all", "dim"))
+    if run.remove:
+        screen.item([("  remove  ", "red")], _steps([item.step for item in run.remove], show_all))
+    if run.leftovers:
+        names = [path.removeprefix(f"{run.path}/") for path in run.leftovers]
+        screen.item([("  remove  ", "red")], text.some(names, len(names) if show_all else 3))
+    for note in run.notes:
+        screen.line(("  note    ", "yellow"), note)
+
+
+def show_prune(result: Prune, trash: bool, show_all: bool) -> None:
+    screen, runs = Screen(), result.runs
+    refused = f" {text.count(len(result.failures), 'run')} refused." if result.failures else ""
+    screen.line(*_headline(runs, result.applied, trash), (refused, "bold red"))
+    if len(runs) == 1 or show_all:
+        for run in runs:
+            _detail(screen, run, show_all)
+    elif runs:
+        largest = sorted(runs, key=lambda run: -run.bytes)[:_RUNS]
+        rows = [
+            (r.path, f"{len(r.keep):,}", f"{len(r.remove):,}", text.size(r.bytes)) for r in largest
+        ]
+        screen.line()
+        screen.table([("run", "keep", "remove", "size"), *rows], right=(1, 2, 3))
+        more = f"{len(runs) - _RUNS:,} more runs, and the" if len(runs) > _RUNS else "The"
+        screen.line((f"  {more} reasons: --all", "dim"))
+        for note in [*dict.fromkeys(note for run in runs for note in run.notes)][:5]:
+            screen.line(("  note  ", "yellow"), note)
+    if not result.applied and any(run.remove or run.leftovers for run in runs):
+        screen.line()
+        state = runs[0].checked == "state"
+        screen.line("Nothing was changed: --check state only previews." if state else _PREVIEW)
+
+
+def show_repair(result: Repair) -> None:
+    screen, target = Screen(), text.steps([result.step])
+    if not result.rewrite and not result.move_aside:
+        return screen.line(("✓ Nothing to repair", "bold"), f": the trainer will load {target}.")
+    verb = "Repaired: the trainer will" if result.applied else "After a repair the trainer would"
+    screen.line((f"{verb} load {target}.", "bold"))
+    screen.line(f"  {result.path}", (f"  checked: {result.checked}", "dim"))
+    screen.line()
+    alike: dict[str, list[str]] = {}
+    for rewrite in result.rewrite:
+        alike.setdefault(rewrite.summary, []).append(rewrite.path.removeprefix(f"{result.path}/"))
+    for summary, paths in alike.items():
+        which = text.some(paths) if len(paths) < 3 else text.count(len(paths), "state file")
+        screen.item([("  rewrite     ", "yellow")], (f"{which}: ", "bold"), summary)
+    if result.move_aside:
+        names = text.some([text.name(path) for path in result.move_aside])
+        screen.item([("  move aside  ", "yellow")], f"{names}, into .ckptctl/trash")
+    if result.abandon:
+        screen.item(
+            [("  abandon     ", "magenta")], f"{text.steps(result.abandon)}; the files stay"
+        )
+    screen.line()
+    if result.applied:
+        screen.line(f"To take it back: ckptctl undo {text.quote(result.path)} --apply")
+    else:
+        screen.line(
+            _PREVIEW, " The job may be live: stop it and add --stopped." if result.live else ""
+        )
+
+
+def show_undo(result: Undo) -> None:
+    screen = Screen()
+    verb = "Took back" if result.applied else "Would take back"
+    screen.line(
+        (f"{verb} the {result.change}", "bold"), f" made {ago(result.time)} in {result.path}"
+    )
+    if result.files:
+        amount = f"{text.count(result.files, 'file')} ({text.size(result.bytes)})"
+        screen.item([("  move back  ", "green")], f"{amount} of {text.steps(result.steps)}")
+    if result.rewrite:
+        screen.item([("  restore    ", "green")], text.count(len(result.rewrite), "state file"))
+    for note in result.notes:
+        screen.item([("  note       ", "yellow")], note)
+    if not result.applied:
+        screen.line(_PREVIEW)

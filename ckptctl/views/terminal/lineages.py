@@ -1,0 +1,167 @@
+"""`lineage show`, `link`, `unlink` and `identify`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+
+from ckptctl import text
+from ckptctl.api.lineage.identifying import Identity
+from ckptctl.api.lineage.linking import Linked, Unlinked
+from ckptctl.lineage.attempts import Attempt, Life, Rollback
+from ckptctl.lineage.graph import Edge, Lineage, Node
+from ckptctl.views.terminal.screen import Piece, Screen
+
+_SHOWN = 20
+_STATES = {"pruned": "pruned", "swept": "swept by the trainer", "gone": "no longer there"}
+
+
+def _span(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"
+
+
+def edge_words(edge: Edge) -> list[str]:
+    words = [" + ".join((edge.evidence, *edge.also)), "direction is a guess" * edge.guess]
+    return list(filter(None, [*words, _STATES.get(edge.state)]))
+
+
+def summary(node: Node) -> str:
+    life = node.life
+    facts = [node.absent or ""]
+    if life.attempts:
+        facts.append(_span(life.attempts[0].first_step, life.attempts[-1].last_step))
+    if len(life.phases) > 1:
+        facts[-1] = ", then ".join(
+            f"{text.name(phase.name)} {phase.first_step} to {phase.last_step}"
+            for phase in life.phases
+        )
+    if len(life.attempts) > 1:
+        facts.append(text.count(len(life.attempts), "attempt"))
+    if abandoned := [step for rollback in life.rollbacks for step in rollback.abandoned]:
+        facts.append(f"abandoned {text.steps(abandoned)}")
+    return ", ".join(filter(None, facts))
+
+
+def _tree(screen: Screen, lineage: Lineage, edges: Sequence[Edge], up: bool, limit: int) -> None:
+    below: dict[str, list[Edge]] = {}
+    for edge in edges:
+        below.setdefault(edge.child if up else edge.parent, []).append(edge)
+
+    def branches(path: str, indent: str) -> list[tuple[Edge, str, bool]]:
+        own = below.pop(path, [])  # so that a run reached twice is opened once
+        return [(edge, indent, edge is own[-1]) for edge in reversed(own)]
+
+    stack, shown = branches(lineage.run, "  "), 0
+    while stack and shown < limit:
+        edge, indent, last = stack.pop()
+        far, inner = edge.parent if up else edge.child, indent + ("   " if last else "│  ")
+        step = text.steps([edge.step])
+        screen.line(
+            (indent + ("└─ " if last else "├─ "), "dim"),
+            (far, "bold"),
+            f"  at {step}  " if up else f"  from {step}  ",
+            (
+                f"[{', '.join(edge_words(edge))}]",
+                "yellow" if edge.guess or edge.pruned else "green",
+            ),
+        )
+        for remark in filter(None, (edge.note, summary(lineage.nodes[far]))):
+            screen.line((f"{inner}{'│' if far in below else ' '} {remark}", "dim"))
+        stack += branches(far, inner)
+        shown += 1
+    if shown < len(edges):
+        screen.line((f"  {len(edges) - shown:,} more: --all", "dim"))
+
+
+def _began(attempt: Attempt, life: Life) -> str:
+    if attempt.began == "restart":
+        return f"after a pause of {text.duration(attempt.pause_seconds or 0)} (a guess: restarted)"
+    if attempt.began == "rollback":
+        return "after a rollback"
+    return f"phase {text.name(attempt.phase)}" if len(life.phases) > 1 else ""
+
+
+def _cost(rollback: Rollback) -> str:
+    lost = text.count(rollback.lost_steps, "step")
+    if rollback.lost_seconds:
+        lost += f", {text.duration(rollback.lost_seconds)}"
+    if rollback.to_step is None:
+        return f"abandoned {text.steps(rollback.abandoned)}: at least {lost} lost"
+    return f"abandoned {text.steps(rollback.abandoned)}: {lost} lost since step {rollback.to_step}"
+
+
+def _attempts(life: Life) -> Iterator[Sequence[Piece]]:
+    spans = [_span(attempt.first_step, attempt.last_step) for attempt in life.attempts]
+    width, digits = max(map(len, spans)), len(str(len(spans)))
+    for n, (attempt, span) in enumerate(zip(life.attempts, spans, strict=True)):
+        yield (f"  {n + 1:>{digits}}  ", "dim"), f"{span:<{width}}  ", _began(attempt, life)
+        for rollback in (rollback for rollback in life.rollbacks if rollback.attempt == n):
+            yield (f"  {'':>{digits}}  └─ ", "dim"), (_cost(rollback), "magenta")
+
+
+def _provenance(screen: Screen, lineage: Lineage, show_all: bool) -> None:
+    items = [(key, value) for key, value in lineage.provenance.items() if value != ""]
+    shown = items if show_all else items[: _SHOWN + 5]
+    width = min(30, max((len(key) for key, _ in shown), default=0))
+    for key, value in shown:
+        for n, item in enumerate(value if isinstance(value, list) else [value]):
+            word = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+            room = max(40, screen.width - width - 4)
+            word = word if show_all or len(word) <= room else f"{word[: room - 3]}..."
+            screen.line((f"  {'' if n else key:<{width}}  ", "dim"), word)
+    if len(shown) < len(items):
+        screen.line((f"  {len(items) - len(shown):,} more: --all", "dim"))
+
+
+def show(lineage: Lineage, show_all: bool) -> None:
+    screen, life = Screen(), lineage.nodes[lineage.run].life
+    at = "" if lineage.step is None else f"  at step {lineage.step}"
+    screen.line((lineage.run, "bold"), at, (f"  checked: {lineage.checked}", "dim"))
+    for title, edges in (("Ancestors", lineage.ancestors), ("Descendants", lineage.descendants)):
+        screen.line()
+        screen.line((title, "bold"), ("" if edges else "  none known", "dim"))
+        _tree(screen, lineage, edges, title == "Ancestors", len(edges) if show_all else _SHOWN)
+    if life.attempts:
+        screen.line()
+        screen.line(("Attempts", "bold"))
+        for pieces in _attempts(life):
+            screen.line(*pieces)
+    if lineage.provenance:
+        screen.line()
+        screen.line(("Provenance", "bold"))
+        _provenance(screen, lineage, show_all)
+
+
+def show_link(result: Linked) -> None:
+    screen = Screen()
+    screen.line(f"Linked {result.child} to step {result.step} of {result.parent}.")
+    if result.protected:
+        screen.line("A prune on any machine now keeps that step.")
+    else:
+        screen.line(("Only a prune that uses this index, or sees the child, keeps it.", "yellow"))
+
+
+def show_unlink(result: Unlinked) -> None:
+    if result.steps:
+        Screen().line(
+            f"Unlinked {result.child} from {text.steps(result.steps)} of {result.parent}."
+        )
+    else:
+        Screen().line(f"There was no such link from {result.child} to {result.parent}.")
+
+
+def show_identity(result: Identity) -> None:
+    screen = Screen()
+    if not result.matches:
+        screen.line(f"No indexed run holds or held {result.path}.")
+        return screen.next("ckptctl index FOLDER_OF_RUNS")
+    rows: list[Sequence[Piece]] = [("run", "step", "save", "at its last scan")]
+    for match in result.matches:
+        status = "this very save" if match.path == result.path else match.status
+        step = "" if match.step is None else str(match.step)
+        name = match.path.removeprefix(f"{match.run}/")
+        rows.append(
+            ((match.run, "bold"), step, name, (status, "" if status == "whole" else "yellow"))
+        )
+    screen.line(f"{result.path} has the same content as:")
+    screen.table(rows, right=(1,))

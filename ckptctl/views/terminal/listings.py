@@ -1,0 +1,77 @@
+"""`ls`: checkpoints, or the indexed runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptctl import text
+from ckptctl.api.listing import CheckpointRow, Listing
+from ckptctl.views.terminal.screen import Piece, Screen, ago
+
+_STYLES = {
+    "consistent": "green",
+    "broken": "bold red",
+    "incomplete": "yellow",
+    "abandoned": "magenta",
+}
+_ROWS = 30
+
+
+def _row(row: CheckpointRow, sized: bool) -> Sequence[Piece]:
+    unlisted = not all(save.listed for save in row.saves)
+    tags = {"latest": row.latest, "pinned": row.pinned, "unlisted": unlisted}
+    notes = [*(tag for tag, on in tags.items() if on), *filter(None, [row.reason])]
+    return (
+        "" if row.step is None else str(row.step),
+        text.name(row.saves[0].path),
+        (row.status, _STYLES.get(row.status, "dim")),
+        text.size(row.bytes) if sized and row.bytes else "",
+        ago(row.time, row.estimated),
+        (", ".join(notes), "bold" if row.latest else ""),
+    )
+
+
+def show(result: Listing, show_all: bool) -> None:
+    screen = Screen()
+    for number, run in enumerate(result.runs):
+        if number:
+            screen.line()
+        sized, rows = run.checked != "state", run.checkpoints
+        facts = [run.format, text.writers(run.ranks), text.count(len(rows), "checkpoint")]
+        facts += [
+            text.size(sum(row.bytes for row in rows)) if sized else "",
+            f"checked: {run.checked}",
+        ]
+        screen.line((run.path, "bold"), (f"  {', '.join(filter(None, facts))}", "dim"))
+        # A pipe gets every row; a terminal the newest, and whatever stands out.
+        older = 0 if show_all or not sys.stdout.isatty() else max(0, len(rows) - _ROWS)
+        shown = [r for n, r in enumerate(rows) if n >= older or r.latest or r.pinned]
+        if len(shown) < len(rows):
+            screen.line((f"  {len(rows) - len(shown):,} older ones: --all", "dim"))
+        header = ("step", "name", "status", "size", "saved", "")
+        screen.table([header, *(_row(row, sized) for row in shown)], right=(0, 3))
+
+
+def show_indexed(runs: Sequence[Mapping[str, Any]]) -> None:
+    screen = Screen()
+    if not runs:
+        screen.line("The index holds no runs.")
+        return screen.next("ckptctl index PATH")
+    rows: list[Sequence[Piece]] = [
+        ("run", "format", "resume", "saved", "size", "errors", "warnings")
+    ]
+    for run in runs:
+        rows.append(
+            (
+                run["path"],
+                run["format"],
+                "" if run["latest_step"] is None else str(run["latest_step"]),
+                ago(run["latest_time"]),
+                "" if run["bytes"] is None else text.size(run["bytes"]),
+                (str(run["errors"]), "bold red" if run["errors"] else ""),
+                str(run["warnings"]),
+            )
+        )
+    screen.table(rows, right=(2, 4, 5, 6))
