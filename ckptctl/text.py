@@ -1,13 +1,23 @@
-"""Numbers, ranges and untrusted names as words for messages."""
+"""Bytes as text, and numbers, ranges and untrusted names as words for messages."""
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 
 # Control characters, line separators, bidirectional overrides, undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def decode(data: bytes) -> tuple[str, str]:
+    """The text of a file that a person may have saved, and its encoding: UTF-8, -16 or -32."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, "replace"), encoding
 
 
 def printable(text: str) -> str:
@@ -35,15 +45,37 @@ def some(items: Sequence[object], limit: int = 5) -> str:
     return f"{', '.join(map(str, items[:limit]))} and {len(items) - limit:,} more"
 
 
+def _groups(numbers: Iterable[int], joins: Callable[[int, int], bool]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if groups and joins(groups[-1][-1], number):
+            groups[-1].append(number)
+        else:
+            groups.append([number])
+    return groups
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """`0, 3-7`"""
-    spans: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
-    return some([str(a) if a == b else f"{a}-{b}" for a, b in spans], 6)
+    groups = _groups(numbers, lambda a, b: b == a + 1)
+    return some([f"{own[0]}-{own[-1]}" if own[1:] else own[0] for own in groups], 6)
+
+
+def _listed(groups: Sequence[Sequence[int]], limit: int | None) -> str:
+    """What is past the limit is counted in steps, and the highest are still named."""
+    parts = [part for own in groups for part in ([own] if own[2:] else [[n] for n in own])]
+    words = [f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]) for own in parts]
+    if limit is not None and len(parts) > limit + 1:
+        words[limit - 1 : -1] = [f"{sum(map(len, parts[limit - 1 : -1])):,} others"]
+    return ", ".join(words)
+
+
+def spans(chosen: Iterable[int], others: Iterable[int | None], limit: int | None = 8) -> str:
+    """`500-2000, 4000-5500`: a range of chosen steps never covers one of the others."""
+    holes = sorted({step for step in others if step is not None})
+    return _listed(
+        _groups(chosen, lambda a, b: bisect_left(holes, a) == bisect_left(holes, b + 1)), limit
+    )
 
 
 def writers(ranks: Iterable[int | None]) -> str:
@@ -57,13 +89,17 @@ def writers(ranks: Iterable[int | None]) -> str:
 
 
 def steps(values: Iterable[int | None]) -> str:
-    """`step 500`, `steps 500, 1000` or `40 steps from 500 to 20000`"""
+    """`step 500`, `steps 500, 1000` or `8 steps (500-2000, 4000-5500, every 500)`"""
     known = list(dict.fromkeys(step for step in values if step is not None))
     if not known:
         return "a save with no step"
-    if len(known) > 4:
-        return f"{len(known):,} steps from {min(known)} to {max(known)}"
-    return f"step{'s' if len(known) > 1 else ''} {some(known)}"
+    if len(known) <= 4:
+        return f"step{'s' if len(known) > 1 else ''} {some(known)}"
+    rise = Counter(b - a for a, b in pairwise(sorted(known))).most_common(1)[0][0]
+    groups = _groups(known, lambda a, b: b - a == rise)
+    listed = _listed(groups, 5)
+    every = f", every {rise}" if rise > 1 and "-" in listed else ""
+    return f"{len(known):,} steps ({listed}{every})"
 
 
 def size(number: float) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-
 from ckptctl import text
 from ckptctl.errors import InputError
 from ckptctl.session import Path, Session
@@ -14,14 +12,13 @@ def read_text(session: Session, path: Path, what: str, limit: int) -> str:
     storage, location = session.open(path)
     file = storage.stat(location)
     if file is None:
-        raise InputError(f"The {what} {location} does not exist or is no file. Check the path.")
+        raise InputError(f"The {what} {location} does not exist or is not a file. Check the path.")
     if file.size > limit:
         raise InputError(
             f"The {what} {location} is {text.size(file.size)}, past the limit of "
             f"{limit >> 20} MiB. Check that it is the right file, or trim it."
         )
-    data = storage.read(location)
-    content = data.decode(json.detect_encoding(data), "replace")
+    content, _ = text.decode(storage.read(location))
     if "\0" in content:
         raise InputError(f"The {what} {location} is not text. Export it as plain text or CSV.")
     return content

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import warnings
 
 from ckptctl.formats.tensorflow import lfs
-from ckptctl.text import printable
+from ckptctl.text import decode, printable
 
 # What protobuf's text parser, which is pure Python, can be given.
 LIMIT = 4 << 20
@@ -20,6 +19,7 @@ Values = tuple[str, tuple[str, ...], tuple[float, ...], float]
 _IGNORED = "so TensorFlow sees no checkpoint there"
 _FAILS = "so TensorFlow fails on it"
 _BINARY = "is a binary file, not a state file"
+_NUL = f"has NUL bytes, as a crash during a write leaves, {_IGNORED}"
 RENAME = "If it is not a TensorFlow state file, rename it."
 _FIELDS = (
     "model_checkpoint_path",
@@ -86,24 +86,27 @@ def _past_limit(data: bytes, limit: str) -> Unreadable:
 
 
 def _decode(data: bytes) -> tuple[str, str | None]:
-    encoding, fault = "utf-8", None
-    if data.startswith(codecs.BOM_UTF8):
-        encoding, fault = "utf-8-sig", f"starts with a byte-order mark, {_IGNORED}"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding, fault = "utf-16", f"is in UTF-16, {_FAILS}"
-    elif re.match(rb"(?:[\t-~]\x00){4}|(?:\x00[\t-~]){4}", data):
-        encoding, fault = "utf-16-le" if data[0] else "utf-16-be", f"is in UTF-16, {_IGNORED}"
-    try:
-        return data.decode(encoding), fault
-    except UnicodeDecodeError as error:
-        if encoding == "utf-8" and _CONTROL.search(data) and b"_checkpoint_" not in data:
-            raise Unreadable(_BINARY, RENAME) from None
-        if error.reason in ("unexpected end of data", "truncated data"):
-            raise Unreadable(f"is cut short inside a character, {_FAILS}") from None
-        if encoding.startswith("utf-16"):
-            raise Unreadable(f"is in UTF-16 and damaged, {_FAILS}") from None
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(f"has bytes that are not UTF-8 on line {line}, {_FAILS}") from None
+    """The text as its editor showed it. TensorFlow reads only plain UTF-8."""
+    text, encoding = decode(data)
+    wide, unmarked = not encoding.startswith("utf-8"), encoding.endswith(("le", "be"))
+    if unmarked and ("\0" in text[:4] or not text[:4].isascii()):  # NUL bytes, and no text
+        if b"_checkpoint_" in data or not data.strip(b"\0"):
+            raise Unreadable(_NUL)
+        raise Unreadable(_BINARY, RENAME)
+    # A repair writes these paths back, so no byte of them may have been replaced.
+    if "\ufffd" in text and text.encode(encoding) != data:
+        if not wide and _CONTROL.search(data) and b"_checkpoint_" not in data:
+            raise Unreadable(_BINARY, RENAME)
+        at = text.index("\ufffd")
+        if at == len(text) - 1:
+            raise Unreadable(f"is cut short inside a character, {_FAILS}")
+        if wide:
+            raise Unreadable(f"is in {encoding[:6].upper()} and damaged, {_FAILS}")
+        line = text.count("\n", 0, at) + 1
+        raise Unreadable(f"has bytes that are not UTF-8 on line {line}, {_FAILS}")
+    if wide:
+        return text, f"is in {encoding[:6].upper()}, {_IGNORED if unmarked else _FAILS}"
+    return text, None if encoding == "utf-8" else f"starts with a byte-order mark, {_IGNORED}"
 
 
 def _merge(text: str, lenient: bool = False) -> Values:
@@ -134,7 +137,7 @@ def _diagnose(text: str, refusal: _Refused) -> Unreadable:
         hint = "Resolve the merge conflict, or run `ckptctl repair`."
         return Unreadable(f"has merge conflict markers, {_IGNORED}", hint)
     if "\0" in text and ("_checkpoint_" in text or not text.strip("\0")):
-        return Unreadable(f"has NUL bytes, as a crash during a write leaves, {_IGNORED}")
+        return Unreadable(_NUL)
     if _CONTROL.search(text.encode()) and "_checkpoint_" not in text:
         return Unreadable(_BINARY, RENAME)
     if len(text) < 1024 and _LINK.fullmatch(text) and not _FIELDS[0].startswith(text):
