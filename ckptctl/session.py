@@ -57,6 +57,7 @@ class Settings(TypedDict, total=False):
     world_size: int | None
     rank_pattern: str | None
     step_pattern: str | None
+    exclude: Paths | None
     stopped: bool
     storage_options: Mapping[str, object] | None
     db: Path | None
@@ -113,6 +114,7 @@ class Session(ExitStack):
             for_prune,
             settings.get("fork", False),
         )
+        self.exclude = as_list(settings.get("exclude") or ())  # read when a search starts
         self.stopped = settings.get("stopped", False)
         self.observer: Observer = settings.get("observer") or _Logger()
         self.failures: list[Failure] = []
@@ -129,7 +131,7 @@ class Session(ExitStack):
         return open_storage(os.fspath(path), self.settings.get("storage_options"))
 
     def finder(self, path: Path) -> Finder:
-        return Finder(*self.open(path), self.options)
+        return Finder(*self.open(path), self.options, self.exclude)
 
     def runs(self, finders: Iterable[Finder]) -> Iterator[Found]:
         """Each run once. What cannot be listed goes to `failures`."""

@@ -72,6 +72,12 @@ layout = stack(
 common = stack(
     layout,
     click.option(
+        "--exclude",
+        multiple=True,
+        metavar="GLOB",
+        help="Leave matching names or paths out of the search. Repeatable.",
+    ),
+    click.option(
         "--storage-option",
         "storage_options",
         multiple=True,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptctl import text
@@ -11,6 +11,7 @@ from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, Storage
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.records import DIRECTORY
+from ckptctl.scan.exclusion import Exclusion
 from ckptctl.storage import Listing, Storage, Tree
 
 _SKIPPED = {DIRECTORY, ".git", ".snapshot", ".snapshots", ".zfs", "lost+found"}
@@ -30,8 +31,11 @@ class Unreadable(NamedTuple):
 
 
 class Finder:
-    def __init__(self, storage: Storage, path: str, options: Options) -> None:
+    def __init__(
+        self, storage: Storage, path: str, options: Options, exclude: Sequence[str] = ()
+    ) -> None:
         self.storage, self.path, self.options = storage, path, options
+        self.exclusion = Exclusion(exclude, path)
         self.links: dict[str, str] = {}  # every symbolic link met
         self.unknown_save: str | None = None  # a file that may be another trainer's checkpoint
         self._tree = Tree(storage)
@@ -98,6 +102,7 @@ class Finder:
             for name in sorted(listing.dirs)
             if name not in members
             and name not in _SKIPPED
+            and not self.exclusion.matches(f"{listing.path}/{name}")
             and not registry.is_scratch(tree, listing, name)
         ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptctl.formats.tensorflow import names
-from ckptctl.model import File, Leftover, Problem
+from ckptctl.model import File, Leftover, Problem, Role
 from ckptctl.storage import Listing, Tree
 
 _FOOTER_BYTES = 48
@@ -51,6 +51,11 @@ class Contents:
             state = f"is cut to {files[0].size} bytes" if files[0].size else "is empty"
             return files, Problem(f"{name}.index {state}", unfinished=True)
         return files, _shard_problem(name, order)
+
+
+def roles(files: tuple[File, ...]) -> tuple[Role, ...]:
+    """A bundle holds the model and the optimizer alike. `.meta` is the graph."""
+    return tuple(["side" if file.path.endswith(".meta") else "mixed" for file in files])
 
 
 def _v1_problem(name: str, files: tuple[File, ...]) -> Problem | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from posixpath import basename
 
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading
+from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading, worlds
 from ckptctl.formats.tensorflow.drafts import SeriesDraft, StateFile
 from ckptctl.model import Cut, Depth, Moment, Run, Series
 from ckptctl.storage import Listing, Tree
@@ -94,14 +94,15 @@ def load(
         world = options.world_size
     absent = tuple(sorted(vacant | set(range(world)).difference(ranks)))
     checkpoints = matching.match(tracks, ranks, bool(absent), past)
+    series = tuple(map(_series, tracks))
     ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
     refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
     unseen = options.depth is Depth.state or options.resume_only
     return Run(
         path=site.path,
         format=discovery.NAME,
-        series=tuple(map(_series, tracks)),
-        checkpoints=tuple(checkpoints),
+        series=series,
+        checkpoints=tuple(worlds.mark_smaller(checkpoints, series, past)),
         ranks=ranks,
         absent_ranks=absent,
         leftovers=()

@@ -8,7 +8,7 @@ from posixpath import basename
 from ckptctl import text
 from ckptctl.formats.base import Options
 from ckptctl.formats.tensorflow import names, state
-from ckptctl.formats.tensorflow.contents import Contents
+from ckptctl.formats.tensorflow.contents import Contents, roles
 from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft, StateFile
 from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
 from ckptctl.formats.tensorflow.steps import read_steps
@@ -140,6 +140,8 @@ def read_tracks(
                 path, first + len(tracks), writer, step, files, entry, time, is_listed,
                 "present", problem, outside, held.get(path),
             )  # fmt: skip
+            if "meta" in there.bundles.get(place.name, ()):
+                save = save._replace(roles=roles(files))
             item = Item(save, f"{place.directory}/{stem}" if outside else stem, step, time, ordered)
             track.items.append(item)
             if path == pointer:
