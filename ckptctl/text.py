@@ -20,6 +20,11 @@ def decode(data: bytes) -> tuple[str, str]:
     return data.decode(encoding, "replace"), encoding
 
 
+def uncoloured(content: str) -> str:
+    """Text that was copied from a terminal."""
+    return re.sub(r"\x1b\[[0-9;]*m", "", content)
+
+
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would act on."""
     return _UNPRINTABLE.sub(lambda m: m[0].encode("unicode_escape").decode(), text)

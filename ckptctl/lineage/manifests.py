@@ -30,7 +30,7 @@ class Manifest(NamedTuple):
 
 
 def parse(content: str, where: str) -> Manifest:
-    content = values.uncoloured(content)
+    content = text.uncoloured(content)
     start = content.lstrip()
     is_json = start.startswith("{") or re.match(r'\[\s*[\[{"\]\d]', start)
     found, skipped = (_json(content, where), []) if is_json else _pairs(content)

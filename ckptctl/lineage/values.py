@@ -20,11 +20,6 @@ def folded(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).casefold()
 
 
-def uncoloured(content: str) -> str:
-    """Text that was copied from a terminal."""
-    return re.sub(r"\x1b\[[0-9;]*m", "", content)
-
-
 def plain(key: str) -> str:
     """`Failure Kind` and `failure_kind` are one key."""
     return re.sub(r"[\s_-]+", "_", folded(key).strip())

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 
-from ckptctl import text
+from ckptctl import csvfile, text
 from ckptctl.errors import InputError
 
 _STEP_NAMES = ("step", "global_step", "_step", "steps", "iteration", "iter")
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "none", "null", "-"}
-_TITLE_ROWS = 50
+_PERCENT = re.compile(r"\s*%$")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.])\d{3}")
 
-Rows = Iterator[tuple[int, object, object]]  # line, step, value
+Rows = Iterator[tuple[int, str, str]]  # line, step, value
 
 
 def _plain(name: object) -> str:
@@ -44,7 +43,8 @@ def _lacks(where: str, column: str, names: Sequence[str]) -> InputError:
     return InputError(f"{where} has no {what}; it has: {has}. Correct --by or the file.")
 
 
-def _json_rows(lines: Sequence[str], column: str, where: str) -> Rows:
+def _json_rows(content: str, column: str, where: str) -> Rows:
+    lines = re.split(r"\r\n?|\n", content.rstrip())
     names: dict[str, None] = {}
     found = False
     for number, line in enumerate(lines, 1):
@@ -53,94 +53,105 @@ def _json_rows(lines: Sequence[str], column: str, where: str) -> Rows:
         except (ValueError, RecursionError) as error:
             if number == len(lines):  # a live job is part-way through its last line
                 break
-            raise InputError(f"{where}, line {number}, is not JSON: {error}. Mend it.") from None
+            raise InputError(f"{where}, line {number}, is not JSON: {error}. Correct it.") from None
         if not isinstance(row, dict):
-            raise InputError(f"{where}, line {number}, is not a JSON object. Mend that line.")
+            raise InputError(f"{where}, line {number}, is not a JSON object. Correct it.")
         row = {**row["data"], **row} if isinstance(row.get("data"), dict) else row
         names.update(dict.fromkeys(row))
         step, value = _step_column([*row]), _column([*row], column, where)
         if step and value:
             found = True
-            yield number, row[step], row[value]
+            yield number, str(row[step]).strip(), str(row[value]).strip()
     if not found:
         raise _lacks(where, column, [*names])
 
 
-def _csv_rows(lines: Sequence[str], column: str, where: str) -> Rows:
-    widest: list[str] = []
-    for separator in ",;\t|":
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        for header in islice(reader, _TITLE_ROWS):
-            widest = max(widest, header, key=lambda row: (bool(_step_column(row)), len(row)))
-            step, value = _step_column(header), _column(header, column, where)
-            if not (step and value):
-                continue
-            for row in reader:
-                if any(cell.strip() for cell in row[len(header) :]):
-                    raise InputError(
-                        f"{where}, line {reader.line_num}, has more cells than the header. "
-                        "Quote the values that hold the separator."
-                    )
-                cells = dict(zip(header, row, strict=False))
-                if row != header and not "".join(row[:1]).startswith("#"):
-                    yield reader.line_num, cells.get(step), cells.get(value)
-            return
-    raise _lacks(where, column, widest)
+def _csv_rows(content: str, column: str, where: str) -> tuple[Rows, bool]:
+    """And whether the file was saved with decimal commas."""
+
+    def columns(names: Sequence[str]) -> tuple[str | None, str | None]:
+        return _step_column(names), _column(names, column, where)
+
+    table = csvfile.read(content, where, lambda names: all(columns(names)))
+    step, value = columns(table.header.cells)
+    if not (step and value):
+        raise _lacks(where, column, table.header.cells)
+    at = {name: n for n, name in enumerate(table.header.cells)}
+    rows = ((line, c[at[step]], c[at[value]]) for line, c in table.rows if not c[0].startswith("#"))
+    return rows, table.decimal_commas
 
 
-def _number(cell: object, comma_is_decimal: bool) -> float | None:
-    """None for an empty cell. Raises ValueError for text."""
-    given = re.sub(r"[\s']", "", str(cell)).replace("\u2212", "-").removesuffix("%")
-    if given.lower() in _NO_VALUE:
-        return None
-    if "," in given and comma_is_decimal:
-        given = given.replace(".", "").replace(",", ".")
-    number = float(given.replace(",", ""))
-    return None if math.isnan(number) else number
-
-
-def _step(cell: object) -> int | None:
-    given = re.sub(r"[\s']", "", str(cell))
-    if re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+", given):  # a step has no fraction
-        given = re.sub("[,.]", "", given)
-    number = _number(given, comma_is_decimal=True)
-    if number is not None and not number.is_integer():
-        raise ValueError
-    return None if number is None else int(number)
-
-
-def _comma_is_decimal(cells: Sequence[str], where: str) -> bool:
-    commas = [cell.strip() for cell in cells if "," in cell]
-    if not commas:
-        return False
-    if not all(re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in commas):
-        return True
-    if any("." in cell or cell.count(",") > 1 for cell in cells):
-        return False
-    raise InputError(
-        f"{where}: the comma in {commas[0]!r} may mark decimals or thousands. "
-        "Save the numbers with a decimal point and no grouping."
+def _in_doubt(cell: str) -> ValueError:
+    return ValueError(
+        f"the {'comma' if ',' in cell else 'point'} in {cell!r} may mark decimals or thousands. "
+        "Save the numbers with a decimal point and nothing between thousands."
     )
+
+
+def _number(cell: str, marks: set[str], name: str) -> float:
+    plain = csvfile.number(cell, marks)
+    if plain is None and csvfile.readings(cell):
+        raise _in_doubt(cell)
+    try:
+        return float(plain or cell.replace("\u2212", "-"))  # `inf` too
+    except ValueError:
+        raise ValueError(
+            f"{name} is {cell!r:.40}, not a number. Correct or remove that line."
+        ) from None
+
+
+def _step_marks(steps: Sequence[str], value_marks: set[str]) -> set[str]:
+    """A step has no fraction, so `1.500` is 1500, unless all may be padded as `500.000` is."""
+    if marks := csvfile.decimal_marks(steps):
+        return marks
+    grouped = [match for match in map(_GROUPED.fullmatch, steps) if match]
+    if not grouped:
+        return set()
+    mark = grouped[0][1]
+    if mark in value_marks and all(step.endswith(f"{mark}000") for step in steps):
+        return {".", ","}
+    return {".", ","} - {mark}
+
+
+def _value_marks(values: Sequence[str], decimal_commas: bool) -> set[str]:
+    """Beside `0,5`, `1.234` is as likely a value that a spreadsheet failed to convert."""
+    marks = csvfile.decimal_marks(values) or ({","} if decimal_commas else set())
+    if marks == {","}:
+        dotted = [value for value in values if "." in value]
+        if dotted and not csvfile.decimal_marks(dotted):
+            marks.add(".")
+    return marks
 
 
 def parse(content: str, column: str, where: str) -> Mapping[int, float]:
     """The last value of each step wins, as after a rollback."""
-    lines = re.sub(r"\r\n?", "\n", content).rstrip().split("\n")
-    is_json = next((line for line in lines if line.strip()), "").lstrip().startswith("{")
-    try:
-        rows = list((_json_rows if is_json else _csv_rows)(lines, column, where))
-    except csv.Error as error:
-        raise InputError(f"{where} cannot be read as CSV: {error}. Export it again.") from None
-    decimal = _comma_is_decimal([str(value) for _, _, value in rows], where)
+    if re.match(r"\s*\{", content):
+        found, decimal_commas = _json_rows(content, column, where), False
+    else:
+        found, decimal_commas = _csv_rows(content, column, where)
+    rows = [
+        (line, step, value)
+        for line, step, value in found
+        if step.lower() not in _NO_VALUE and value.lower() not in _NO_VALUE
+    ]
+    if len(units := {value.endswith("%"): line for line, _, value in rows}) > 1:
+        raise InputError(
+            f"{where}: {column} is a percentage on line {units[True]} and not on line "
+            f"{units[False]}. Write all its values one way."
+        )
+    if True in units:
+        rows = [(line, step, _PERCENT.sub("", value)) for line, step, value in rows]
+    value_marks = _value_marks([value for _, _, value in rows], decimal_commas)
+    step_marks = _step_marks([step for _, step, _ in rows], value_marks)
     values = {}
     for line, step_cell, value_cell in rows:
         try:
-            step, value = _step(step_cell), _number(value_cell, decimal)
-        except ValueError:
-            raise InputError(
-                f"{where}, line {line}: step {step_cell!r:.40} and {column} {value_cell!r:.40} "
-                "must be numbers. Mend or remove that line."
-            ) from None
-        if step is not None and value is not None:
-            values[step] = value
+            step = _number(step_cell, step_marks, "the step")
+            value = _number(value_cell, value_marks, column)
+            if not step.is_integer():
+                raise ValueError(f"step {step_cell} is not a whole number. Correct that line.")
+        except ValueError as error:
+            raise InputError(f"{where}, line {line}: {error}") from None
+        if not math.isnan(value):
+            values[int(step)] = value
     return values
