@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from statistics import median, median_low
 
-from ckptctl.model import Moment, Run
+from ckptctl.model import Moment, Run, Save
 
 _UNKNOWN_INTERVAL = 3600.0
+_LEAST_LIVE = 600.0  # a copy squeezes file times together, and with them the interval
 
 
 def usual_interval(steps: Sequence[int]) -> int | None:
@@ -142,17 +143,23 @@ def save_interval(run: Run, line: Sequence[Moment]) -> float | None:
     return seconds_between(line if len(line) > 1 else stepless)
 
 
+def last_write(save: Save) -> float | None:
+    """An unfinished save may be filling a temporary file, whose name no format knows."""
+    unfinished = save.problem is not None and save.problem.unfinished
+    files = (*save.files, *save.user_files) if unfinished else save.files
+    return max([file.mtime for file in files], default=None)
+
+
 def is_live(run: Run, line: Sequence[Moment], now: float) -> bool | None:
-    """None when the newest save is recent and there is no interval to measure that by."""
+    """None when the last write is recent and no interval can be trusted to measure that by."""
     saves = [save for checkpoint in run.checkpoints for save in checkpoint.saves]
-    times = [save.timestamp for save in saves if save.timestamp is not None]
-    times = times or [file.mtime for save in saves for file in save.files]
-    if not times:
-        return False
+    stamps = [save.timestamp for save in saves if save.timestamp is not None]
+    times = stamps or [time for save in saves if (time := last_write(save)) is not None]
     interval = save_interval(run, line)
-    if interval is None:
-        return None if now - max(times) < 3 * _UNKNOWN_INTERVAL else False
-    return now - max(times) < 3 * interval
+    if times and now - max(times) < 3 * (_UNKNOWN_INTERVAL if interval is None else interval):
+        return None if interval is None else True
+    times += [file.mtime for leftover in run.leftovers for file in leftover.files]
+    return None if times and not stamps and now - max(times) < _LEAST_LIVE else False
 
 
 def continues(
