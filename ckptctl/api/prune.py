@@ -181,7 +181,7 @@ class _Pruner:
                 session, storage, scan, latest, self.policies, self.allowed, self.neighbours, memory
             )
             if not self.trash and any(
-                (c.kind, c.stage) == ("trash", "started") for c in scan.changes
+                c.kind.removes_saves and c.kind.can_be_undone and c.unfinished for c in scan.changes
             ):
                 raise StorageError(
                     f"A prune --trash of {root} did not finish. Run it again, or undo or "

@@ -147,7 +147,7 @@ def undo(path: Path, *, apply: bool = False, **settings: Unpack[Settings]) -> Un
     return Undo(
         applied=apply,
         path=scan.run.path,
-        change="repair" if plan.change.kind == "repair" else "prune",
+        change=plan.change.kind.command.split()[0],
         time=plan.change.time,
         steps=tuple(dict.fromkeys(entry.step for entry in plan.change.saves)),
         files=len(plan.moves),

@@ -97,8 +97,8 @@ def carry_out(job: LockedRun, plan: Plan, trash: bool, live: bool) -> Outcome:
         s.path for c in run.checkpoints for s in c.saves if s.presence == "pruned" and not s.files
     }
     stale -= {series.pointer for series in run.series}
-    unfinished = [c for c in job.scan.changes if c.kind != "repair" and c.stage == "started"]
-    change = job.open_change("trash" if trash else "prune")
+    unfinished = [c for c in journal.removals(job.scan.changes) if c.stage == "started"]
+    change = job.open_change(journal.PRUNE_TO_TRASH if trash else journal.PRUNE)
     remover = _Remover(job, change.trash(job.root) if trash else None)
     outcome = remover.outcome
     if not units and not unfinished:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import StorageError
 from ckptctl.model import Checkpoint, Repair
+from ckptctl.records import journal
 
 
 def carry_out(job: LockedRun, repair: Repair, target: Checkpoint) -> None:
     storage, root = job.storage, job.root
-    change = job.open_change("repair")
+    change = job.open_change(journal.REPAIR)
     if not (repair.edits or repair.aside or change in job.scan.changes):
         return
     for path in [*(edit.path for edit in repair.edits), *(save.path for save in repair.aside)]:

@@ -31,7 +31,7 @@ def prepare(storage: Storage, scan: Scan) -> Emptying:
     for change in records.changes:
         trash = change.trash(root)
         if change.stage in ("started", "finished") and (
-            change.kind == "trash" or change.directories
+            change.kind is journal.PRUNE_TO_TRASH or change.directories
         ):
             if steps := protected.intersection(entry.step for entry in change.saves):
                 notes.append(f"{trash} stays: {text.steps(sorted(steps))} is pinned or a parent.")
@@ -50,7 +50,7 @@ def carry_out(job: LockedRun, emptying: Emptying) -> None:
     storage, root = job.storage, job.root
     changes = job.scan.records.changes
     for change in changes:
-        if change.stage == "undoing" or (change.kind, change.stage) == ("repair", "started"):
+        if change.stage == "undoing" or (change.kind, change.stage) == (journal.REPAIR, "started"):
             again = "undo" if change.stage == "undoing" else "repair"
             raise StorageError(
                 f"An earlier {again} of {root} did not finish, and its trash is still needed. "
@@ -63,9 +63,10 @@ def carry_out(job: LockedRun, emptying: Emptying) -> None:
         while held:
             change = held[0]
             # What a killed `prune --trash` left in the run is now the remains of a plain prune.
-            killed = change.stage == "started"
-            kind, stage = ("prune", "started") if killed else (change.kind, "emptied")
-            job.record(replace(change, kind=kind, stage=stage, edits=()))  # type: ignore[arg-type]
+            if change.stage == "started":
+                job.record(replace(change, kind=journal.PRUNE, edits=()))
+            else:
+                job.record(replace(change, stage="emptied", edits=()))
             held.pop(0)
 
     try:

@@ -29,15 +29,15 @@ def _content(storage: Storage, path: str) -> bytes | None:
 
 def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
     root = scan.run.path
-    change = next((c for c in reversed(scan.changes) if c.kind != "prune"), None)
+    change = next((c for c in reversed(scan.changes) if c.kind.can_be_undone), None)
     if change is None or change.stage == "emptied":
         cause = "its trash was emptied" if change else "it has no repair or prune --trash on record"
         raise InputError(f"Nothing can be undone in {root}: {cause}.")
-    if live and change.kind == "repair":
+    if live and change.kind.sets_resume_point:
         raise StorageError(f"The job in {root} is live. Stop it, then pass --stopped.")
 
     since = scan.changes[scan.changes.index(change) + 1 :]
-    needed = {entry.path for entry in change.saves if change.kind == "repair"}
+    needed = {entry.path for entry in change.saves if change.kind.sets_resume_point}
     for path in sorted(needed.intersection(entry.path for c in since for entry in c.saves)):
         raise StorageError(
             f"{root}/{path} has been pruned since the repair, and the old state needs it. "
@@ -53,7 +53,7 @@ def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
             edits.append(Edit(path, edit.after, edit.before))
         elif now != edit.before:
             left.append(path)
-    if left and change.kind == "repair":
+    if left and change.kind.sets_resume_point:
         raise StorageError(
             f"{left[0]} has been written since the repair, and undoing would lose its entries. "
             f"To resume from another checkpoint: ckptctl repair {text.quote(root)} --to STEP"

@@ -38,7 +38,7 @@ def _steps(scan: Scan | None, weights: RunFingerprints) -> dict[int | None, Stat
     states: dict[int | None, State] = {
         save.step: "pruned" if save.status == "pruned" else "swept" for save in weights.line
     }
-    pruned = (e for change in scan.changes if change.kind != "repair" for e in change.saves)
+    pruned = (e for change in scan.changes if change.kind.removes_saves for e in change.saves)
     states.update({entry.step: "pruned" for entry in pruned})
     for checkpoint in scan.run.checkpoints:
         save = checkpoint.saves[0]

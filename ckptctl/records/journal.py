@@ -15,8 +15,34 @@ from ckptctl.storage import Storage
 FOLDER = "changes"
 TRASH = "trash"
 
-Kind = Literal["prune", "trash", "repair"]
 Stage = Literal["started", "finished", "undoing", "undone", "emptied"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """What a change does. Ask these fields; never infer them from which kind it is or is not."""
+
+    name: str  # as stored
+    command: str  # that makes it, and that finishes it after a kill
+    removes_saves: bool  # its saves count as pruned, not as lost
+    can_be_undone: bool  # it keeps the old state files, and what it takes goes to the trash
+    sets_resume_point: bool  # its edits and moves only make sense together, with the job stopped
+
+
+PRUNE = Kind(
+    name="prune", command="prune", removes_saves=True, can_be_undone=False, sets_resume_point=False
+)
+PRUNE_TO_TRASH = Kind(
+    name="trash",
+    command="prune --trash",
+    removes_saves=True,
+    can_be_undone=True,
+    sets_resume_point=False,
+)
+REPAIR = Kind(
+    name="repair", command="repair", removes_saves=False, can_be_undone=True, sets_resume_point=True
+)
+_KINDS = {kind.name: kind for kind in (PRUNE, PRUNE_TO_TRASH, REPAIR)}
 
 
 class Entry(NamedTuple):
@@ -44,13 +70,18 @@ class Change:
     directories: tuple[str, ...] = ()  # moved, and to be made again even if empty
     user_files: tuple[str, ...] = ()  # moved with a save, and not the trainer's: never deleted
 
+    @property
+    def unfinished(self) -> str | None:
+        """The command that is under way, or was interrupted."""
+        return {"started": self.kind.command, "undoing": "undo"}.get(self.stage)
+
     def trash(self, root: str) -> str:
         return files.path(root, TRASH, self.name)
 
 
 def new_name(changes: Iterable[Change], kind: Kind) -> str:
     numbers = (change.name.partition("-")[0] for change in changes)
-    return f"{max((int(n) for n in numbers if n.isdecimal()), default=0) + 1:08}-{kind}"
+    return f"{max((int(n) for n in numbers if n.isdecimal()), default=0) + 1:08}-{kind.name}"
 
 
 def _text(data: bytes | None) -> str | None:
@@ -63,7 +94,7 @@ def _bytes(text: str | None) -> bytes | None:
 
 def write(storage: Storage, root: str, change: Change) -> None:
     content = {
-        "kind": change.kind,
+        "kind": change.kind.name,
         "stage": change.stage,
         "time": change.time,
         "format": change.format,
@@ -85,13 +116,13 @@ def _number(value: Any) -> Any:
 
 
 def _decode(name: str, content: dict[str, Any]) -> Change:
-    if content["kind"] not in ("prune", "trash", "repair"):
+    if content["kind"] not in _KINDS:
         raise ValueError(f"unknown kind {content['kind']!r}")
     if content["stage"] not in ("started", "finished", "undoing", "undone", "emptied"):
         raise ValueError(f"unknown stage {content['stage']!r}")
     return Change(
         name,
-        content["kind"],
+        _KINDS[content["kind"]],
         content["stage"],
         typed(content["time"], int, float),
         typed(content["format"], str),
@@ -123,6 +154,10 @@ def read(storage: Storage, root: str) -> tuple[Change, ...]:
 
 def in_force(changes: Iterable[Change], format: str) -> list[Change]:
     return [c for c in changes if c.format == format and c.stage != "undone"]
+
+
+def removals(changes: Iterable[Change]) -> list[Change]:
+    return [change for change in changes if change.kind.removes_saves]
 
 
 def cuts(root: str, changes: Iterable[Change]) -> dict[str, Cut]:

@@ -89,9 +89,8 @@ def scan(found: Found, options: Options) -> Scan:
 def _pruned(run: Run, root: str, changes: list[journal.Change], depth: Depth) -> dict[str, Save]:
     """The saves whose absence, or whose remains, a prune accounts for."""
     recorded = {
-        f"{root}/{entry.path}": (entry, change.stage in ("started", "undoing"))
-        for change in changes
-        if change.kind != "repair"
+        f"{root}/{entry.path}": (entry, bool(change.unfinished))
+        for change in journal.removals(changes)
         for entry in change.saves
     }
     found = {}

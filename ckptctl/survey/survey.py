@@ -121,9 +121,7 @@ def _about_the_scan(scan: Scan) -> Iterator[Finding]:
         hint = "Until then nothing here can be pruned or repaired."
         yield Finding("bad-record", "warning", scan.records_error, hint)
     for change in scan.changes:
-        if change.stage in ("started", "undoing"):
-            what = {"trash": "prune --trash"}.get(change.kind, change.kind)
-            what = "undo" if change.stage == "undoing" else what
+        if what := change.unfinished:
             message = f"A ckptctl {what} is under way here, or was interrupted."
             yield Finding("unfinished", "warning", message, f"Run the same {what} of {path} again.")
     yield from manifest_findings(scan)
@@ -232,7 +230,8 @@ def remember_removal(
         if save.path in gone
     }
     ended = [
-        replace(c, stage="finished") if c.stage == "started" else c for c in scan.records.changes
+        replace(c, stage="finished") if c.stage == "started" and c.kind.removes_saves else c
+        for c in scan.records.changes
     ]
     records = replace(scan.records, changes=tuple(ended))
     run = load.with_saves(scan.run, pruned)
