@@ -70,6 +70,7 @@ class Save(NamedTuple):
     roles: tuple[Role, ...] = ()  # of `files`, in order; with none given, all are `mixed`
     weights_only: bool = False  # it has no optimizer state at all, and that is no damage
     unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
+    hold_is_guess: bool = False  # `hold` is a precaution, which the user may lift
 
     @property
     def whole(self) -> bool:
