@@ -69,6 +69,7 @@ def render(
         duration=text.duration,
         counted=text.count,
         utc=_utc,
+        px=lambda number: f"{round(number, 1):g}",
         short=lambda path: path.removeprefix(folder),
     )
     environment.globals.update(now=now, anchors={run.family.path: run.anchor for run in runs})

@@ -1,4 +1,4 @@
-"""Seconds per step, drawn by pygal as inline SVG that the page's own styles colour.
+"""The chart of seconds per step, as the positions that `templates/speed.html` draws.
 
 The axis is linear and fits the ordinary intervals, and stalls run off its top with a label. A
 logarithmic axis that held a stall of 140 intervals would flatten a drift of 10% to nothing.
@@ -7,16 +7,10 @@ logarithmic axis that held a stall of 140 intervals would flatten a drift of 10%
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
-
-import pygal
-from markupsafe import Markup
-from pygal.etree import etree
+from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis import pace
@@ -26,13 +20,8 @@ _WIDTHS = {"wide": 960, "narrow": 380}  # two drawings, since scaled text is unr
 _MOST_POINTS = 300
 _MOST_MARKS = 150
 _LANES, _LANE, _LETTER = 3, 17, 7.3  # rows of labels above the plot; pixels
-_DIGITS = re.compile(r"(\.\d)\d+")
+_HEIGHT, _RIGHT = 145, 22  # of the plot, and the margin beside it
 _ON_THE_LINE = ("off-cadence", "gap")  # labelled below it; the others above the plot
-_GLYPHS = {
-    "stall": "m0-5 5.5 9h-11z",
-    "off-cadence": "m0-6 6 6-6 6-6-6z",
-    "gap": "m-4-4h8v8h-8z",
-}
 
 
 class _Event(NamedTuple):
@@ -55,8 +44,43 @@ class _Plot:
     length: float = 0.0
 
 
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Mark(NamedTuple):
+    kind: str
+    start: float  # of a drift
+    x: float
+    tip: str
+
+
+class Label(NamedTuple):
+    kind: str
+    words: str
+    x: float
+    y: float
+    leader: tuple[float, float, float] | None  # x, and the two ends of a line to its mark
+
+
+class Drawing(NamedTuple):
+    """In pixels from the plot's top left corner."""
+
+    box: tuple[float, float, float, float]  # with the margins: left, top, width, height
+    width: float
+    height: float
+    usual: float
+    steps: Sequence[Tick]
+    speeds: Sequence[Tick]
+    lines: Sequence[Sequence[tuple[float, float]]]
+    marks: Sequence[Mark]
+    labels: Sequence[Label]
+
+
 class Charts(NamedTuple):
-    drawings: dict[str, Markup]
+    drawings: dict[str, Drawing]
+    seconds_per_step: float
     kinds: Sequence[str]  # for the legend
     unlabelled: bool
 
@@ -112,122 +136,69 @@ def _round(least: float) -> float:
     return next(n * power for n in (1, 2, 5, 10) if n * power >= least)
 
 
-def _step_labels(plot: _Plot, width: int) -> list[dict[str, Any]]:
-    digits = max(len(str(last)) for _, last, _ in plot.stretches)
-    apart = plot.length * (digits * _LETTER + 22) / (width - 70)
-    every = int(_round(max(1.0, apart)))
-    labels: list[dict[str, Any]] = []
+def _step_ticks(plot: _Plot, scale: float) -> list[Tick]:
+    room = max(len(str(last)) for _, last, _ in plot.stretches) * _LETTER + 22
+    every = int(_round(max(1.0, room / scale)))
+    ticks: list[Tick] = []
     for first, last, shift in plot.stretches:
         for step in range(-(-first // every) * every, last + 1, every) or [first]:
-            if not labels or step + shift - labels[-1]["value"] >= apart:
-                labels.append({"value": step + shift, "label": str(step)})
-    return labels
+            if not ticks or (step + shift) * scale - ticks[-1].at >= room:
+                ticks.append(Tick((step + shift) * scale, str(step)))
+    return ticks
 
 
-def _place(
-    events: Sequence[_Event], at: Sequence[float], left: float, right: float, lanes_below: int
-) -> dict[int, tuple[int, float]]:
-    """A lane and a left edge for each label that fits."""
+def _labels(
+    events: Sequence[_Event], scale: float, left: float, right: float, usual: float
+) -> list[Label]:
+    """Each takes the nearest lane with room for it. One that finds none is left out."""
+    lanes_below = max(1, min(_LANES, int(_HEIGHT - usual - 8) // _LANE))
     taken: dict[tuple[bool, int], list[tuple[float, float]]] = {}
-    placed = {}
-    for n, event in enumerate(events):
+    labels = []
+    for event in events:
+        x = scale * ((event.start + event.x) / 2 if event.kind == "drift" else event.x)
         width, below = len(event.label) * _LETTER, event.kind in _ON_THE_LINE
-        start = max(0 if below else left, min(at[n] - width / 2, right - width))
+        start = max(0 if below else left, min(x - width / 2, right - width))
         for lane in range(lanes_below if below else _LANES):
             spans = taken.setdefault((below, lane), [])
             if all(start > b + 8 or start + width < a - 8 for a, b in spans):
                 spans.append((start, start + width))
-                placed[n] = lane, start
+                y = usual + 21 + lane * _LANE if below else -11 - lane * _LANE
+                leader = (x, y - 11, usual + 6) if below else (x, y + 3, -6)
+                middle = start + width / 2
+                labels.append(Label(event.kind, event.label, middle, y, leader if lane else None))
                 break
-    return placed
+    return labels
 
 
-def _annotate(chart: Any, events: Sequence[_Event], usual: float) -> tuple[int, bool]:
-    """Mark the events. Returns the lanes used, and whether a label had to be left out."""
-    view, node, layer = chart.view, chart.svg.node, chart.nodes["overlay"]
-    level = view.y(usual)
-    node(layer, "path", class_="usual", d=f"M0 {level:.1f}H{view.width:.1f}")
-    at = [view.x((e.start + e.x) / 2 if e.kind == "drift" else e.x) for e in events]
-    edges = -chart.margin_box.left, view.width + chart.margin_box.right
-    placed = _place(events, at, *edges, max(1, min(_LANES, int(view.height - level - 8) // _LANE)))
-    for n, event in reversed(list(enumerate(events))):
-        group, x = node(layer, class_=f"event {event.kind}"), at[n]
-        node(group, "title").text = event.tip
-        if event.kind == "drift":
-            start = view.x(event.start)
-            width = max(2, view.x(event.x) - start)
-            node(group, "rect", x=round(start, 1), width=round(width, 1), height=int(view.height))
-        elif event.kind not in _ON_THE_LINE:
-            foot = view.height if event.kind == "restart" else level
-            node(group, "path", class_="stem", d=f"M{x:.1f} 0V{foot:.1f}")
-        if glyph := _GLYPHS.get(event.kind):
-            y = 0 if event.kind == "stall" else level
-            node(group, "path", class_="glyph", d=f"M{x:.1f} {y:.1f}{glyph}")
-    labels = node(layer, class_="labels")
-    for n, (lane, start) in sorted(placed.items(), key=lambda item: -item[1][0]):
-        event, below = events[n], events[n].kind in _ON_THE_LINE
-        y = round(level + 21 + lane * _LANE if below else -11 - lane * _LANE)
-        if lane:
-            ends = f"{y - 11}V{level + 6:.0f}" if below else f"{y + 3}V-6"
-            node(labels, "path", class_="leader", d=f"M{at[n]:.1f} {ends}")
-        middle = round(start + len(event.label) * _LETTER / 2, 1)
-        node(labels, "text", class_=event.kind, x=middle, y=y).text = event.label
-    above = [lane + 1 for n, (lane, _) in placed.items() if events[n].kind not in _ON_THE_LINE]
-    return max(above, default=0), len(placed) < len(events)
-
-
-class _Chart(pygal.XY):  # type: ignore[misc]
-    def _plot(self) -> None:
-        # pygal has no annotations, and its scales exist only while it draws.
-        super()._plot()
-        self.annotate(self)
-
-
-def _svg(plot: _Plot, usual: float, width: int) -> tuple[Markup, bool]:
-    rates = sorted(y for line in plot.lines for _, y in line)
-    highest = max(1.3 * usual, 1.08 * rates[-1] if rates else 0)
+def _drawing(plot: _Plot, usual: float, full_width: int) -> Drawing:
+    highest = max([1.3 * usual, *(1.08 * y for line in plot.lines for _, y in line)])
     every = _round(highest / 4)
     top = math.ceil(highest / every)
-    head, height = _LANES * _LANE + 10, 230
-    chart = _Chart(
-        width=width,
-        height=height,
-        margin=6,
-        margin_top=head,
-        margin_right=22,
-        range=(0, top * every),
-        xrange=(0, plot.length),
-        show_legend=False,
-        show_dots=False,
-        show_x_guides=True,
-        truncate_label=-1,
-        no_prefix=True,
-        css=(),
-        js=(),
-    )
-    chart.style = pygal.style.Style(label_font_size=12, major_label_font_size=12)
-    chart.x_labels = _step_labels(plot, width)
-    chart.y_labels = [{"value": n * every, "label": f"{n * every:g} s"} for n in range(top + 1)]
-    points = [point for line in plot.lines for point in (*line, (None, None))]
-    chart.add("", points[:-1] or [(0, usual)], allow_interruptions=True)
-    events = sorted(plot.events, key=lambda event: -event.weight)[:_MOST_MARKS]
-    if width == _WIDTHS["narrow"]:
-        events = [event._replace(label=event.brief) for event in events]
-    outcome: list[tuple[int, bool]] = []
-    chart.annotate = lambda drawn: outcome.append(_annotate(drawn, events, usual))
-    drawn = ElementTree.fromstring(etree.tostring(chart.render_tree()))
-    lanes, unlabelled = outcome[0]
 
-    # Keep the drawing alone: pygal's script and styles would be repeated for every chart.
-    unused = (_LANES - lanes) * _LANE
-    root = ElementTree.Element("svg", viewBox=f"0 {unused} {width} {height - unused}", role="img")
-    root.set("aria-label", f"Seconds per step, usually {usual:.3g}")
-    root.extend(child for child in drawn if child.tag.endswith("}g"))
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-        if element.get("d"):
-            element.set("d", _DIGITS.sub(r"\1", element.get("d", "")))
-    return Markup(ElementTree.tostring(root, encoding="unicode")), unlabelled
+    def y(rate: float) -> float:
+        return _HEIGHT * (1 - rate / (top * every))
+
+    speeds = [Tick(y(n * every), f"{n * every:g} s") for n in range(top + 1)]
+    left = -10 - math.ceil(max(len(tick.label) for tick in speeds) * _LETTER)
+    width = full_width + left - _RIGHT
+    scale = width / plot.length
+    events = sorted(plot.events, key=lambda event: -event.weight)[:_MOST_MARKS]
+    if full_width == _WIDTHS["narrow"]:
+        events = [event._replace(label=event.brief) for event in events]
+    labels = _labels(events, scale, left, width + _RIGHT, y(usual))
+    head = min([-10, *(label.y - 16 for label in labels)])
+    return Drawing(
+        box=(left, head, full_width, _HEIGHT + 24 - head),
+        width=width,
+        height=_HEIGHT,
+        usual=y(usual),
+        steps=_step_ticks(plot, scale),
+        speeds=speeds,
+        lines=[[(x * scale, y(rate)) for x, rate in line] for line in plot.lines],
+        # The heaviest are drawn last, and so on top.
+        marks=[Mark(e.kind, e.start * scale, e.x * scale, e.tip) for e in reversed(events)],
+        labels=labels,
+    )
 
 
 def draw(cadence: Cadence) -> Charts | None:
@@ -235,9 +206,10 @@ def draw(cadence: Cadence) -> Charts | None:
     if not usual or len(cadence.intervals) < 2:
         return None
     plot = _lay_out(cadence, usual)
-    drawn = {name: _svg(plot, usual, width) for name, width in _WIDTHS.items()}
+    drawings = {name: _drawing(plot, usual, width) for name, width in _WIDTHS.items()}
     return Charts(
-        {name: svg for name, (svg, _) in drawn.items()},
+        drawings,
+        usual,
         sorted({event.kind for event in plot.events} - {"restart"}, reverse=True),
-        any(unlabelled for _, unlabelled in drawn.values()),
+        any(len(drawn.labels) < len(plot.events) for drawn in drawings.values()),
     )
