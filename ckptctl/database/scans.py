@@ -47,7 +47,8 @@ class IndexedRun:
                 ),
             )
             for path, row in self.saves.items()
-            if row[_CHECKED] == "data" or (row[_CHECKED] and row[_SIGNATURE].endswith(_CHECK_VERSION))
+            if row[_CHECKED] == "data"
+            or (row[_CHECKED] and row[_SIGNATURE].endswith(_CHECK_VERSION))
         }
 
     def is_of(self, scan: Scan) -> bool:

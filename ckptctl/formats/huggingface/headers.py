@@ -35,7 +35,9 @@ def inspect(inspection: Inspection) -> None:
         # The listing cannot show that the highest ranks are gone from every save.
         world = records.read_arguments(storage, files.get(names.ARGUMENTS)).world
         if (world or 0) > len(ranks):
-            inspection.fail(f"rng_state_{min({*range(len(ranks) + 1)} - {*ranks})}.pth", "is missing")
+            inspection.fail(
+                f"rng_state_{min({*range(len(ranks) + 1)} - {*ranks})}.pth", "is missing"
+            )
     archives = [name for name in names.ARCHIVES if name in files]
     inspection.read_archives([*archives, *(f"rng_state_{rank}.pth" for rank in ranks)])
     # Headers and state alone can be equal in two jobs that differ in every weight.

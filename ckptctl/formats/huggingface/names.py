@@ -38,7 +38,11 @@ def role(name: str) -> Role | None:
     directory, _, leaf = name.partition("/")
     if directory in SHARDED and distributed.writes(leaf):
         return "weights" if directory == SHARDED_WEIGHTS else "resume"
-    return _ROLES.get(name) or pretrained.role(name) or ("resume" if RANK_RNG.fullmatch(name) else None)
+    return (
+        _ROLES.get(name)
+        or pretrained.role(name)
+        or ("resume" if RANK_RNG.fullmatch(name) else None)
+    )
 
 
 def own(names: Collection[str]) -> list[str]:

@@ -47,7 +47,9 @@ def peek(layout: Layout, tree: Tree, path: str, steps: Steps, options: Options) 
     at = paths.index(draft.pointer)
     _judge(layout, draft, steps[at - 1 :], {})
     pair = draft.folders[:2]
-    if [f.path for f in pair] != paths[at - 1 : at + 1] or any(f.barred or not f.usable for f in pair):
+    if [f.path for f in pair] != paths[at - 1 : at + 1] or any(
+        f.barred or not f.usable for f in pair
+    ):
         return None
     if pair[0].pieces != pair[1].pieces or not layout.stands_alone(draft, pair[1]):
         return None

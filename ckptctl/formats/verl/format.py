@@ -17,7 +17,18 @@ from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.formats.verl import names, pointer
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import Checkpoint, Depth, File, Finding, Leftover, Problem, Repair, Role, Run, Save
+from ckptctl.model import (
+    Checkpoint,
+    Depth,
+    File,
+    Finding,
+    Leftover,
+    Problem,
+    Repair,
+    Role,
+    Run,
+    Save,
+)
 from ckptctl.storage import Listing, Storage, Tree
 
 
@@ -138,7 +149,11 @@ class Verl(StepFormat):
         if depth > Depth.state and not save.unjudged:
             if any(names.SHARD.fullmatch(text.name(file.path)) for file in save.user_files):
                 return f"Roles other than {', '.join(names.ROLES)} are neither checked nor deleted."
-            if save.whole and not save.weights_only and not any(text.name(f.path).startswith("optim_") for f in save.files):
+            if (
+                save.whole
+                and not save.weights_only
+                and not any(text.name(f.path).startswith("optim_") for f in save.files)
+            ):
                 return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
         return super().unchecked(save, depth)
 
@@ -209,7 +224,11 @@ def _sort_out_rotated(draft: Draft) -> None:
     """Rotation removes the roles and leaves the rest. It never does so to the newest save."""
     saves: list[Folder] = []
     for folder in draft.folders:
-        if _is_rotated_away(folder) and folder.path != draft.pointer and folder is not draft.folders[-1]:
+        if (
+            _is_rotated_away(folder)
+            and folder.path != draft.pointer
+            and folder is not draft.folders[-1]
+        ):
             save = folder.save()
             draft.leftovers.append(Leftover(save.path, save.files, save.directories))
             if saves:  # a restarted job forgets its older saves, and rotates only the new ones
