@@ -167,7 +167,7 @@ def _find_optimizers(draft: Draft, finished: Sequence[Folder]) -> None:
         if not kinds or sizes[folder] - sizes[kinds[-1][-1]] > _SAME_ITEMS:
             kinds.append([])
         kinds[-1].append(folder)
-    lone = len(finished) == 1 and finished[0].name.startswith(_TORCHTITAN)
+    lone = len(draft.folders) == 1 and draft.folders[0].name.startswith(_TORCHTITAN)
     for alike in kinds if kinds[1:] or lone else ():
         answer = _has_optimizer(draft.tree.storage, alike)
         for folder in alike:

@@ -118,6 +118,10 @@ def problems(run):
     return {c.step: c.saves[0].problem.message for c in run.checkpoints if c.saves[0].problem}
 
 
+def weights_only(run):
+    return [c.step for c in run.checkpoints if c.weights_only]
+
+
 def holds(run):
     return {c.step: c.saves[0].hold for c in run.checkpoints if c.saves[0].hold}
 
