@@ -235,3 +235,13 @@ def gcs_store(gcs_server):
 @pytest.fixture(params=["local", "memory", "s3", "azure"])
 def store(request):
     return request.getfixturevalue(f"{request.param}_store")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """So that `-m 'not server'` leaves out every test that would start one."""
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        named = any(name.endswith("_server") for name in item.fixturenames)
+        if named or params.get("store") in ("s3", "gcs", "azure"):
+            item.add_marker("server")
