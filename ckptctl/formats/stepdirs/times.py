@@ -28,7 +28,7 @@ def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
         return []
     for folder in late + overtaken:
         folder.branched = True
-        folder.keep("file times suggest a rollback, and it is on one of the branches", guess=True)
+        folder.keep("file times suggest a rollback, and it is on one of the branches")
     return [
         Finding(
             "rollback",
@@ -54,8 +54,7 @@ def suspect_overwrite(folders: Sequence[Folder]) -> list[Finding]:
         if (folder.time or 0) - marked[at] > limit:
             torn.append(folder)
             if at:
-                reason = f"file times suggest that {folder.name} is partly rewritten"
-                finished[at - 1].keep(reason, guess=True)
+                finished[at - 1].keep(f"file times suggest that {folder.name} is partly rewritten")
     if not torn:
         return []
     return [
