@@ -109,6 +109,7 @@ class Series:
     pointer: str | None = None  # path of the save that the trainer itself would pick
     pointer_fault: str | None = None  # why the trainer would fail to follow its pointer
     clock_offset: float = 0.0  # usual lead of its timestamps over `Checkpoint.time`
+    pointer_elsewhere: str | None = None  # where it leads as spelled, if the run was copied
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,15 +10,15 @@ from itertools import islice
 from typing import Any, Unpack
 
 from ckptctl import __version__
-from ckptctl.api import lineage, prune
+from ckptctl.api import lineage
 from ckptctl.api.audit import RunAudit, max_age_limit, summarise
-from ckptctl.changes import claims
 from ckptctl.changes.policies import Policies, PolicySource
+from ckptctl.changes.pruner import Pruner
 from ckptctl.errors import CkptctlError, InputError
 from ckptctl.lineage import evidence
 from ckptctl.model import Depth
-from ckptctl.retention.plan import Permissions
 from ckptctl.retention.policy import Policy
+from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
 from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list
 from ckptctl.storage import Storage
@@ -92,16 +92,10 @@ class _Previewer:
         self.options = " ".join(
             retention.options(s if isinstance(s, Policy) else session.open(s)[1]) for s in sources
         ).strip()
-        # Look at every run first, since one may rely on another's saves.
-        self.neighbours = claims.Neighbours()
-        runs = []
-        for finder in [session.finder(path) for path in paths]:
-            for found in session.runs([finder]):
-                runs.append(found.site.path)
-                if found.site not in finder.at_top or len(paths) > 1:
-                    self.neighbours.add_run(session, found)
-            self.neighbours.add_links(finder)
+        finders = [session.finder(path) for path in paths]
+        self.pruner = Pruner(session, finders, self.policies, Permissions())
         session.failures.clear()  # the survey meets them again
+        runs = (site.path for _, site in self.pruner.neighbours.runs)
         self.policies.check_against(list(dict.fromkeys(runs)))
 
     def preview(self, survey: AnalysedRun) -> retention.Timeline | str:
@@ -111,17 +105,7 @@ class _Previewer:
             discover.require_whole(scan.site)
             if scan.depth is Depth.files:  # a prune reads its resume point's index regardless
                 scan, latest = resolving.check_until_usable(session, storage, scan, Depth.index)
-            memory = session.recall(scan.site)
-            plan = prune.make_plan(
-                session,
-                storage,
-                scan,
-                latest,
-                self.policies,
-                Permissions(),
-                self.neighbours,
-                memory,
-            )
+            plan = self.pruner.plan(storage, scan, latest, session.recall(scan.site))
         except CkptctlError as error:
             return str(error)
         return retention.timeline(scan.run, plan, self.options, self.policies.notes(scan.run))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,27 +10,43 @@ from ckptctl import records, text
 from ckptctl.database import scans
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
+from ckptctl.formats.base import RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.graph import Edge
-from ckptctl.model import Depth, Leftover, Save
+from ckptctl.model import Depth, Leftover, Run, Save
 from ckptctl.records import links as lineage
-from ckptctl.retention.plan import Claims
+from ckptctl.retention.protections import Claims, Trashed, paths_of
 from ckptctl.scan.discover import Finder, Found
+from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
 
 
 class Neighbours:
-    """What the other runs under the user's paths rely on."""
+    """The runs under the user's paths, and what they rely on. All are looked at before any change.
 
-    def __init__(self) -> None:
+    What cannot be listed goes to `session.failures`.
+    """
+
+    def __init__(
+        self, session: Session, finders: Sequence[Finder], exclude: Sequence[str] = ()
+    ) -> None:
+        self.runs: list[tuple[Finder, RunLocation]] = []
         self.links: dict[str, str] = {}
         self.listed: dict[str, str] = {}  # a save's real path, and a run that lists it
+        self.pointed_at: dict[str, str] = {}  # and a run whose trainer would load it
         self.declared: list[Edge] = []  # by children, whose parents may not know
-        self.evidence: evidence.Evidence | None = None
+        self.exclusions = [Exclusion([*session.exclude, *exclude], f.path) for f in finders]
+        self.evidence = evidence.Evidence(session)
+        for finder in finders:
+            for found in session.runs([finder]):
+                self.runs.append((finder, found.site))
+                if found.site not in finder.at_top or len(finders) > 1:
+                    self._add(session, found)
+            self.links |= finder.links
 
-    def add_run(self, session: Session, found: Found) -> None:
+    def _add(self, session: Session, found: Found) -> None:
         site, tree = found
         with suppress(StorageError):  # its own turn reports that
             if records.DIRECTORY in tree.list(site.path).dirs:
@@ -45,9 +61,9 @@ class Neighbours:
         for save in (save for checkpoint in run.checkpoints for save in checkpoint.saves):
             if save.outside:
                 self.listed[_real(tree.storage, save.path)] = run.path
-
-    def add_links(self, finder: Finder) -> None:
-        self.links |= finder.links
+        for series in run.series:
+            if series.pointer_elsewhere:
+                self.pointed_at[_real(tree.storage, series.pointer_elsewhere)] = run.path
 
 
 def _real(storage: Storage, path: str) -> str:
@@ -56,7 +72,9 @@ def _real(storage: Storage, path: str) -> str:
     return f"{storage.real(directory)}/{name}"
 
 
-def gather(session: Session, storage: Storage, scan: Scan, neighbours: Neighbours) -> Claims:
+def gather(
+    session: Session, storage: Storage, scan: Scan, neighbours: Neighbours, trash: Sequence[Trashed]
+) -> Claims:
     run = scan.run
     steps: dict[int, list[str]] = {}
     paths: dict[str, list[str]] = {}
@@ -67,12 +85,18 @@ def gather(session: Session, storage: Storage, scan: Scan, neighbours: Neighbour
     remembered = session.try_index(scans.listed_elsewhere) or {}
     listed = {_real(storage, path): lister for path, lister in remembered.items()}
     root = storage.real(run.path)
-    for path, lister in (listed | neighbours.listed).items():
-        if path.startswith(f"{root}/") and storage.real(lister) != root:
-            paths.setdefault(run.path + path[len(root) :], []).append(f"listed by the run {lister}")
+    for verb, others in (
+        ("listed by", listed | neighbours.listed),
+        ("named by the pointer of", neighbours.pointed_at),
+    ):
+        for path, other in others.items():
+            if path.startswith(f"{root}/") and storage.real(other) != root:
+                paths.setdefault(run.path + path[len(root) :], []).append(f"{verb} the run {other}")
+    for path in _excluded(run, trash, neighbours.exclusions):
+        paths.setdefault(path, []).append("left out by --exclude")
     for path, reason in _linked(storage, scan, {**neighbours.links, **scan.links}).items():
         paths.setdefault(path, []).append(reason)
-    for where, reason in _descendants(session, storage, scan, neighbours):
+    for where, reason in _descendants(storage, scan, neighbours):
         if isinstance(where, int):
             steps.setdefault(where, []).append(reason)
         else:
@@ -80,11 +104,22 @@ def gather(session: Session, storage: Storage, scan: Scan, neighbours: Neighbour
     return Claims(steps, paths)
 
 
+def _excluded(run: Run, trash: Sequence[Trashed], exclusions: Sequence[Exclusion]) -> Iterator[str]:
+    """A search leaves out runs. A pattern can also name a save in one, or the PATH itself."""
+    for exclusion in filter(None, exclusions):
+        saves = (save for checkpoint in run.checkpoints for save in checkpoint.saves)
+        items: list[Save | Leftover] = [*saves, *run.leftovers]
+        paths = [path for item in items for path in paths_of(item)]
+        paths += [path for trashed in trash for path in (trashed.path, *trashed.origins)]
+        everything = exclusion.matches(run.path)
+        yield from (path for path in paths if everything or exclusion.covers(path))
+
+
 def _descendants(
-    session: Session, storage: Storage, scan: Scan, neighbours: Neighbours
+    storage: Storage, scan: Scan, neighbours: Neighbours
 ) -> Iterator[tuple[int | str, str]]:
     """Each step or save that another run descends from, with the reason."""
-    known = neighbours.evidence = neighbours.evidence or evidence.Evidence(session)
+    known = neighbours.evidence
     run, root = scan.run, storage.real(scan.run.path)
 
     def absent(other: str, command: str) -> str:
@@ -116,7 +151,7 @@ def _descendants(
 
 
 def _linked(storage: Storage, scan: Scan, links: Mapping[str, str]) -> dict[str, str]:
-    """The saves and leftovers that are reached through a symbolic link, or that one leads to."""
+    """The paths in the run that are symbolic links, or that one leads to."""
     run, root = scan.run, storage.real(scan.run.path)
     reasons = {}
     for link, target in links.items():
@@ -128,12 +163,4 @@ def _linked(storage: Storage, scan: Scan, links: Mapping[str, str]) -> dict[str,
     for series in run.series:
         if series.path not in links:
             reasons.pop(series.path, None)
-    found = {}
-    saves = (save for checkpoint in run.checkpoints for save in checkpoint.saves)
-    items: list[Save | Leftover] = [*saves, *run.leftovers] if reasons else []
-    for item in items:
-        parent = item.path.rpartition("/")[0]
-        for path in (item.path, parent, *item.directories, *(file.path for file in item.files)):
-            if path in reasons:
-                found[item.path] = reasons[path]
-    return found
+    return reasons

@@ -26,6 +26,7 @@ class Policies:
         self._session = session
         sources = [given] if isinstance(given, Policy | str | os.PathLike) else given
         self._files = [self._load(source) for source in sources]
+        self.exclude = [pattern for file in self._files for pattern in file.exclude]
         if not any(file.base.has_rule or file.overrides for file in self._files):
             raise InputError(f"The policy has no keep rule, {_NO_RULE}")
 

@@ -12,7 +12,7 @@ from ckptctl.formats import registry
 from ckptctl.model import Edit, File, Leftover, Save
 from ckptctl.records import journal
 from ckptctl.records.journal import Change
-from ckptctl.retention.plan import Plan
+from ckptctl.retention import gate
 from ckptctl.storage import Conflict, DiskFull, Missing
 
 Unit = Sequence[Save | Leftover]  # what goes together or not at all
@@ -87,7 +87,8 @@ def _batches(units: Sequence[Unit], most: int) -> Iterator[Sequence[Unit]]:
         yield batch
 
 
-def carry_out(job: LockedRun, plan: Plan, trash: bool, live: bool) -> Outcome:
+def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> Outcome:
+    gate.require(plan, job.scan.run)
     run = job.scan.run
     units: list[Unit] = [run.checkpoints[n].saves for n in plan.remove]
     units += [(leftover,) for leftover in plan.leftovers]

@@ -4,14 +4,71 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ckptctl import text
+from ckptctl.analysis import resume
+from ckptctl.changes import facts, locking
+from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
-from ckptctl.errors import StorageError
-from ckptctl.model import Checkpoint, Repair
+from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
+from ckptctl.formats import registry
+from ckptctl.model import Run
 from ckptctl.records import journal
+from ckptctl.retention import gate
+from ckptctl.scan.discover import Finder, Found
+from ckptctl.scan.load import Scan
+from ckptctl.session import Session
+from ckptctl.survey import resolving
 
 
-def carry_out(job: LockedRun, repair: Repair, target: Checkpoint) -> None:
-    storage, root = job.storage, job.root
+def _at_step(step: int) -> resolving.Pick:
+    def pick(run: Run) -> int | None:
+        whole = [n for n, c in enumerate(run.checkpoints) if c.step == step and c.consistent]
+        return max(whole, key=lambda n: (not run.checkpoints[n].abandoned, n), default=None)
+
+    return pick
+
+
+def _target(session: Session, found: Found, to: int | None) -> tuple[Scan, int]:
+    pick = resume.latest if to is None else _at_step(to)
+    scan, position = resolving.resolve(session, found, facts.trusted_depth(session), pick)
+    run = scan.run
+    locking.require_records(scan)
+    if to is not None and position is None and not run.over_limit:
+        there = [c for c in run.checkpoints if c.step == to and not c.gone]
+        if not there:
+            ls = f"ckptctl ls {text.quote(run.path)}"
+            raise InputError(f"{run.path} has no checkpoint of step {to}. See: {ls}")
+        reason = resume.why_not(run, replace(there[-1], abandoned=False, cut=False))
+        raise NoUsableCheckpoint(
+            f"Step {to} of {run.path} cannot be resumed from: {reason}. Choose another."
+        )
+    return scan, resolving.require(session, scan, position)
+
+
+def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.RepairPlan:
+    storage = finder.storage
+    with locking.locked(session, finder.one(), apply) as (found, lock):
+        scan, position = _target(session, found, to)
+        target = scan.run.checkpoints[position]
+        wanted = registry.get(scan.run.format).repair(scan.run, target)
+        neighbours = Neighbours(session, [finder]) if wanted.aside else None
+        known = facts.gather(session, storage, scan, position, neighbours)
+        plan = gate.repair(known, target, wanted, named=to is not None, stopped=session.stopped)
+        for warning in plan.warnings:
+            session.observer.warn(warning)
+        if lock:
+            carry_out(LockedRun(storage, scan, lock, session.now(), session.observer.advance), plan)
+    return plan
+
+
+def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
+    gate.require(plan, job.scan.run)
+    storage, root, repair, target = job.storage, job.root, plan.repair, plan.target
+    if plan.needs_stop and (repair.edits or repair.aside):
+        raise StorageError(
+            f"The job in {root} may be live, and would write its old state back or lose the "
+            "save that it is writing. Stop it, then pass --stopped."
+        )
     change = job.open_change(journal.REPAIR)
     if not (repair.edits or repair.aside or change in job.scan.changes):
         return
@@ -28,11 +85,11 @@ def carry_out(job: LockedRun, repair: Repair, target: Checkpoint) -> None:
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
+    never_delete = [file.path for save in aside for file in save.user_files]
+    never_delete += [save.path for save in aside if save.unjudged]
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
-        user_files=tuple(
-            {*change.user_files, *(job.relative(f.path) for s in aside for f in s.user_files)}
-        ),
+        user_files=tuple({*change.user_files, *map(job.relative, never_delete)}),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
     )
     job.record(change)

@@ -2,51 +2,75 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptctl import text
+from ckptctl.changes import facts, locking
+from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import StorageError, Unfinished
-from ckptctl.model import File
-from ckptctl.records import files, journal
+from ckptctl.model import Depth
+from ckptctl.records import DIRECTORY, files, journal
 from ckptctl.records.journal import Change
+from ckptctl.retention import gate
+from ckptctl.retention.protections import Trashed
+from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
+from ckptctl.session import Session
 from ckptctl.storage import DiskFull, Storage
+from ckptctl.survey import resolving
 
 
-@dataclass(frozen=True)
-class Emptying:
-    files: tuple[File, ...]
-    directories: tuple[str, ...]
-    changes: tuple[Change, ...]  # that can no longer be undone afterwards
-    notes: tuple[str, ...]
+def _holds_saves(change: Change) -> bool:
+    """Whether an undo would bring back what is in its trash."""
+    moved = change.kind.removes_saves or bool(change.directories)
+    return change.kind.can_be_undone and moved and change.stage in ("started", "finished")
 
 
-def prepare(storage: Storage, scan: Scan) -> Emptying:
-    """A repair moves whole directories aside, so the trash can hold what must stay."""
-    root, records = scan.run.path, scan.records
-    found, _, directories = contents(storage, files.path(root, journal.TRASH))
-    protected = {*records.pins, *(link.step for link in records.lineage if link.role == "child")}
-    closing, notes = [], []
-    for change in records.changes:
-        trash = change.trash(root)
-        if change.stage in ("started", "finished") and (
-            change.kind is journal.PRUNE_TO_TRASH or change.directories
-        ):
-            if steps := protected.intersection(entry.step for entry in change.saves):
-                notes.append(f"{trash} stays: {text.steps(sorted(steps))} is pinned or a parent.")
-                found = [file for file in found if not file.path.startswith(f"{trash}/")]
-                directories = [d for d in directories if not f"{d}/".startswith(f"{trash}/")]
-                continue
-            closing.append(change)
-        theirs = tuple(f"{trash}/{path}/" for path in change.user_files)
-        if spared := {file.path for file in found if theirs and f"{file.path}/".startswith(theirs)}:
-            notes.append(f"Files that the trainer did not write stay, such as {min(spared)}.")
-            found = [file for file in found if file.path not in spared]
-    return Emptying(tuple(found), tuple(directories), tuple(closing), tuple(notes))
+def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
+    root, top = scan.run.path, files.path(scan.run.path, journal.TRASH)
+    changes = {change.trash(root): change for change in scan.records.changes}
+    listing = storage.list(top)
+    for path in (f"{top}/{name}" for name in sorted(listing.dirs) if name not in listing.links):
+        found, _, directories = contents(storage, path)
+        change = changes.get(path)
+        # A run that was nested in a save has moved with it, records and all.
+        theirs = tuple(f"{path}/{name}/" for name in change.user_files) if change else ()
+        not_ours = frozenset(
+            file.path
+            for file in found
+            if f"{file.path}/".startswith(theirs) or f"/{DIRECTORY}/" in file.path[len(path) :]
+        )
+        trashed = Trashed(path, tuple(found), tuple(directories), not_ours=not_ours)
+        if change and _holds_saves(change):
+            inside = (*directories[:-1], *(file.path for file in found))
+            origins = [f"{root}/{entry.path}" for entry in change.saves]
+            origins += [root + item[len(path) :] for item in inside]
+            steps = tuple(dict.fromkeys(entry.step for entry in change.saves))
+            trashed = replace(trashed, format=change.format, steps=steps, origins=tuple(origins))
+        yield trashed
 
 
-def carry_out(job: LockedRun, emptying: Emptying) -> None:
+def run(session: Session, found: Found, neighbours: Neighbours, apply: bool) -> gate.TrashPlan:
+    storage = found.tree.storage
+    with locking.locked(session, found, apply) as (found, lock):
+        if storage.list(files.path(found.site.path, journal.TRASH)).dirs:
+            scan, latest = facts.read(session, found)
+        else:  # nothing hangs on whether the saves are whole
+            scan, latest = resolving.resolve(session, found, Depth.files)
+        locking.require_records(scan)
+        trash = list(_read(storage, scan))
+        known = facts.gather(session, storage, scan, latest, neighbours if trash else None, trash)
+        verified = facts.as_verified(known, scan, session.recall(scan.site)) if trash else None
+        plan = gate.empty_trash(verified or known)
+        if lock:
+            carry_out(LockedRun(storage, scan, lock, session.now(), session.observer.advance), plan)
+    return plan
+
+
+def carry_out(job: LockedRun, plan: gate.TrashPlan) -> None:
+    gate.require(plan, job.scan.run)
     storage, root = job.storage, job.root
     changes = job.scan.records.changes
     for change in changes:
@@ -56,7 +80,8 @@ def carry_out(job: LockedRun, emptying: Emptying) -> None:
                 f"An earlier {again} of {root} did not finish, and its trash is still needed. "
                 f"Finish it first: ckptctl {again} {text.quote(root)} --apply"
             )
-    found, directories, held = emptying.files, emptying.directories, list(emptying.changes)
+    found, directories = plan.files, [*plan.directories, files.path(root, journal.TRASH)]
+    held = [c for c in changes if _holds_saves(c) and c.trash(root) not in plan.spared]
     markers = {f"{c.trash(root)}/{entry.marker}" for c in held for entry in c.saves}
 
     def close() -> None:

@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckptctl import text
+from ckptctl.changes import locking
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, StorageError
-from ckptctl.model import Edit
+from ckptctl.model import Depth, Edit
 from ckptctl.records.journal import Change
+from ckptctl.scan import checks, load
+from ckptctl.scan.discover import Finder
 from ckptctl.scan.load import Scan
+from ckptctl.session import Session
 from ckptctl.storage import Storage
 from ckptctl.storage.base import parts_below
 
@@ -83,6 +87,20 @@ def _refuse_clashes(scan: Scan, change: Change, returning: set[str]) -> None:
                 f"{save.path} has been saved again, so the old one cannot come back. "
                 f"Its files are in {change.trash(root)}; move the new save away to undo."
             )
+
+
+def run(session: Session, finder: Finder, apply: bool) -> tuple[str, Undoing]:
+    """The run's path, and what comes back."""
+    storage, options = finder.storage, replace(session.options, depth=Depth.files)
+    with locking.locked(session, finder.one(), apply) as (found, lock):
+        scan = checks.retry_if_files_vanish(found, options, lambda f: load.scan(f, options))
+        locking.require_records(scan, undoing=True)
+        undoing = prepare(storage, scan, apply and locking.may_be_live(session, scan))
+        if lock:
+            session.observer.start("Moving back", len(undoing.moves), "file")
+            job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
+            carry_out(job, undoing)
+    return scan.run.path, undoing
 
 
 def carry_out(job: LockedRun, undoing: Undoing) -> None:

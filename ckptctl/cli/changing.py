@@ -16,13 +16,14 @@ from ckptctl.cli.shell import calling, finish, print_json
 @click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
 @click.option("--include-unlisted", is_flag=True, help="Let saves that no state file lists go.")
 @click.option("--include-abandoned", is_flag=True, help="Let abandoned saves above the latest go.")
+@click.option("--include-doubtful", is_flag=True, help="Let saves that stay on a guess go.")
 @click.option("--leftovers", is_flag=True, help="Remove what interrupted saves left.")
 @click.option(
     "--grace",
     metavar="DURATION",
     default="1h",
     show_default=True,
-    help="Unlisted saves and leftovers stay until this old.",
+    help="Unlisted or unfinished saves and leftovers stay until this old.",
 )
 @options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
 def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
@@ -38,7 +39,8 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     from ckptctl.views.terminal import changes
 
     policies = options.take_policies(given)
-    own = ("apply", "trash", "include_unlisted", "include_abandoned", "leftovers", "grace", "where")
+    own = ["apply", "trash", "leftovers", "grace", "where"]
+    own += ["include_unlisted", "include_abandoned", "include_doubtful"]
     flags = {name: given.pop(name) for name in own}
     with calling(given, lambda _: {"applied": False, "runs": []}) as settings:
         result = prune(paths, policies, **flags, **settings)
@@ -56,7 +58,7 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
 def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
     """Make the trainer's own resume load the latest checkpoint.
 
-    It deletes no save, and `undo` takes it back.
+    It deletes no save, and `undo` takes it back. Whole weights move aside only with --to.
     """
     from ckptctl.api.repair import repair
     from ckptctl.views.terminal import changes
@@ -81,7 +83,7 @@ def undo(path: str, apply: bool, **given: Any) -> None:
 @click.command("empty-trash")
 @options.path
 @click.option("--all-runs", is_flag=True, help="Of every run under PATH.")
-@click.option("--dry-run", is_flag=True, help="Only say how much is there.")
+@click.option("--dry-run", is_flag=True, help="Only say how much would go.")
 @options.common
 def empty_trash(path: str, all_runs: bool, dry_run: bool, **given: Any) -> None:
     """Delete for good what prune --trash and repair set aside."""
@@ -90,7 +92,9 @@ def empty_trash(path: str, all_runs: bool, dry_run: bool, **given: Any) -> None:
     with calling(given, lambda _: {"applied": False}) as settings:
         result = empty_trash(path, all_runs=all_runs, dry_run=dry_run, **settings)
     amount = f"{text.count(result.files, 'file')} ({text.size(result.bytes)})"
-    message = f"The trash holds {amount}." if dry_run else f"Deleted {amount} from the trash."
+    message = (
+        f"The trash holds {amount} that can go." if dry_run else f"Deleted {amount} from the trash."
+    )
     print_json(result.to_json()) if given["as_json"] else click.echo(message)
 
 

@@ -68,7 +68,7 @@ class Change:
     moments: tuple[Moment, ...] = ()
     edits: tuple[Edit, ...] = ()  # kept only for a change that can be undone
     directories: tuple[str, ...] = ()  # moved, and to be made again even if empty
-    user_files: tuple[str, ...] = ()  # moved with a save, and not the trainer's: never deleted
+    user_files: tuple[str, ...] = ()  # moved, and not the trainer's or not judged: never deleted
 
     @property
     def unfinished(self) -> str | None:

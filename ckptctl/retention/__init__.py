@@ -1,1 +1,1 @@
-"""Pure: a run, a policy and the time in, a plan out."""
+"""Pure: what is known of a run in, a plan out. Start at `gate`."""

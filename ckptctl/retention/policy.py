@@ -76,6 +76,7 @@ class PolicyFile:
     name: str
     base: Policy
     overrides: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+    exclude: tuple[str, ...] = ()
 
     def matching(self, run: str) -> list[str]:
         return [pattern for pattern, _ in self.overrides if _matches(pattern, run)]
@@ -100,7 +101,7 @@ def _values(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in known:
-            close = difflib.get_close_matches(name, [*known, "override", "version"], 1)
+            close = difflib.get_close_matches(name, [*known, "override", "version", "exclude"], 1)
             guess = f"Did you mean {_flag(close[0])}?" if close else "See docs/retention.md."
             raise InputError(f"{where}: unknown key {key!r}. {guess}")
         if name in values:
@@ -132,6 +133,10 @@ def parse(content: str, name: str) -> PolicyFile:
             "Upgrade ckptctl, or correct the version."
         )
     tables = table.pop("override", [])
+    exclude = table.pop("exclude", [])
+    exclude = [exclude] if isinstance(exclude, str) else exclude
+    if not isinstance(exclude, list) or not all(isinstance(p, str) and p for p in exclude):
+        raise InputError(f'{name}: exclude must be a list of patterns, as in exclude = ["old-*"].')
     base = _apply(Policy(), _values(table, name), name)
     if not isinstance(tables, list) or not all(isinstance(item, dict) for item in tables):
         raise InputError(f"{name}: start each override with [[override]], in double brackets.")
@@ -140,7 +145,9 @@ def parse(content: str, name: str) -> PolicyFile:
         where, pattern = f"{name}, override {number}", override.pop("runs", None)
         if not isinstance(pattern, str) or not pattern.strip("/"):
             raise InputError(f'{where} does not say which runs it is for. Add runs = "PATTERN".')
+        if "exclude" in override:
+            raise InputError(f"{where} cannot have exclude. Move it above the first [[override]].")
         values = _values(override, where)
         _apply(base, values, where)
         overrides.append((pattern, values))
-    return PolicyFile(name, base, tuple(overrides))
+    return PolicyFile(name, base, tuple(overrides), tuple(exclude))

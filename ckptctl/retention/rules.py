@@ -46,73 +46,74 @@ class Candidates:
 
     @cached_property
     def pools(self) -> list[tuple[str, dict[int, Checkpoint]]]:
-        """What counting rules count, newest first: checkpoints, and apart from them, weights."""
+        """What counting rules count, newest first. Each pool is counted apart from the others."""
         counted = {
             n: c
             for n, c in reversed(self.judged.items())
             if n <= self.latest
-            and not (c.abandoned or c.barred or any(save.outside for save in c.saves))
+            and not (c.abandoned or c.unjudged or any(save.outside for save in c.saves))
         }
-        consistent = {n: c for n, c in counted.items() if c.consistent}
-        shared = {n: c for n, c in counted.items() if shared_is_whole(c)}
-        apart = [(" (shared saves)", shared)] if shared.keys() != consistent.keys() else []
-        return [("", consistent), *apart]
+        resumable = {n: c for n, c in counted.items() if c.consistent and not c.barred}
+        weights = {n: c for n, c in counted.items() if c.weights_whole}
+        # Beside ranks that keep fewer saves, the shared series has weights of its own.
+        shared = {n: c for n, c in counted.items() if shared_is_whole(c) and not c.barred}
+        apart = [pool for pool in (weights, shared) if pool.keys() != resumable.keys()]
+        return [("", resumable), *((" (weights)", pool) for pool in apart)]
 
 
-def apply(policy: Policy, field: Candidates, metrics: Mapping[int, float] | None) -> Kept:
+def apply(policy: Policy, view: Candidates, metrics: Mapping[int, float] | None) -> Kept:
     """`metrics` holds the values from the policy's file, by step."""
     if policy.keep_last:
-        yield from _count(field, f"keep-last {policy.keep_last}", _last(policy.keep_last))
+        yield from _count(view, f"keep-last {policy.keep_last}", _last(policy.keep_last))
     if policy.keep_every:
-        yield from _every(field, policy.keep_every)
+        yield from _every(view, policy.keep_every)
     if policy.keep_step:
-        yield from _steps(field, policy.keep_step)
+        yield from _steps(view, policy.keep_step)
     for period in _PERIODS:
         if count := getattr(policy, f"keep_{period}"):
-            yield from _calendar(field, period, count, policy.file_times)
+            yield from _calendar(view, period, count, policy.file_times)
     if policy.keep_within:
         seconds = units.seconds(policy.keep_within, "keep-within")
-        yield from _within(field, f"keep-within {policy.keep_within}", seconds, policy.file_times)
+        yield from _within(view, f"keep-within {policy.keep_within}", seconds, policy.file_times)
     if policy.keep_size:
-        yield from _size(field, units.size(policy.keep_size, "keep-size"))
+        yield from _size(view, units.size(policy.keep_size, "keep-size"))
     if policy.keep_best:
-        yield from _best(field, policy.keep_best, *policy.metric, metrics)
+        yield from _best(view, policy.keep_best, *policy.metric, metrics)
 
 
 Choose = Callable[[dict[int, Checkpoint]], Sequence[int]]
 
 
-def _count(field: Candidates, name: str, choose: Choose) -> Kept:
+def _count(view: Candidates, name: str, choose: Choose) -> Kept:
     seen: set[int] = set()
-    for suffix, pool in field.pools:
+    for suffix, pool in view.pools:
         chosen = [n for n in choose(pool) if n not in seen]
         seen.update(chosen)
         yield from ((n, name + suffix) for n in chosen)
 
 
-def _unjudged(field: Candidates, name: str, lacks: str, test: Callable[[Checkpoint], bool]) -> Kept:
-    return ((n, f"{name} cannot judge it: no {lacks}") for n, c in field.judged.items() if test(c))
+def _lacking(view: Candidates, name: str, lacks: str, test: Callable[[Checkpoint], bool]) -> Kept:
+    return ((n, f"no {lacks} for {name} to go by") for n, c in view.judged.items() if test(c))
 
 
 def _last(count: int) -> Choose:
     return lambda pool: list(pool)[:count]
 
 
-def _every(field: Candidates, interval: int) -> Kept:
+def _every(view: Candidates, interval: int) -> Kept:
     name = f"keep-every {interval}"
-    yield from _unjudged(field, name, "step", lambda c: c.step is None)
-    for n, c in enumerate(field.run.checkpoints):
+    yield from _lacking(view, name, "step", lambda c: c.step is None)
+    for n, c in enumerate(view.run.checkpoints):
         if c.step is not None and c.step % interval == 0:
             yield n, name
-    # Where the ranks keep fewer saves, a block may have only weights.
-    for _, pool in field.pools:
+    for _, pool in view.pools:
         firsts = {(c.phase, c.step // interval): n for n, c in pool.items() if c.step}
         yield from ((n, name) for (_, block), n in firsts.items() if block)
 
 
-def _steps(field: Candidates, steps: Sequence[int]) -> Kept:
-    yield from _unjudged(field, "keep-step", "step", lambda c: c.step is None)
-    for n, checkpoint in enumerate(field.run.checkpoints):
+def _steps(view: Candidates, steps: Sequence[int]) -> Kept:
+    yield from _lacking(view, "keep-step", "step", lambda c: c.step is None)
+    for n, checkpoint in enumerate(view.run.checkpoints):
         if checkpoint.step in steps:
             yield n, f"keep-step {checkpoint.step}"
 
@@ -124,7 +125,7 @@ def _time(checkpoint: Checkpoint, file_times: bool) -> float | None:
     return max(filter(None, times), default=None)
 
 
-def _calendar(field: Candidates, period: str, count: int, file_times: bool) -> Kept:
+def _calendar(view: Candidates, period: str, count: int, file_times: bool) -> Kept:
     name = f"keep-{period} {count}"
 
     def choose(pool: dict[int, Checkpoint]) -> list[int]:
@@ -133,30 +134,28 @@ def _calendar(field: Candidates, period: str, count: int, file_times: bool) -> K
             if (time := _time(checkpoint, file_times)) is not None:
                 newest.setdefault(_PERIODS[period](time), n)
         # A wrong clock must not use up the count.
-        ahead = [n for key, n in newest.items() if key > _PERIODS[period](field.now)]
+        ahead = [n for key, n in newest.items() if key > _PERIODS[period](view.now)]
         past = [newest[key] for key in sorted(newest, reverse=True) if newest[key] not in ahead]
         return ahead + past[:count]
 
-    yield from _unjudged(field, name, "timestamp", lambda c: _time(c, file_times) is None)
-    yield from _count(field, name, choose)
+    yield from _lacking(view, name, "timestamp", lambda c: _time(c, file_times) is None)
+    yield from _count(view, name, choose)
 
 
-def _within(field: Candidates, name: str, seconds: float, file_times: bool) -> Kept:
-    times = {n: _time(checkpoint, file_times) for n, checkpoint in field.judged.items()}
-    anchor = times[field.latest]
-    if anchor is not None and anchor > field.now:  # a wrong clock must not age the rest
-        real = (
-            t for n, t in times.items() if n < field.latest and t is not None and t <= field.now
-        )
-        anchor = max(real, default=field.now)
+def _within(view: Candidates, name: str, seconds: float, file_times: bool) -> Kept:
+    times = {n: _time(checkpoint, file_times) for n, checkpoint in view.judged.items()}
+    anchor = times[view.latest]
+    if anchor is not None and anchor > view.now:  # a wrong clock must not age the rest
+        real = (t for n, t in times.items() if n < view.latest and t is not None and t <= view.now)
+        anchor = max(real, default=view.now)
     for n, time in times.items():
         if time is None or anchor is None:
-            yield n, f"{name} cannot judge it: no timestamp"
+            yield n, f"no timestamp for {name} to go by"
         elif anchor - time <= seconds:
             yield n, name
 
 
-def _size(field: Candidates, budget: int) -> Kept:
+def _size(view: Candidates, budget: int) -> Kept:
     name = f"keep-size {text.size(budget)}"
 
     def choose(pool: dict[int, Checkpoint]) -> list[int]:
@@ -168,14 +167,14 @@ def _size(field: Candidates, budget: int) -> Kept:
             chosen.append(n)
         return chosen
 
-    if field.sizes_known:
-        yield from _count(field, name, choose)
+    if view.sizes_known:
+        yield from _count(view, name, choose)
     else:
-        yield from _unjudged(field, name, "size", lambda _: True)
+        yield from _lacking(view, name, "size", lambda _: True)
 
 
 def _best(
-    field: Candidates, count: int, column: str, highest: bool, metrics: Mapping[int, float] | None
+    view: Candidates, count: int, column: str, highest: bool, metrics: Mapping[int, float] | None
 ) -> Kept:
     name = f"keep-best {count} by {column}"
 
@@ -194,5 +193,5 @@ def _best(
                 ranked.setdefault(checkpoint.phase, []).append((score if highest else -score, n))
         return [n for own in ranked.values() for _, n in sorted(own, reverse=True)[:count]]
 
-    yield from _unjudged(field, name, "value", lambda c: value(c) is None)
-    yield from _count(field, name, choose)
+    yield from _lacking(view, "keep-best", column, lambda c: value(c) is None)
+    yield from _count(view, name, choose)

@@ -100,7 +100,7 @@ def test_a_future_timestamp_ages_nothing(tmp_path):
 
 def test_counting_rules_skip_the_broken(run):
     (run / "ckpt-400.index").write_bytes(b"")
-    assert kept(run, "--keep-last", 2) == [300, 500]
+    assert kept(run, "--keep-last", 2, "--grace", 0) == [300, 500]
 
 
 CSV = "step,loss\n100,0.5\n200,0.25\n400,0.75\n500,nan\n"

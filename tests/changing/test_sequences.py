@@ -90,14 +90,14 @@ def test_emptying_the_trash_spares_pins_and_the_users_files(tmp_path):
     run = damaged_run("hf-2rank", tmp_path / "run")
     before = tree(run)
     cli("pin", run, 30)
-    assert "is pinned" in cli("repair", run, "--to", 10, "--apply").stderr
+    assert "(pinned)" in cli("repair", run, "--to", 10, "--apply").stderr
     assert "pinned" in cli("empty-trash", run).stderr
     cli("undo", run, "--apply")
     assert tree(run) == before
 
     cli("repair", run, "--apply")
     for _ in range(2):
-        assert "did not write" in cli("empty-trash", run).stderr
+        assert "notes.txt" in cli("empty-trash", run).stderr
         assert [p.name for p in run.glob(".ckptctl/trash/**/*") if p.is_file()] == ["notes.txt"]
 
 

@@ -10,6 +10,7 @@ from posixpath import basename
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading, worlds
 from ckptctl.formats.tensorflow.drafts import SeriesDraft, StateFile
+from ckptctl.formats.tensorflow.entries import on_same_storage
 from ckptctl.model import Cut, Depth, Moment, Run, Series
 from ckptctl.storage import Listing, Tree
 
@@ -129,15 +130,17 @@ def _label(track: SeriesDraft, options: Options) -> None:
 
 
 def _series(track: SeriesDraft) -> Series:
-    ledger, fault = track.ledger, None
+    ledger, fault, elsewhere = track.ledger, None, None
     if ledger.parsed is None:
         fault = "there is no state file"
     elif ledger.parsed.fault:
         fault = "TensorFlow rejects the state file"
     elif track.pointer and ledger.places[-1].moved:
         fault = "the path is not where the saves are now"
+        spelled = ledger.parsed.state.pointer if ledger.parsed.state else None
+        elsewhere = spelled if spelled and on_same_storage(track.directory, spelled) else None
     pointer = track.pointer.save.path if track.pointer else None
-    return Series(track.directory, track.rank, pointer, fault, track.offset)
+    return Series(track.directory, track.rank, pointer, fault, track.offset, elsewhere)
 
 
 def peek(tree: Tree, site: RunLocation, options: Options) -> Run | None:

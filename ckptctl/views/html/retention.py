@@ -9,7 +9,7 @@ from itertools import groupby
 
 from ckptctl import text
 from ckptctl.model import Run
-from ckptctl.retention.plan import Plan
+from ckptctl.retention.gate import PrunePlan
 from ckptctl.retention.policy import Policy
 from ckptctl.views.html import maps
 
@@ -47,7 +47,7 @@ def options(policy: Policy | str) -> str:
     return " ".join(words)
 
 
-def timeline(run: Run, plan: Plan, options: str, notes: Sequence[str]) -> Timeline:
+def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str]) -> Timeline:
     checkpoints, going = run.checkpoints, set(plan.remove)
     fates = ["k" if n in plan.keep else "r" if n in going else "p" for n in range(len(checkpoints))]
     spans = maps.columns(len(fates))

@@ -1,0 +1,98 @@
+"""One `prune` command: find its runs, then have the gate plan each and carry that out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ckptctl import text
+from ckptctl.changes import facts, locking, prune
+from ckptctl.changes.claims import Neighbours
+from ckptctl.changes.common import LockedRun
+from ckptctl.changes.policies import Policies
+from ckptctl.database.scans import IndexedRun
+from ckptctl.errors import NoUsableCheckpoint, StorageError
+from ckptctl.formats.base import RunLocation
+from ckptctl.retention import gate
+from ckptctl.retention.protections import Permissions
+from ckptctl.scan import discover
+from ckptctl.scan.discover import Finder, Found
+from ckptctl.scan.load import Scan
+from ckptctl.session import Session
+from ckptctl.storage import Storage, Tree
+from ckptctl.survey import resolving, survey
+
+
+class Pruner:
+    def __init__(
+        self, session: Session, finders: Sequence[Finder], policies: Policies, allowed: Permissions
+    ) -> None:
+        self.session, self.policies, self.allowed = session, policies, allowed
+        self.neighbours = Neighbours(session, finders, policies.exclude)
+
+    def targets(self) -> list[tuple[Storage, RunLocation]]:
+        """The runs that the user meant."""
+        targets: dict[tuple[str, str], tuple[Storage, RunLocation]] = {}
+        warn = self.session.observer.warn
+        for finder, site in self.neighbours.runs:
+            storage = finder.storage
+            top, real = storage.real(finder.path), storage.real(site.path)
+            if finder.at_top and site not in finder.at_top:
+                warn(f"{site.path} is a run of its own; name it to prune it.")
+            elif not finder.at_top and real != top + site.path[len(finder.path) :]:
+                warn(f"{site.path} is behind a symbolic link; name it to prune it.")
+            else:
+                targets.setdefault((real, site.format), (storage, site))
+        return list(targets.values())
+
+    def plan(
+        self, storage: Storage, scan: Scan, latest: int | None, memory: IndexedRun
+    ) -> gate.PrunePlan:
+        """Raises when the run must not be pruned."""
+        session, run, path = self.session, scan.run, text.quote(scan.run.path)
+        locking.require_records(scan)
+        if run.needs_repair and not run.over_limit:
+            raise StorageError(f"{run.needs_repair} Repair it first: ckptctl repair {path}")
+        latest = resolving.require(session, scan, latest)
+        rules = self.policies.for_run(run)
+        known = facts.gather(session, storage, scan, latest, self.neighbours)
+        verified = facts.as_verified(known, scan, memory)
+        if verified and verified.latest is None:
+            raise NoUsableCheckpoint(
+                f"An earlier verify found every checkpoint of {run.path} corrupt. "
+                f"See: ckptctl verify {path}"
+            )
+        return gate.prune(known, rules, self.allowed, verified)
+
+    def run(
+        self, storage: Storage, site: RunLocation, apply: bool, trash: bool
+    ) -> tuple[Scan, gate.PrunePlan, prune.Outcome]:
+        session, root = self.session, site.path
+        discover.require_whole(site)
+        with locking.locked(session, Found(site, Tree(storage)), apply) as (found, lock):
+            scan, latest = facts.read(session, found)
+            memory = session.recall(scan.site)
+            plan = self.plan(storage, scan, latest, memory)
+            if not trash and any(
+                c.kind.removes_saves and c.kind.can_be_undone and c.unfinished for c in scan.changes
+            ):
+                raise StorageError(
+                    f"A prune --trash of {root} did not finish. Run it again, or undo or "
+                    "empty-trash, before deleting for good."
+                )
+            notes = self.policies.notes(scan.run)
+            going = bool(plan.remove or plan.leftovers)
+            if going and trash:
+                notes.append(f"No space is freed until: ckptctl empty-trash {text.quote(root)}")
+            if going and storage.keeps_versions(root):
+                notes.append("The bucket keeps versions: no space is freed until they expire.")
+            if lock is None:
+                return scan, plan, prune.Outcome(notes=notes)
+
+            files = sum(len(s.files) for n in plan.remove for s in scan.run.checkpoints[n].saves)
+            files += sum(len(item.files) for item in plan.leftovers)
+            session.observer.start(f"Pruning {root}", files, "file")
+            job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
+            outcome = prune.carry_out(job, plan, trash, locking.may_be_live(session, scan))
+        survey.remember_removal(session, storage, scan, memory, outcome.gone)
+        outcome.notes[:0] = notes
+        return scan, plan, outcome

@@ -1,0 +1,184 @@
+"""The one way to a deletion or a move. `changes/` carries out only the plans that are made here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import InitVar, dataclass, replace
+
+from ckptctl import text
+from ckptctl.errors import NoUsableCheckpoint
+from ckptctl.model import Checkpoint, File, Leftover, Repair, Run
+from ckptctl.retention import rules
+from ckptctl.retention.policy import Policy
+from ckptctl.retention.protections import Facts, Permissions, Protection, Stops, protections
+
+Reasons = dict[int | str, dict[str, None]]  # by subject: each reason once, in order
+Policies = Sequence[tuple[Policy, Mapping[int, float] | None]]  # each with its metrics file
+
+_SEAL = object()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It can be neither built nor altered outside this module."""
+
+    seal: InitVar[object]
+    run: Run
+
+    def __post_init__(self, seal: object) -> None:
+        if seal is not _SEAL:
+            raise TypeError("only the gate makes a plan")
+
+
+def require(plan: object, run: Run) -> None:
+    """The first line of whatever deletes or moves a save."""
+    if not isinstance(plan, Plan) or plan.run is not run:
+        raise TypeError("not a plan that the gate made from this look at the run")
+
+
+@dataclass(frozen=True)
+class PrunePlan(Plan):
+    """Checkpoints by position in the run, oldest first. Those with no files left are in neither."""
+
+    keep: Mapping[int, tuple[str, ...]]
+    remove: tuple[int, ...]
+    leftovers: tuple[Leftover, ...]
+
+
+@dataclass(frozen=True)
+class RepairPlan(Plan):
+    target: Checkpoint
+    repair: Repair
+    needs_stop: bool  # the job may be running, so this can only be shown
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrashPlan(Plan):
+    files: tuple[File, ...]
+    directories: tuple[str, ...]  # removed once empty, deepest first
+    spared: frozenset[str]  # the directories of the changes that can still be undone
+    notes: tuple[str, ...]
+
+
+def _against(found: Collection[Protection], action: Stops) -> Reasons:
+    reasons: Reasons = {}
+    for subject, reason, stops in found:
+        if stops & action:
+            reasons.setdefault(subject, {})[reason] = None
+    return reasons
+
+
+def prune(
+    facts: Facts, policies: Policies, allowed: Permissions, verified: Facts | None = None
+) -> PrunePlan:
+    """`verified` is the same run with the damage that an earlier verify found. It only adds."""
+    run, reasons = facts.run, _kept(facts, policies, allowed)
+    for n in _kept(verified, policies, allowed) if verified else ():
+        reasons.setdefault(n, {"stands in for a save that verify found corrupt": None})
+    for follow in (_witnesses, _sharing_files):
+        for n, reason in list(follow(run, reasons)):
+            reasons[n] = {reason: None}
+    there = [n for n, c in enumerate(run.checkpoints) if not c.gone or _has_remains(c)]
+    return PrunePlan(
+        _SEAL,
+        run,
+        keep={n: tuple(reasons[n]) for n in there if n in reasons},
+        remove=tuple(n for n in there if n not in reasons),
+        leftovers=tuple(item for item in run.leftovers if item.path not in reasons),
+    )
+
+
+def _kept(facts: Facts, policies: Policies, allowed: Permissions) -> Reasons:
+    assert facts.latest is not None, "a run with no resume point is never pruned"
+    found = list(protections(facts, allowed))
+    view = rules.Candidates(facts.run, facts.latest, facts.now, facts.sizes_known)
+    for policy, metrics in policies:
+        found += [Protection(n, reason) for n, reason in rules.apply(policy, view, metrics)]
+    return _against(found, Stops.PRUNE)
+
+
+def _has_remains(checkpoint: Checkpoint) -> bool:
+    return any(save.files or save.directories for save in checkpoint.saves)
+
+
+def _witnesses(run: Run, kept: Reasons) -> rules.Kept:
+    """A save is known to be abandoned by a later one at or below its step, so one must stay."""
+    found: dict[int, str] = {}
+    stays = [(n, c) for n, c in enumerate(run.checkpoints) if c.abandoned and n in kept]
+    for position, old in sorted(stays, key=lambda pair: pair[1].step or 0):
+        later = [
+            n
+            for n, c in enumerate(run.checkpoints)
+            if n > position and c.phase == old.phase and not (c.abandoned or c.gone)
+            and c.step is not None and c.step <= (old.step or 0)
+        ]  # fmt: skip
+        if later and not old.cut and not any(n in kept or n in found for n in later):
+            found[later[0]] = f"shows that step {old.step}, which stays, was abandoned"
+    return iter(found.items())
+
+
+def _sharing_files(run: Run, kept: Reasons) -> rules.Kept:
+    """Two entries can name the same file, as after a state file was edited by hand."""
+    numbered = list(enumerate(run.checkpoints))
+    needed = {f.path for n, c in numbered if n in kept for save in c.saves for f in save.files}
+    for n, c in numbered:
+        if n not in kept and any(file.path in needed for save in c.saves for file in save.files):
+            yield n, "shares a file with a checkpoint that stays"
+
+
+def repair(
+    facts: Facts, target: Checkpoint, wanted: Repair, named: bool, stopped: bool
+) -> RepairPlan:
+    """Pass what the format wants done. `named`: the user chose the target with --to."""
+    run = facts.run
+    positions = {save.path: n for n, c in enumerate(run.checkpoints) for save in c.saves}
+    strays = [save for save in wanted.aside if save.path not in positions]
+    found = list(protections(replace(facts, strays=strays), Permissions()))
+
+    def stopping(action: Stops) -> Iterator[tuple[str, str]]:
+        reasons = _against(found, action)
+        for save in reversed(wanted.aside):
+            if own := reasons.get(positions.get(save.path, save.path)):
+                yield save.path, "; ".join(own)
+
+    if not named and (needed := next(stopping(Stops.UNASKED_MOVE), None)):
+        raise NoUsableCheckpoint(
+            f"For the trainer to load {text.steps([target.step])}, {needed[0]} would have to move "
+            f"aside, and {needed[1]}. Nothing was changed. To move it into the run's trash, from "
+            f"where undo brings it back: ckptctl repair {text.quote(run.path)} --to {target.step}"
+        )
+    noted = [*stopping(Stops.SILENT_MOVE)]
+    noted += [(save.path, "it holds files of yours") for save in wanted.aside if save.user_files]
+    warnings = [f"{path} moves aside ({why}). Nothing is lost." for path, why in noted]
+    if target.unjudged:
+        warnings.append(
+            f"{target.saves[0].path} holds {target.unjudged}, which ckptctl cannot judge: "
+            "it may not be whole."
+        )
+    writing = not stopped and any(stopping(Stops.MOVE))
+    return RepairPlan(_SEAL, run, target, wanted, facts.live or writing, tuple(warnings))
+
+
+def empty_trash(facts: Facts) -> TrashPlan:
+    reasons = _against(list(protections(facts, Permissions())), Stops.EMPTYING)
+    spared = [trashed for trashed in facts.trash if trashed.path in reasons]
+    going = [trashed for trashed in facts.trash if trashed.path not in reasons]
+    notes = []
+    for trashed in (trashed for trashed in spared if trashed.files):
+        holding = f", with {text.steps(trashed.steps)}," if trashed.steps else ""
+        notes.append(
+            f"{trashed.path}{holding} stays: {text.some([*reasons[trashed.path]], 3)}. "
+            f"To take back the last change: ckptctl undo {text.quote(facts.run.path)}"
+        )
+    files = [file for trashed in going for file in trashed.files]
+    if first := min((file.path for file in files if file.path in reasons), default=None):
+        notes.append(f"The trash keeps {next(iter(reasons[first]))}, such as {first}.")
+    return TrashPlan(
+        _SEAL,
+        facts.run,
+        files=tuple(file for file in files if file.path not in reasons),
+        directories=tuple(path for trashed in going for path in trashed.directories),
+        spared=frozenset(trashed.path for trashed in spared),
+        notes=tuple(notes),
+    )

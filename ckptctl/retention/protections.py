@@ -1,0 +1,249 @@
+"""Every reason to leave something where it is, whatever the policy says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import NamedTuple
+
+from ckptctl import text
+from ckptctl.analysis.timeline import last_write
+from ckptctl.model import Checkpoint, Depth, File, Leftover, Run, Save, Series
+from ckptctl.retention import rules
+
+
+class Stops(Flag):
+    """What a protection stands in the way of."""
+
+    PRUNE = auto()
+    EMPTYING = auto()
+    MOVE = auto()  # unless the job is known to have stopped
+    UNASKED_MOVE = auto()  # unless the user named the step to go back to
+    SILENT_MOVE = auto()  # the move goes ahead with a warning, since it can be undone
+
+
+class Protection(NamedTuple):
+    subject: int | str  # a checkpoint's position in the run, or the path of anything else
+    reason: str
+    stops: Stops = Stops.PRUNE
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """The riskier deletions, each of which the user must ask for."""
+
+    unlisted: bool = False
+    abandoned: bool = False
+    leftovers: bool = False
+    doubtful: bool = False
+    grace: float = 3600.0
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Reasons to keep that come from outside the run's own files."""
+
+    steps: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    paths: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of saves, files, directories
+
+
+@dataclass(frozen=True)
+class Trashed:
+    """What one change put in the trash. It stays or goes together, since undo needs all of it."""
+
+    path: str
+    files: tuple[File, ...]
+    directories: tuple[str, ...]  # deepest first
+    format: str | None = None  # of the run that it came from, if a record says
+    steps: tuple[int | None, ...] = ()
+    origins: tuple[str, ...] = ()  # where its saves, files and directories were
+    not_ours: frozenset[str] = frozenset()  # paths of files that are never deleted
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that is known of a run when a change is planned."""
+
+    run: Run
+    latest: int | None  # the position of the resume point
+    now: float
+    live: bool
+    claims: Claims
+    sizes_known: bool = True
+    trash: Sequence[Trashed] = ()
+    strays: Sequence[Save] = ()  # directories in a repair's way that are no checkpoints
+
+
+_NEEDED = Stops.PRUNE | Stops.EMPTYING | Stops.SILENT_MOVE
+
+
+def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
+    run, latest = facts.run, facts.latest
+    if latest is not None:
+        yield from _by_place(run, latest, allowed)
+    for n, checkpoint in enumerate(run.checkpoints):
+        yield from _by_content(n, checkpoint)
+        for save in checkpoint.saves:
+            yield from _of_save(n, save, facts, allowed)
+            if not save.listed and save.presence == "present":
+                yield from _unlisted(n, checkpoint, save, facts.now, allowed)
+    for stray in facts.strays:
+        yield from _of_save(stray.path, stray, facts, allowed)
+    for leftover in run.leftovers:
+        yield from _of_leftover(leftover, facts, allowed)
+    for trashed in facts.trash:
+        yield from _of_trash(trashed, facts)
+
+
+def _by_place(run: Run, latest: int, allowed: Permissions) -> Iterator[Protection]:
+    """What a checkpoint's place in the run makes it."""
+    yield Protection(latest, "latest")
+    current = [(n, c) for n, c in enumerate(run.checkpoints) if not c.abandoned]
+    judged = [(n, c) for n, c in reversed(current) if not c.unjudged]
+    resumable = next((n for n, c in judged if n <= latest and c.consistent and not c.barred), None)
+    if resumable is not None and resumable != latest:
+        yield Protection(resumable, "the newest that is known to be whole")
+    weights = next((n for n, c in judged if c.weights_whole), latest)
+    if weights not in (latest, resumable):
+        yield Protection(weights, "the newest whole weights")
+    yield from _phase_ends(run, latest)
+
+    pointers = {series.pointer for series in run.series}
+    reached = {c.phase: c.step or 0 for n, c in current if n <= latest and c.consistent}
+    latest_step = run.checkpoints[latest].step or 0
+    for n, c in enumerate(run.checkpoints):
+        if n > latest and not c.cut:
+            yield Protection(n, "saved after the latest")
+        if n != latest and any(save.path in pointers for save in c.saves):
+            yield Protection(n, "the trainer would load it")
+        if c.abandoned and not allowed.abandoned:
+            if c.cut:
+                yield Protection(n, "abandoned by a repair (see --include-abandoned)")
+            elif c.step is None or c.step > min(latest_step, reached.get(c.phase, -1)):
+                yield Protection(n, "abandoned above the latest step (see --include-abandoned)")
+
+
+def _phase_ends(run: Run, latest: int) -> Iterator[Protection]:
+    """Of each other phase: the last shared save, the last whole one, and the last weights."""
+    ranks_only = all(series.rank is not None for series in run.series)
+    last: dict[tuple[str, str], int] = {}
+    for n, c in enumerate(run.checkpoints):
+        if c.abandoned or c.gone or c.step is None or rules.half_removed(c):
+            continue
+        if ranks_only or c.saves[0].rank is None:
+            last[c.phase, "save"] = n
+            if c.consistent if ranks_only else rules.shared_is_whole(c):
+                last[c.phase, "whole"] = n
+            if c.weights_whole:
+                last[c.phase, "weights"] = n
+    current = run.checkpoints[latest].phase
+    return (
+        Protection(n, "last of its phase") for (phase, _), n in last.items() if phase != current
+    )
+
+
+def _by_content(n: int, checkpoint: Checkpoint) -> Iterator[Protection]:
+    # What a crash tore is what a repair is for. Anything else, someone meant to have.
+    move = Stops.SILENT_MOVE if any(map(_torn, checkpoint.saves)) else Stops.UNASKED_MOVE
+    if checkpoint.unjudged:
+        reason = f"it holds {checkpoint.unjudged}, which ckptctl cannot judge"
+        yield Protection(n, reason, Stops.PRUNE | move)
+    elif checkpoint.weights_whole:
+        yield Protection(n, "its weights are whole", move)
+
+
+def _torn(save: Save) -> bool:
+    """A write was cut short. The other damage is a file that is absent for every rank."""
+    problem = save.problem
+    return problem is not None and (
+        problem.unfinished
+        or problem.depth > Depth.files
+        or bool(problem.ranks)
+        or not all(file.size for file in save.files)
+    )
+
+
+def _of_save(
+    subject: int | str, save: Save, facts: Facts, allowed: Permissions
+) -> Iterator[Protection]:
+    if save.hold and not save.hold_is_guess:
+        yield Protection(subject, save.hold)
+    elif save.hold and not allowed.doubtful:
+        yield Protection(subject, f"{save.hold} (see --include-doubtful)")
+    if save.outside:
+        yield Protection(subject, "belongs to another directory")
+    if facts.claims.steps or facts.claims.paths:
+        yield from _claimed(subject, facts.claims, [save.step], paths_of(save))
+    if save.problem and save.problem.unfinished:
+        # Saves can overlap, so one below the latest may still be being written.
+        written = last_write(save)
+        if written is None and save.directories and facts.live:
+            yield Protection(subject, "empty, and the job may be about to fill it (see --stopped)")
+        elif written is not None and facts.now - written < allowed.grace:
+            reason = f"unfinished, and {_recent(allowed)}"
+            yield Protection(subject, reason, Stops.PRUNE | Stops.MOVE)
+
+
+def _recent(allowed: Permissions) -> str:
+    return f"written in the last {text.duration(allowed.grace)} (see --grace)"
+
+
+def _unlisted(
+    n: int, checkpoint: Checkpoint, save: Save, now: float, allowed: Permissions
+) -> Iterator[Protection]:
+    remnant = save.problem is not None and save.problem.unfinished
+    if not (checkpoint.cut or allowed.unlisted or (remnant and allowed.leftovers)):
+        yield Protection(n, "unlisted (see --include-unlisted)")
+    elif checkpoint.step is None and not remnant:
+        yield Protection(n, "unlisted, with no step to place it by")
+    elif now - (save.mtime or now) < allowed.grace:
+        yield Protection(n, f"unlisted, and {_recent(allowed)}")
+
+
+def _of_leftover(leftover: Leftover, facts: Facts, allowed: Permissions) -> Iterator[Protection]:
+    path = leftover.path
+    if not allowed.leftovers:
+        yield Protection(path, "a leftover (see --leftovers)")
+    if not leftover.files and facts.live:
+        yield Protection(path, "empty, and the job may be about to fill it (see --stopped)")
+    if any(facts.now - file.mtime < allowed.grace for file in leftover.files):
+        yield Protection(path, _recent(allowed))
+    yield from _claimed(path, facts.claims, (), paths_of(leftover))
+
+
+def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
+    run, path = facts.run, trashed.path
+    here = [*trashed.directories, *(file.path for file in trashed.files)]
+    yield from _claimed(path, facts.claims, trashed.steps, [*trashed.origins, *here])
+    if any(series.pointer in trashed.origins and _dangles(run, series) for series in run.series):
+        yield Protection(path, "the trainer's pointer names a save in it", Stops.EMPTYING)
+    if trashed.format not in (None, run.format):
+        reason = f"it came from the {trashed.format} run in this directory"
+        yield Protection(path, reason, Stops.EMPTYING)
+    elif not any(c.consistent and not (c.abandoned or c.unjudged) for c in run.checkpoints):
+        reason = "the run has no checkpoint that is known to be whole, and this may hold one"
+        yield Protection(path, reason, Stops.EMPTYING)
+    for file in trashed.files:
+        if file.path in trashed.not_ours:
+            reason = "files that are yours, another run's, or cannot be judged"
+            yield Protection(file.path, reason, Stops.EMPTYING)
+
+
+def _dangles(run: Run, series: Series) -> bool:
+    return not any(s.path == series.pointer and s.files for c in run.checkpoints for s in c.saves)
+
+
+def paths_of(item: Save | Leftover) -> Iterator[str]:
+    """The paths by which something may claim it."""
+    yield from (item.path, item.path.rpartition("/")[0], *item.directories)
+    yield from (file.path for file in item.files)
+
+
+def _claimed(
+    subject: int | str, claims: Claims, steps: Iterable[int | None], paths: Iterable[str]
+) -> Iterator[Protection]:
+    reasons = [r for step in steps if step is not None for r in claims.steps.get(step, ())]
+    if claims.paths:
+        reasons += [reason for path in paths for reason in claims.paths.get(path, ())]
+    return (Protection(subject, reason, _NEEDED) for reason in reasons)
