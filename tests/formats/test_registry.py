@@ -1,0 +1,96 @@
+"""Who owns a directory, and what it takes to add a trainer."""
+
+import shutil
+
+import pytest
+
+from ckptctl.formats import known, registry
+from ckptctl.formats.stepdirs.format import StepFormat
+from tests.formats import helpers as h
+from tests.support import cli, tree
+
+ARCHIVE = h.RUNS / "hf-1rank/checkpoint-10/optimizer.pt"
+
+
+class Toy(StepFormat):
+    name = "toy"
+
+    def role(self, name):
+        return {"net.pt": "weights", "adam.pt": "resume", "DONE": "side"}.get(name)
+
+    def describe(self, folder, tree, options):
+        folder.claim(filter(self.role, folder.names), "DONE")
+        folder.need_marker("DONE")
+        folder.need(["net.pt", "adam.pt"])
+        folder.optimizer = "adam.pt" in folder.names
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    row = known.Trainer("toy", f"{__name__}:Toy", prefixes=("snap-",), signs=("net.pt",))
+    monkeypatch.setattr(known, "TRAINERS", (row, *known.TRAINERS))
+    for step in 1, 2, 3, 4, 5:
+        save = tmp_path / f"run/snap-{step}"
+        save.mkdir(parents=True)
+        for name in "net.pt", "adam.pt":
+            shutil.copy(ARCHIVE, save / name)
+        (save / "DONE").touch()
+        h.date(save, h.START + 60 * step)
+    yield tmp_path / "run"
+    registry.get.cache_clear()
+
+
+def test_a_new_trainer_is_one_class_and_one_row(toy):
+    h.cut(toy / "snap-5/net.pt")
+    h.flip(toy / "snap-4/adam.pt", 100)
+    (toy / "snap-2/adam.pt").unlink()
+    assert cli("latest", toy).stdout.strip() == str(toy / "snap-4")
+    assert cli("latest", toy, "--check", "data").stdout.strip() == str(toy / "snap-3")
+    assert "weights-only" in cli("ls", toy).stdout
+    cli("repair", toy, "--stopped", "--apply")
+    cli("prune", toy, "--keep-last", 2, "--grace", 0, "--apply")
+    assert sorted(path.name for path in toy.glob("snap-*")) == ["snap-3", "snap-4"]
+
+
+@pytest.mark.parametrize(
+    ("beside", "owner"),
+    [(None, ["huggingface"]), ("latest", []), ("checkpoint", []), ("model.index", [])],
+)
+def test_a_claim_by_name_alone_falls_to_another_trainers_pointer(beside, owner, tmp_path):
+    (tmp_path / "checkpoint-5").mkdir()
+    if beside:
+        (tmp_path / beside).touch()
+    assert [site.format for site in h.sites(tmp_path)] == owner
+
+
+@pytest.mark.parametrize(
+    ("directory", "owner"), [("logs", ["verl"]), ("iter_0000100", []), ("global_step5", [])]
+)
+def test_a_pointer_alone_is_verls_unless_anothers_saves_are_there(directory, owner, tmp_path):
+    (tmp_path / h.POINTER).write_text("5")
+    (tmp_path / directory).mkdir()
+    assert [site.format for site in h.sites(tmp_path)] == owner
+
+
+def test_distributed_checkpoints_beside_a_pointer_are_that_trainers(tmp_path):
+    shutil.copytree(h.RUNS / "dcp-2rank/step-10", tmp_path / "iter_0000010")
+    assert [site.format for site in h.sites(tmp_path)] == ["dcp"]
+    (tmp_path / h.POINTER).write_text("10")
+    assert h.sites(tmp_path) == []
+
+
+@pytest.mark.parametrize("marker", [True, False])
+@pytest.mark.parametrize(
+    ("name", "mark"), [("dcp-2rank", "common.pt"), ("hf-1rank", "random_states_0.pkl")]
+)
+def test_a_save_with_another_trainers_mark_is_left_alone(name, mark, marker, tmp_path):
+    path = h.copy(name, tmp_path)
+    save = h.saves(path)[1]
+    shutil.copy2(ARCHIVE, save / mark)
+    if not marker:
+        h.Path(h.at(h.scan(path), 20).saves[0].files[0].path).unlink()
+    h.date(save, h.START + 1200)
+    before = tree(save)
+    cli("prune", path, "--keep-last", 1, "--grace", 0, "--apply")
+    assert tree(save) == before
+    assert [h.step_of(save) for save in h.saves(path)] == [20, 40]
