@@ -71,6 +71,8 @@ class Save(NamedTuple):
     weights_only: bool = False  # it has no optimizer state at all, and that is no damage
     unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
     hold_is_guess: bool = False  # `hold` is a precaution, which the user may lift
+    has_model: bool = True  # false where no file is even named like its weights
+    also_checked: tuple[File, ...] = ()  # those of `user_files` that a check may read
 
     @property
     def whole(self) -> bool:
@@ -79,7 +81,8 @@ class Save(NamedTuple):
 
     @property
     def weights_whole(self) -> bool:
-        return self.presence == "present" and (self.problem is None or self.problem.spares_weights)
+        unharmed = self.problem is None or self.problem.spares_weights
+        return self.presence == "present" and self.has_model and unharmed
 
     def bytes_by_role(self) -> dict[Role, int]:
         total: dict[Role, int] = {}
@@ -94,6 +97,10 @@ class Save(NamedTuple):
         for file in self.files:  # several times faster than `sum` for two files
             total += file.size
         return total
+
+    @property
+    def checked_bytes(self) -> int:
+        return self.bytes + sum(file.size for file in self.also_checked)
 
     @property
     def mtime(self) -> float | None:

@@ -22,6 +22,8 @@ def _by_design(run: Run, chosen: int | None) -> bool:
     intervals = timeline.series_intervals(run)
     reached = [run.checkpoints[chosen].step or 0] * len(run.series)
     for checkpoint in newer:
+        if checkpoint.weights_only or checkpoint.unjudged:
+            return False
         if checkpoint.step is None or checkpoint.abandoned or checkpoint.barred or checkpoint.mixed:
             return False
         have = {save.series for save in checkpoint.saves if save.whole}
@@ -45,6 +47,8 @@ def in_progress(run: Run, chosen: int | None) -> set[int]:
         return set()
     last = open_[-1]
     if any(save.problem and not save.problem.unfinished for save in last.saves):
+        return set()
+    if last.weights_only:
         return set()
     if last.barred and last.consistent and all(save.listed for save in last.saves):
         return set()  # finished long ago, behind a pointer that was set back
@@ -97,6 +101,17 @@ def findings(
     alone = len(run.series) == 1
     clauses = [f"{'it' if alone else text.writers(r)} {what}" for what, r in targets.items()]
     designed = _by_design(run, chosen) and not any(series.pointer_fault for series in astray)
+    ended = [c for c in _newer(run, chosen).values() if c.weights_only]
+    if ended and resume.is_trainers_pick(run, ended[-1]):
+        yield Finding(
+            "unsafe-resume",
+            "warning",
+            f"The job ended with the weights alone at {text.steps([ended[-1].step])}."
+            " A restart would try to load them, and could not resume.",
+            f"To train on, have it load {text.steps([latest.step])}.",
+            steps=numbers([latest.step, ended[-1].step]),
+        )
+        return
     yield Finding(
         "unsafe-resume",
         "warning" if designed else "error",

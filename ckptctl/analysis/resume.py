@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.timeline import series_intervals
-from ckptctl.model import Checkpoint, Run, Save
+from ckptctl.model import Checkpoint, Finding, Run, Save
 
 
 class Skipped(NamedTuple):
@@ -22,10 +22,29 @@ def latest(run: Run) -> int | None:
         checkpoint = run.checkpoints[position]
         if checkpoint.abandoned or checkpoint.barred or not checkpoint.consistent:
             continue
+        if checkpoint.unjudged and not is_trainers_pick(run, checkpoint):
+            continue
         if not checkpoint.last_resort:
             return position
         fallback = position if fallback is None else fallback
     return fallback
+
+
+def is_trainers_pick(run: Run, checkpoint: Checkpoint) -> bool:
+    return all(run.series[save.series].pointer == save.path for save in checkpoint.saves)
+
+
+def unjudged_warning(chosen: Checkpoint) -> Finding | None:
+    if not chosen.unjudged:
+        return None
+    return Finding(
+        "unjudged",
+        "warning",
+        f"The checkpoint at {text.steps([chosen.step])} holds {chosen.unjudged},"
+        " which ckptctl cannot judge.",
+        "It is the resume point only because the trainer itself would load it.",
+        steps=() if chosen.step is None else (chosen.step,),
+    )
 
 
 def status(checkpoint: Checkpoint) -> str:
@@ -39,6 +58,10 @@ def status(checkpoint: Checkpoint) -> str:
         return "abandoned"
     if any(save.problem for save in checkpoint.saves):
         return "broken"
+    if checkpoint.unjudged:
+        return "unjudged"
+    if checkpoint.weights_only:
+        return "weights-only"
     return "consistent" if checkpoint.complete and "swept" not in presence else "incomplete"
 
 
@@ -66,10 +89,14 @@ def why_not(run: Run, checkpoint: Checkpoint) -> str:
         return "abandoned by a rollback"
     if broken := [save for save in checkpoint.saves if save.problem]:
         return damage(run, broken)
+    if checkpoint.weights_only:
+        return "it holds the weights and no optimizer state"
     if not checkpoint.consistent:
         return f"no save from {text.writers(lacking(run, checkpoint))}"
     if checkpoint.barred:
         return checkpoint.barred
+    if checkpoint.unjudged:
+        return f"it holds {checkpoint.unjudged}, which ckptctl cannot judge"
     unlisted = [save.rank for save in checkpoint.saves if not save.listed]
     return f"not listed by {text.writers(unlisted)}: the job stopped before it wrote that state"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict, deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from ckptctl.containers import opcodes
@@ -12,6 +13,7 @@ from ckptctl.containers.zips import Span
 
 LIMIT = 256_000_000
 SHARD = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+_OPTIMIZER = re.compile(r"optim|param_groups|momentum|exp_avg|lr_scheduler", re.IGNORECASE)
 
 
 class Shard(NamedTuple):
@@ -22,6 +24,14 @@ class Shard(NamedTuple):
 class Metadata(NamedTuple):
     shards: dict[str, Shard]
     has_id: bool  # each save gets a random one, except in old versions of PyTorch
+
+
+def has_optimizer(raw: bytes) -> bool:
+    """Whether any item is named like optimizer state."""
+    return any(
+        isinstance(value, str) and key == "fqn" and _OPTIMIZER.search(value)
+        for key, value in pairwise(opcodes.values(raw))
+    )
 
 
 def parse(raw: bytes) -> Metadata:

@@ -15,13 +15,14 @@ _HEADER_LIMIT = 100_000_000  # the library's own
 class Header(NamedTuple):
     raw: bytes
     tensors: Collection[str]
+    data_bytes: int
 
 
 def check(storage: Storage, file: File) -> Header:
     reader = Reader(storage, file.path, file.size, ahead=64 << 10)
     length = int.from_bytes(reader.read(0, min(8, file.size)), "little")
     if length > _HEADER_LIMIT or 8 + length > file.size:
-        raise Damage("is cut, or is not safetensors: its header does not fit in it")
+        raise Damage("is truncated, or is not safetensors: its header does not fit in it")
     raw = reader.read(8, 8 + length)
     tensors = json_object(raw)
     tensors.pop("__metadata__", None)
@@ -39,6 +40,6 @@ def check(storage: Storage, file: File) -> Header:
         end = stop
     expected = 8 + length + end
     if file.size != expected:
-        state = "cut" if file.size < expected else "too long"
+        state = "truncated" if file.size < expected else "too long"
         raise Damage(f"is {state}: it has {file.size:,} bytes and its header says {expected:,}")
-    return Header(raw, tensors.keys())
+    return Header(raw, tensors.keys(), end)

@@ -20,6 +20,9 @@ Row = tuple[Any, ...]
 _PROGRESS_SECONDS = 7 * 86400  # older progress says too little about the bytes today
 _OUTSIDE, _STATUS, _SIGNATURE, _CHECKED, _PROBLEM, _FINGERPRINT = range(8, 14)
 _CHECKS = {Depth.index: "index", Depth.data: "data"}  # the depths whose results are worth keeping
+# Ends the signature of an `index` result. Change it when that check learns to see more, and
+# older results are read again. Those of `data` cost too much to forget.
+_CHECK_VERSION = " v2"
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class IndexedRun:
         depths, root = dict(Depth.__members__), f"{self.root}/"
         return {
             path if row[_OUTSIDE] else root + path: Result(
-                row[_SIGNATURE],
+                row[_SIGNATURE].removesuffix(_CHECK_VERSION),
                 Verdict(
                     depths[row[_CHECKED]],
                     row[_PROBLEM] and _problem(row[_PROBLEM]),
@@ -44,7 +47,8 @@ class IndexedRun:
                 ),
             )
             for path, row in self.saves.items()
-            if row[_CHECKED]
+            if row[_CHECKED] == "data"
+            or (row[_CHECKED] and row[_SIGNATURE].endswith(_CHECK_VERSION))
         }
 
     def is_of(self, scan: Scan) -> bool:
@@ -52,7 +56,7 @@ class IndexedRun:
         run = scan.run
         same_files = any(
             save.files and (row := self.saves.get(save.path.removeprefix(f"{run.path}/")))
-            and row[_SIGNATURE] == load.signature(save)
+            and (row[_SIGNATURE] or "").removesuffix(_CHECK_VERSION) == load.signature(save)
             for checkpoint in run.checkpoints
             for save in checkpoint.saves[:1]
         )  # fmt: skip
@@ -63,13 +67,13 @@ class IndexedRun:
 
 def _problem(stored: str) -> Problem:
     content = json.loads(stored)
-    return Problem(content["message"], Depth[content["depth"]], False, tuple(content["ranks"]))
+    depth, ranks = Depth[content["depth"]], tuple(content["ranks"])
+    return Problem(content["message"], depth, False, ranks, content.get("spares_weights", False))
 
 
 def _stored(problem: Problem) -> str:
-    return json.dumps(
-        {"message": problem.message, "depth": problem.depth.name, "ranks": problem.ranks}
-    )
+    content = {"message": problem.message, "depth": problem.depth.name, "ranks": problem.ranks}
+    return json.dumps(content | {"spares_weights": problem.spares_weights})
 
 
 def _rows(index: Index, table: str, run_id: int) -> dict[Any, Row]:
@@ -127,10 +131,11 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
             if result := results.get(save.path):
                 signature, (depth, found, fingerprint) = result
                 checked, problem = _CHECKS.get(depth), found and _stored(found)
+                signature += _CHECK_VERSION if depth is Depth.index else ""
             elif save.whole and save.files:
                 signature = load.signature(save)
-            elif path in old:  # so that a copy of it can still be identified
-                fingerprint = old[path][_FINGERPRINT]
+            if path in old and not fingerprint and (save.weights_only or not save.whole):
+                fingerprint = old[path][_FINGERPRINT]  # so that a copy can still be identified
             if not present:
                 signature = checked = problem = None
             status = "broken" if save.problem else "whole" if present else save.presence

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
@@ -34,6 +34,12 @@ class RunLocation:
     members: tuple[str, ...] = ()  # names of the subdirectories that belong to the run
     state_file: str | None = None  # the file that the user named
     part_of: str | None = None  # the larger run, when the user named one rank or one save
+    # What shows that it is this trainer's: files that it wrote, saves' names, or only its pointer.
+    basis: Literal["files", "names", "pointer"] = field(default="files", compare=False)
+
+    @property
+    def top(self) -> str:
+        return self.part_of or self.path
 
 
 class Part(NamedTuple):

@@ -32,10 +32,19 @@ def retry_if_files_vanish(found: Found, options: Options, read: Callable[[Found]
     return read(found)
 
 
+def worse(known: Problem | None, found: Problem) -> Problem:
+    """The first fault of a save stands, unless a later one is the first to harm its weights."""
+    if known is None:
+        return found
+    if known.spares_weights and not found.spares_weights:
+        return replace(found, unfinished=found.unfinished or known.unfinished)
+    return known
+
+
 def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> Scan:
     """The scan with these results taken in."""
     broken = {
-        save.path: save._replace(problem=problem)
+        save.path: save._replace(problem=worse(save.problem, problem))
         for save in saves
         if save.path in results and (problem := results[save.path].verdict.problem)
     }
@@ -63,7 +72,8 @@ def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = Fa
 
 
 def whole_saves(run: Run) -> list[Save]:
-    return [save for checkpoint in run.checkpoints for save in checkpoint.saves if save.whole]
+    """The saves in which there is still something to check: all of it, or the weights."""
+    return [s for c in run.checkpoints for s in c.saves if s.whole or s.weights_whole]
 
 
 def _vanished(scan: Scan) -> bool:

@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return self.part.bytes if self.part else self.save.bytes
+        return self.part.bytes if self.part else self.save.checked_bytes
 
 
 class _Stopped(Exception):
@@ -54,8 +54,9 @@ def _check(
             problem = next(
                 filter(None, (fmt.check_part(storage, save, p, progress) for p in parts)), None
             )
+            files = save.files + save.also_checked
             # Bytes that were being rewritten are no evidence of rot.
-            if problem and any(storage.stat(file.path) != file for file in save.files):
+            if problem and any(storage.stat(file.path) != file for file in files):
                 return Problem("it changed while it was read", Depth.files, unfinished=True)
             return problem
         except Missing:
@@ -82,7 +83,7 @@ def verify(
 
     def pieces(save: Save) -> list[_Piece]:
         try:
-            parts = fmt.data_parts(storage, save) if save.bytes > _TASK_BYTES else None
+            parts = fmt.data_parts(storage, save) if save.checked_bytes > _TASK_BYTES else None
         except Missing:
             parts = None
         return [_Piece(save, None)] if parts is None else [_Piece(save, part) for part in parts]
@@ -91,7 +92,8 @@ def verify(
         batch, size = list[_Piece](), 0
         for save in reversed(saves):  # the newest matter most if this is interrupted
             for piece in pieces(save):
-                if piece.key in done or save.path in problems:
+                found = problems.get(save.path)
+                if piece.key in done or (found and not found.spares_weights):
                     progress(piece.bytes)
                     continue
                 batch.append(piece)
@@ -111,14 +113,15 @@ def verify(
 
     check = partial(_check, storage, fmt.name, _silent if workers.cluster else tick)
     try:
-        for task, found in workers.run(check, tasks()):
-            for piece, problem in zip(task, found, strict=True):
+        for task, faults in workers.run(check, tasks()):
+            for piece, problem in zip(task, faults, strict=True):
                 if problem:
-                    problems.setdefault(piece.save.path, problem)
+                    path = piece.save.path
+                    problems[path] = checks.worse(problems.get(path), problem)
             if workers.cluster:
                 progress(sum(piece.bytes for piece in task))
             if passed:
-                passed([piece.key for piece, bad in zip(task, found, strict=True) if not bad])
+                passed([piece.key for piece, bad in zip(task, faults, strict=True) if not bad])
     finally:
         stop.set()
 

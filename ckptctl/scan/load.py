@@ -43,7 +43,7 @@ class Scan:
 
 
 def signature(save: Save) -> str:
-    whole = " ".join([f"{file.size}:{file.version}" for file in save.files])
+    whole = " ".join([f"{file.size}:{file.version}" for file in save.files + save.also_checked])
     if len(whole) <= 100:
         return whole
     import hashlib
@@ -73,7 +73,7 @@ def _swap(save: Save, new: Mapping[str, Save]) -> Save:
 
 def scan(found: Found, options: Options) -> Scan:
     site, tree = found
-    root, kept, error = site.part_of or site.path, Records(), None
+    root, kept, error = site.top, Records(), None
     try:
         if site.part_of or records.DIRECTORY in tree.list(root).dirs:
             kept = records.read(tree.storage, root)

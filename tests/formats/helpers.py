@@ -8,17 +8,17 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+from ckptctl.analysis import resume
+from ckptctl.formats import registry
 from ckptctl.formats.base import Options
-from ckptctl.formats.dcp import Dcp
-from ckptctl.formats.huggingface import HuggingFace
-from ckptctl.formats.verl import Verl
 from ckptctl.model import Depth
+from ckptctl.scan import checks
 from ckptctl.storage import LocalStorage, Tree
 from tests.support import FIXTURES
 
 RUNS = FIXTURES / "torch-runs"
 NAMES = sorted(path.name for path in RUNS.iterdir())
-FORMATS = {format.name: format for format in (Verl(), HuggingFace(), Dcp())}
+FORMATS = {name: registry.get(name) for name in ("verl", "huggingface", "dcp")}
 POINTER = "latest_checkpointed_iteration.txt"
 STORAGE = LocalStorage()
 START = 1_700_000_000
@@ -82,19 +82,18 @@ def remove(directory, *patterns):
 
 def sites(path, **options):
     tree, path, options = Tree(STORAGE), str(path), Options(**options)
-    is_file = os.path.isfile(path)
-    named = [f.detect_named(tree, path, is_file, options) for f in FORMATS.values()]
-    found = named if any(named) else [f.detect(tree, path, options) for f in FORMATS.values()]
-    return [site for site in found if site]
+    named = registry.detect_named(tree, path, os.path.isfile(path), options)
+    found = [named] if named else registry.detect(tree, path, options)
+    return [site for site in found if site.format in FORMATS]
 
 
 def check(format, save, depth):
-    if not save.whole or depth < Depth.index:
+    if not (save.whole or save.weights_whole) or depth < Depth.index:
         return save
     problem = format.check_index(STORAGE, save).problem
     for part in format.data_parts(STORAGE, save) if depth == Depth.data and not problem else ():
         problem = problem or format.check_part(STORAGE, save, part, lambda _: None)
-    return save._replace(problem=problem)
+    return save._replace(problem=checks.worse(save.problem, problem)) if problem else save
 
 
 def scan(path, depth=Depth.index, cuts=None, **options):
@@ -111,12 +110,16 @@ def at(run, step):
 
 
 def latest(run):
-    usable = [c for c in run.checkpoints if c.consistent and not c.abandoned and not c.barred]
-    return usable[-1].step if usable else None
+    chosen = resume.latest(run)
+    return None if chosen is None else run.checkpoints[chosen].step
 
 
 def problems(run):
     return {c.step: c.saves[0].problem.message for c in run.checkpoints if c.saves[0].problem}
+
+
+def weights_only(run):
+    return [c.step for c in run.checkpoints if c.weights_only]
 
 
 def holds(run):

@@ -81,7 +81,7 @@ def test_a_final_save_of_the_weights_alone_keeps_the_last_full_one(tmp_path):
     path = h.copy("dcp-2rank", tmp_path)
     shutil.copytree(h.RUNS / "dcp-empty-shard/step-20", path / "step-50")
     run = h.scan(path)
-    assert (h.latest(run), list(h.holds(run))) == (50, [40])
+    assert (h.latest(run), list(h.holds(run))) == (40, [40])
 
 
 def test_a_tensor_may_be_named_like_a_field():

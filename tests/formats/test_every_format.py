@@ -82,7 +82,7 @@ def test_every_stage_of_a_deletion_is_seen_and_disturbs_no_other_save(name, tmp_
         os.rmdir(target) if os.path.isdir(target) else os.unlink(target)
         left = left[1:]
         run = h.scan(path, Depth.files)
-        assert list(h.problems(run)) == [doomed.step]
+        assert [c.step for c in run.checkpoints if not c.consistent] == [doomed.step]
         assert {file.path for file in h.at(run, doomed.step).saves[0].files} == set(left)
         assert (h.latest(run), h.holds(run), h.codes(run)) == (
             h.latest(before),
@@ -219,14 +219,15 @@ def test_another_trainers_directory_inside_a_run_is_left_to_the_walk(tmp_path):
     assert h.sites(path)[0].members == ("step-10", "step-20", "step-30", "step-40")
 
 
-def test_detection_imports_no_reader_until_a_name_fits(tmp_path):
-    (tmp_path / "iter_ckpt_rank_00").mkdir()
+@pytest.mark.parametrize(
+    ("directory", "imported"), [("logs", set()), ("step-5", {"dcp"}), ("global_step5", {"dcp"})]
+)
+def test_a_format_is_imported_only_once_a_name_fits(directory, imported, tmp_path):
+    (tmp_path / directory).mkdir()
     code = (
         "import sys; from ckptctl.formats import registry, base; from ckptctl import storage as s\n"
-        "for name in 'verl', 'dcp', 'huggingface':\n"
-        "    registry.get(name).detect(s.Tree(s.LocalStorage()), sys.argv[1], base.Options())\n"
+        "registry.detect(s.Tree(s.LocalStorage()), sys.argv[1], base.Options())\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
-    assert "stepdirs.format" in loaded
-    assert not re.search(r"pickletools|stepdirs\.(?!format)", loaded)
+    assert set(re.findall(r"ckptctl\.formats\.(dcp|verl|huggingface)\b", loaded)) == imported

@@ -48,7 +48,10 @@ def test_one_save_that_lacks_what_its_neighbours_have(step, arguments, tmp_path)
     h.remove(path / f"checkpoint-{step}", *TRAINING_STATE)
     if not arguments:
         h.remove(path, "*/training_args.bin")
-    assert list(h.problems(h.scan(path))) == [step]
+    run = h.scan(path)
+    assert (list(h.problems(run)), h.weights_only(run)) == (
+        ([40], []) if step == 40 else ([], [step])
+    )
 
 
 def test_the_arguments_show_damage_that_looks_like_a_change_of_settings(tmp_path):
@@ -75,11 +78,11 @@ def test_a_full_save_does_not_make_model_only_saves_damaged(tmp_path):
     assert (h.problems(run), h.codes(run), h.holds(run)) == ({}, [], {})
 
 
-def test_a_run_stripped_of_all_training_state_warns(tmp_path):
+def test_a_run_stripped_of_all_training_state_cannot_resume(tmp_path):
     path = h.copy("hf-1rank", tmp_path)
     h.remove(path, *(f"*/{name}" for name in TRAINING_STATE))
     run = h.scan(path)
-    assert (h.latest(run), h.codes(run)) == (40, ["less-saved"])
+    assert (h.latest(run), h.weights_only(run), list(h.problems(run))) == (None, [10, 20, 30], [40])
 
 
 def test_the_top_rank_is_missed_by_the_recorded_world_size(tmp_path):
@@ -189,9 +192,10 @@ def test_layouts_that_are_not_judged_are_kept_and_say_so(gone, added, tmp_path):
     directory = path / "checkpoint-30"
     h.remove(directory, *gone.split())
     (directory / added).parent.mkdir(exist_ok=True)
-    (directory / added).write_text("unknown")
+    weights = (path / "checkpoint-20/model.safetensors").read_bytes()
+    (directory / added).write_bytes(weights if added.endswith("safetensors") else b"unknown")
     [save] = h.at(h.scan(path), 30).saves
-    assert save.whole and save.hold and TRAINER.unchecked(save, Depth.index)
+    assert save.whole and save.unjudged and save.hold and TRAINER.unchecked(save, Depth.index)
 
 
 def test_weights_that_the_user_may_have_converted_are_kept(tmp_path):

@@ -33,6 +33,7 @@ class Bytes(LocalStorage):
 def unpack(data):
     reader = Reader(Bytes(data), "file", len(data))
     members = checks.directory(reader, checks.Span(0, len(data)))
+    members = members if zips.has_checksums(members) else []
     return {m.name.decode(): b"".join(zips.content(reader, m)) for m in members}
 
 

@@ -127,7 +127,7 @@ def test_the_megatron_backend_is_kept_and_not_judged(path):
         shutil.copytree(h.RUNS / "dcp-2rank/step-10", role / "model/dist_ckpt")
     run = h.scan(path, Depth.data)
     assert (h.latest(run), h.problems(run), list(h.holds(run))) == (50, {}, [20, 30, 40, 50])
-    assert "Only verl's FSDP" in VERL.unchecked(h.at(run, 50).saves[0], Depth.index)
+    assert "other than FSDP" in VERL.unchecked(h.at(run, 50).saves[0], Depth.index)
 
 
 def test_the_supervised_trainer_has_no_roles(path):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from ckptctl.containers import safetensors
 from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.huggingface import names, records
 from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.layout import inspect_by_suffix
 
 
 def inspect(inspection: Inspection) -> None:
     storage, files = inspection.storage, inspection.files
-    with inspection.about(names.STATE):
-        state = read_whole(storage, inspection.file(names.STATE))
-        records.parse_state(state)
-    inspection.digest.update(state)
+    if names.STATE in files:
+        with inspection.about(names.STATE):
+            state = read_whole(storage, files[names.STATE])
+            records.parse_state(state)
+            inspection.digest.update(state)
     for name in ("config.json", "adapter_config.json"):  # a resume reads these if they are there
         if name in files:
             with inspection.about(name):
@@ -30,16 +31,20 @@ def inspect(inspection: Inspection) -> None:
             distributed.inspect(inspection, f"{directory}/.metadata")
 
     ranks = names.rng_ranks(files)
-    if ranks and names.RNG not in files:
+    if ranks and names.RNG not in files and any(map(names.is_optimizer, files)):
         # The listing cannot show that the highest ranks are gone from every save.
         world = records.read_arguments(storage, files.get(names.ARGUMENTS)).world
-        for rank in range(world or 0):
-            inspection.file(f"rng_state_{rank}.pth")
+        if (world or 0) > len(ranks):
+            inspection.fail(
+                f"rng_state_{min({*range(len(ranks) + 1)} - {*ranks})}.pth", "is missing"
+            )
     archives = [name for name in names.ARCHIVES if name in files]
     inspection.read_archives([*archives, *(f"rng_state_{rank}.pth" for rank in ranks)])
     # Headers and state alone can be equal in two jobs that differ in every weight.
     telling = (names.OPTIMIZER, names.FSDP_OPTIMIZER, names.FSDP_WEIGHTS)
     inspection.distinct |= any(inspection.archives.get(name) for name in telling)
+    if not inspection.save.unjudged:  # then all of the user's state is read
+        inspect_by_suffix(inspection, names.named_adapters(inspection.others))
 
 
 def _inspect_shards(inspection: Inspection, index: str) -> None:
@@ -54,28 +59,11 @@ def _inspect_shards(inspection: Inspection, index: str) -> None:
             if not isinstance(shard, str) or len(shard) > 255:
                 raise Damage("is corrupt: it names no file for a tensor")
             shards.setdefault(shard, []).append(tensor)
-    # Shards under a model's own names are read, but stay the user's to delete.
-    for shard in shards.keys() - inspection.files.keys():
-        path = f"{inspection.save.path}/{shard}"
-        if path in {f.path for f in inspection.save.user_files} and (
-            file := inspection.storage.stat(path)
-        ):
-            inspection.files[shard] = file
     _inspect_weights(inspection, shards)
 
 
 def _inspect_weights(inspection: Inspection, expected: dict[str, list[str]]) -> None:
-    """`expected` gives the tensors that an index places in each file."""
-
-    def read(name: str) -> bytes:
-        with inspection.about(name):
-            header = safetensors.check(inspection.storage, inspection.file(name))
-            if any(tensor not in header.tensors for tensor in expected[name]):
-                raise Damage("lacks tensors that the index places in it")
-        return header.raw
-
-    safe = sorted(name for name in expected if name.endswith(".safetensors"))
-    for raw in inspection.storage.each(read, safe):
-        inspection.digest.update(raw)
-    if zipped := sorted(expected.keys() - safe):
+    safe = {name: tensors for name, tensors in expected.items() if name.endswith(".safetensors")}
+    inspection.read_safetensors(safe)
+    if zipped := sorted(expected.keys() - safe.keys()):
         inspection.distinct |= inspection.read_archives(zipped)

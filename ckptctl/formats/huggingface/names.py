@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 
-from ckptctl.formats.dcp import layout as dcp
-from ckptctl.formats.stepdirs import pretrained
+from ckptctl.formats.stepdirs import distributed, pretrained
+from ckptctl.model import Role
 
 STATE = "trainer_state.json"
 ARGUMENTS = "training_args.bin"
@@ -21,28 +21,38 @@ SHARDED = (SHARDED_WEIGHTS, SHARDED_OPTIMIZER)
 ARCHIVES = (FSDP_WEIGHTS, OPTIMIZER, FSDP_OPTIMIZER, SCHEDULER, SCALER, RNG)
 
 _UNJUDGED = {
-    "DeepSpeed": re.compile(r"global_step[0-9]+/.*"),
-    "per-rank": re.compile(
+    "DeepSpeed state": re.compile(r"global_step[0-9]+(/.*)?"),
+    "per-rank state": re.compile(
         r"rank[0-9]+-of-[0-9]+-[^/]*|optimizer\.pt_[^/]*"
         r"|(pytorch_model_fsdp|optimizer)(_[0-9]+)?_rank[0-9]+\.bin"
     ),
 }
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(ARCHIVES, "resume"),
+    **dict.fromkeys((STATE, ARGUMENTS, INCOMPLETE), "side"),
+    FSDP_WEIGHTS: "weights",
+}
+
+
+def role(name: str) -> Role | None:
+    directory, _, leaf = name.partition("/")
+    if directory in SHARDED and distributed.writes(leaf):
+        return "weights" if directory == SHARDED_WEIGHTS else "resume"
+    return (
+        _ROLES.get(name)
+        or pretrained.role(name)
+        or ("resume" if RANK_RNG.fullmatch(name) else None)
+    )
 
 
 def own(names: Collection[str]) -> list[str]:
-    if "random_states_0.pkl" in names and STATE not in names:
-        return []  # Accelerate's own `save_state`, which shares some names
-    fixed = {STATE, ARGUMENTS, INCOMPLETE, *ARCHIVES}
-    if any(name in names for name in ("adapter_config.json", *pretrained.ADAPTERS)):
-        fixed.add("README.md")  # PEFT writes a model card
-    return [
-        name
-        for name in names
-        if name in fixed
-        or pretrained.writes(name)
-        or RANK_RNG.fullmatch(name)
-        or (name.partition("/")[0] in SHARDED and dcp.writes(name.partition("/")[2]))
-    ]
+    # PEFT writes a model card.
+    card = any(name in names for name in ("adapter_config.json", *pretrained.ADAPTERS))
+    return [name for name in names if role(name) or (card and name == "README.md")]
+
+
+def is_optimizer(name: str) -> bool:
+    return name in (OPTIMIZER, FSDP_OPTIMIZER) or name.startswith(f"{SHARDED_OPTIMIZER}/")
 
 
 def unjudged(names: Collection[str]) -> str | None:
@@ -53,8 +63,8 @@ def unjudged(names: Collection[str]) -> str | None:
     return None
 
 
-def has_named_adapters(names: Iterable[str]) -> bool:
-    return any(name.partition("/")[2] in pretrained.ADAPTERS for name in names)
+def named_adapters(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.partition("/")[2] in pretrained.ADAPTERS]
 
 
 def weights(names: Collection[str]) -> list[str]:

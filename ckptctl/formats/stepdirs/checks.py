@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.containers import zips
+from ckptctl.containers import safetensors, zips
 from ckptctl.containers.reading import CHUNK, Damage, Reader
 from ckptctl.containers.zips import Span
 from ckptctl.formats.base import Part
@@ -43,7 +44,7 @@ def problem(save_path: str, name: str, what: str, depth: Depth = Depth.files) ->
 
 
 def directory(reader: Reader, span: Span) -> list[zips.Member]:
-    """The members whose checksums can be compared: none if these bytes have no checksums."""
+    """The members of the archive: none if these bytes are no zip, and need not be."""
     head = reader.read(span.start, min(span.start + 8, span.end))
     if not head.startswith(zips.LOCAL):
         if head == _OLD_TORCH:
@@ -52,41 +53,61 @@ def directory(reader: Reader, span: Span) -> list[zips.Member]:
         if span.certain or tail.startswith(zips.END) or (head and not any(head + tail)):
             raise Damage("is corrupt: it is not what torch.save writes")
         return []
-    found = zips.members(reader, span.start, span.end)
-    return found if zips.has_checksums(found) else []
+    return zips.members(reader, span.start, span.end)
+
+
+def may_hold_tensors(members: Sequence[zips.Member]) -> bool:
+    """`torch.save` puts each tensor's bytes in a member under `data/`."""
+    pickled = any(member.name.endswith(b"/data.pkl") for member in members)
+    return not pickled or any(member.size and b"/data/" in member.name for member in members)
 
 
 class Inspection:
-    """One save's files by name, and a digest of what has been read of them."""
+    """One save's files by name, and a digest of what has been read of them.
 
-    def __init__(self, storage: Storage, save: Save) -> None:
-        self.storage, self.save = storage, save
+    A fault in the weights ends it. Any other is noted, and the weights are still read.
+    """
+
+    def __init__(self, storage: Storage, save: Save, holds_model: Callable[[str], bool]) -> None:
+        self.storage, self.save, self.holds_model = storage, save, holds_model
         self.files = {file.path[len(save.path) + 1 :]: file for file in save.files}
+        self.others = {file.path[len(save.path) + 1 :]: file for file in save.also_checked}
         self.digest = hashlib.sha256()
         self.distinct = False  # the digest covers something that tells this save from any other
         self.archives: dict[str, Sequence[zips.Member]] = {}
         self.shards: dict[str, Sequence[Span]] = {}
+        self.has_data: dict[str, bool] = {}  # false for a file whose tensors are all empty
+        self.faults: list[Problem] = []
+
+    def fail(self, name: str, what: str) -> None:
+        fault = problem(self.save.path, name, what, Depth.index)
+        if self.holds_model(name):
+            raise Broken(fault)
+        self.faults.append(replace(fault, spares_weights=True))
 
     @contextmanager
-    def about(self, name: str, depth: Depth = Depth.index) -> Iterator[None]:
+    def about(self, name: str) -> Iterator[None]:
         try:
             yield
         except Damage as damage:
-            raise Broken(problem(self.save.path, name, str(damage), depth)) from None
+            self.fail(name, str(damage))
 
     def file(self, name: str) -> File:
-        if name not in self.files:
-            raise Broken(problem(self.save.path, name, "is missing"))
-        return self.files[name]
+        if file := self.files.get(name) or self.others.get(name):
+            return file
+        raise Damage("is missing")
 
-    def read_archives(self, names: Sequence[str]) -> bool:
+    def read_archives(self, names: Sequence[str], certain: bool = True) -> bool:
         """Check each file's zip directory. True if they all have checksums."""
 
         def read(name: str) -> list[zips.Member]:
-            file = self.file(name)
+            members = []
             with self.about(name):
+                file = self.file(name)
                 reader = Reader(self.storage, file.path, file.size, ahead=16 << 10)
-                return directory(reader, Span(0, file.size))
+                members = directory(reader, Span(0, file.size, certain))
+            self.has_data[name] = may_hold_tensors(members)
+            return members if zips.has_checksums(members) else []
 
         found = self.storage.each(read, names)
         for name, members in zip(names, found, strict=True):
@@ -94,14 +115,38 @@ class Inspection:
             self.digest.update(repr([(m.crc, m.size) for m in members]).encode())
         return all(found)
 
+    def read_safetensors(self, expected: Mapping[str, Sequence[str]]) -> None:
+        """`expected` gives the tensors that an index places in each file."""
+
+        def read(name: str) -> bytes:
+            with self.about(name):
+                header = safetensors.check(self.storage, self.file(name))
+                if any(tensor not in header.tensors for tensor in expected[name]):
+                    raise Damage("lacks tensors that the index places in it")
+                self.has_data[name] = header.data_bytes > 0
+                return header.raw
+            return b""
+
+        for raw in self.storage.each(read, sorted(expected)):
+            self.digest.update(raw)
+
+    def need_tensors(self) -> None:
+        """Shards that were not gathered leave a model that is well formed and empty."""
+        read = sorted(filter(self.holds_model, self.has_data))
+        if read and not any(self.has_data[name] for name in read):
+            self.fail(read[0], "holds no tensor data")
+
     def parts(self) -> list[Part]:
         work = []
         for name, members in self.archives.items():
-            for first, last, start, end in _batches([m.start for m in members], self.files[name]):
+            if not members:
+                continue
+            for first, last, start, end in _batches([m.start for m in members], self.file(name)):
                 work.append(Work(name, start, end, members=tuple(members[first:last])))
         for name, spans in self.shards.items():
-            for first, last, start, end in _batches([s.start for s in spans], self.files[name]):
+            for first, last, start, end in _batches([s.start for s in spans], self.file(name)):
                 work.append(Work(name, start, end, spans=tuple(spans[first:last])))
+        work.sort(key=lambda item: not self.holds_model(item.name))  # the worse fault shows first
         return [Part(f"{w.name}@{w.start}", w.end - w.start, w) for w in work]
 
 
@@ -130,7 +175,8 @@ def check_part(
     def members() -> Iterator[zips.Member]:
         yield from work.members
         for span in work.spans:
-            yield from directory(reader, span)
+            if zips.has_checksums(found := directory(reader, span)):
+                yield from found
 
     try:
         for member in members():

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ckptctl import text
+from ckptctl.errors import StorageError
 from ckptctl.formats.stepdirs.checks import problem
-from ckptctl.model import File, Problem, Save
-from ckptctl.storage import Listing, Tree
+from ckptctl.model import File, Problem, Role, Save
+from ckptctl.storage import Listing, Missing, Tree
+
+_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".tar")
+
+
+class Names(Protocol):
+    """What a trainer's file names say."""
+
+    def role(self, name: str) -> Role | None: ...
+    def holds_model(self, name: str) -> bool: ...
+    def is_own_directory(self, name: str) -> bool: ...
 
 
 class Piece(NamedTuple):
@@ -17,46 +29,65 @@ class Piece(NamedTuple):
 
     scope: str  # only saves that have this scope are expected to have the piece
     label: str
+    optimizer: bool = False
 
 
 class Folder:
     """Names are relative to the directory. A format fills in the second group of fields."""
 
-    def __init__(
-        self, tree: Tree, path: str, step: int | None, is_own_directory: Callable[[str], bool]
-    ) -> None:
+    def __init__(self, tree: Tree, path: str, step: int | None, trainer: Names) -> None:
         self.path, self.step, self.name = path, step, text.printable(text.name(path))
         self.names: dict[str, Listing] = {}
         self.directories: list[str] = []  # parents first
         self.links: list[str] = []
-        self._own_directory = is_own_directory
+        self.dangling: list[str] = []  # links to nothing, where a resume would read
+        self.closed: list[str] = []  # the user's directories that could not be listed
+        self._trainer = trainer
         self._files: dict[str, File] = {}
         self._survey(tree)
 
         self.own: list[str] = []  # what the trainer wrote, completion marker first
         self.needed: list[str] = []  # what a resume reads
+        self.also_checked: list[str] = []
         self.finished = False  # the marker is there
         self.problem: Problem | None = None
+        self.weights_harmed = False
+        self.optimizer: bool | None = None  # whether it has any such state, where that is known
+        self.optimizer_expected = False
+        self.weights_only = False
+        self.unjudged: str | None = None
         self.ranks: tuple[int, ...] = ()
         self.pieces: set[Piece] = set()
         self.scopes: set[str] = set()
         self.hold: str | None = None
+        self.hold_is_guess = False
         self.barred: str | None = None
         self.cut = False
         self.branched = False  # on one side of a suspected rollback
         self.metrics: dict[str, float] = {}
 
     def _survey(self, tree: Tree) -> None:
-        stack = [("", False)]
+        is_own, stack = self._trainer.is_own_directory, [("", False)]
         while stack:
             prefix, linked = stack.pop()
-            listing = tree.list(f"{self.path}/{prefix}"[:-1])
+            try:
+                listing = tree.list(f"{self.path}/{prefix}"[:-1])
+            except StorageError:
+                if not prefix or is_own(prefix[:-1]) or tree.storage.remote:
+                    raise
+                self.directories.remove(prefix[:-1])
+                self.closed.append(prefix[:-1])
+                continue
             self.names.update((prefix + name, listing) for name in listing.files)
-            self.links += [prefix + name for name in listing.links]
+            for name in listing.links:
+                self.links.append(below := prefix + name)
+                read = is_own(below) or self._trainer.role(below) not in (None, "side")
+                if read and name not in listing.files and name not in listing.dirs:
+                    self.dangling.append(below)
             for name in sorted(listing.dirs):
                 below, link = prefix + name, name in listing.links
                 # One link is read through, where the trainer would: a role on another disk.
-                if name == ".ckptctl" or (link and (linked or not self._own_directory(below))):
+                if name == ".ckptctl" or (link and (linked or not is_own(below))):
                     continue
                 self.directories.append(below)
                 stack.append((below + "/", linked or link))
@@ -72,9 +103,14 @@ class Folder:
 
     def fail(self, name: str, what: str, unfinished: bool = False) -> None:
         """The first fault found is the one reported."""
+        self.weights_harmed |= self._trainer.holds_model(name)
         self.problem = self.problem or replace(
             problem(self.path, name, what), unfinished=unfinished
         )
+
+    def lack(self, piece: Piece, why: str) -> None:
+        self.weights_harmed |= not piece.optimizer and self._trainer.holds_model(piece.label)
+        self.problem = Problem(f"{self.name} has no {piece.label}, {why}")
 
     def need_marker(self, marker: str) -> None:
         if not self.names:
@@ -86,6 +122,7 @@ class Folder:
         """These must be there and not be empty. `ranks`, if given, is each one's rank."""
         missing = [i for i, name in enumerate(names) if name not in self.names]
         self.needed += [name for name in names if name in self.names]
+        self.weights_harmed |= any(self._trainer.holds_model(names[i]) for i in missing)
         if missing and not self.problem:
             more = (
                 f" and {text.count(len(missing) - 1, 'other file')} are" if missing[1:] else " is"
@@ -97,8 +134,31 @@ class Folder:
             if name in self.names and not self.file(name).size:
                 self.fail(name, "is empty")
 
-    def keep(self, reason: str) -> None:
-        self.hold = self.hold or reason
+    def keep(self, reason: str, guess: bool = False) -> None:
+        """A reason that is certain replaces a guess, so that no option lifts it."""
+        if not self.hold or (self.hold_is_guess and not guess):
+            self.hold, self.hold_is_guess = reason, guess
+
+    def leave_unjudged(self, what: str) -> None:
+        self.unjudged = self.unjudged or what
+        self.keep(f"it holds {what}, which ckptctl cannot judge")
+
+    @property
+    def usable(self) -> bool:
+        return not (self.problem or self.weights_only)
+
+    @property
+    def has_model(self) -> bool:
+        return any(map(self._trainer.holds_model, (*self.own, *self.also_checked)))
+
+    @property
+    def weights_whole(self) -> bool:
+        return self.has_model and not self.weights_harmed
+
+    @property
+    def other_state(self) -> list[str]:
+        """The user's files that are named like saved tensors."""
+        return [n for n in self.user_files if n.endswith(_STATE_SUFFIXES) and n in self.names]
 
     @property
     def time(self) -> float | None:
@@ -108,39 +168,53 @@ class Folder:
     @property
     def user_files(self) -> list[str]:
         own = {*self.own, *self.directories}
-        return sorted(name for name in {*self.names, *self.links} if name not in own)
+        return sorted(name for name in {*self.names, *self.links, *self.closed} if name not in own)
 
     @property
     def own_directories(self) -> list[str]:
         """Deepest first."""
-        return [name for name in reversed(self.directories) if self._own_directory(name)]
+        return [name for name in reversed(self.directories) if self._trainer.is_own_directory(name)]
 
     @property
     def foreign(self) -> bool:
         """Nothing of the trainer's is here, not even an empty directory, and something else is."""
-        if self.own:
+        if self.own or self.dangling:
             return False
-        parents = {
-            name.rpartition("/")[0] for name in (*self.names, *self.links, *self.directories)
-        }
+        inside = (*self.names, *self.links, *self.directories, *self.closed)
+        parents = {name.rpartition("/")[0] for name in inside}
         return bool(parents) and all(name in parents for name in self.own_directories)
 
     def keep_if_linked(self, is_link: bool) -> None:
         if is_link:
             self.keep("it is a symbolic link")
         elif self.links:
-            for name in sorted({*self.own, *self.own_directories}.intersection(self.links)):
+            own = {*self.own, *self.own_directories, *self.dangling}
+            for name in sorted(own.intersection(self.links)):
                 self.keep(f"its {text.printable(name)} is a symbolic link")
 
-    def save(self, damage: bool = True) -> Save:
+    def save(self, damage: bool = True, sized: bool = True) -> Save:
+        """`sized`: look up every user's file, and not only those that may be state."""
+        trainer, fault = self._trainer, self.problem if damage else None
         return Save(
             self.path,
             0,
             None,
             self.step,
             tuple(self.file(name) for name in self.own),
-            problem=self.problem if damage else None,
+            problem=fault and replace(fault, spares_weights=self.weights_whole),
             hold=self.hold,
             directories=(*(f"{self.path}/{name}" for name in self.own_directories), self.path),
-            user_files=tuple(File(f"{self.path}/{name}", 0, 0, "") for name in self.user_files),
+            user_files=tuple(self._user_file(name, sized) for name in self.user_files),
+            roles=tuple([trainer.role(name) or "side" for name in self.own]),
+            weights_only=self.weights_only,
+            unjudged=self.unjudged,
+            hold_is_guess=self.hold_is_guess,
+            has_model=self.has_model,
+            also_checked=tuple(self.file(name) for name in sorted({*self.also_checked})),
         )
+
+    def _user_file(self, name: str, sized: bool) -> File:
+        if name in self.names and (sized or name.endswith(_STATE_SUFFIXES)):
+            with suppress(Missing):
+                return self.file(name)
+        return File(f"{self.path}/{name}", 0, 0, "")

@@ -1,62 +1,65 @@
-"""Finding runs and saves, for every trainer that saves a directory per step.
-
-Every command imports this and asks `detect` of every directory. All else is in each format's
-Layout, which is imported only once a name fits.
-"""
+"""The Format of every trainer that saves a directory per step, built on its Layout."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import Literal
 
+from ckptctl import text
 from ckptctl.formats.base import Format, Options, Part, RunLocation
+from ckptctl.formats.stepdirs import checks, distributed, runs
+from ckptctl.formats.stepdirs.checks import Broken, Inspection
+from ckptctl.formats.stepdirs.draft import Notes
+from ckptctl.formats.stepdirs.layout import Layout, inspect_by_suffix
 from ckptctl.model import Checkpoint, Cut, Depth, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
-if TYPE_CHECKING:
-    from ckptctl.formats.stepdirs.layout import Layout
+_LITTER = {".DS_Store", ".gitkeep", ".keep"}
 
 
-class Notes(NamedTuple):
-    """A Run's `detail`."""
-
-    strays: tuple[Save, ...]  # no saves, but the trainer would pick them once they were highest
-    pointer_file: bytes | None
-
-
-class StepFormat(Format):
-    @abstractmethod
-    def steps(self, listing: Listing, options: Options) -> list[tuple[int, str]]:
-        """The subdirectories that are named like saves, each after its step, lowest first."""
-
-    @abstractmethod
-    def might_be_save(self, listing: Listing) -> bool:
-        """A quick test for a save under any name. The Layout has the last word."""
-
-    @abstractmethod
-    def layout(self) -> Layout: ...
+class StepFormat(Layout, Format):
+    def basis(
+        self, tree: Tree, path: str, saves: Sequence[str], options: Options
+    ) -> Literal["files", "names"] | None:
+        """What shows that these subdirectories are this trainer's saves, if anything does."""
+        if any(self.recognises(tree, f"{path}/{name}") for name in reversed(saves)):
+            return "files"
+        # A first save that was killed early is still not "nothing saved".
+        folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
+        bare = all(text.name(name) in _LITTER for f in folders for name in f.user_files)
+        return "names" if bare else None
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
-        steps = self.steps(tree.list(path), options)
-        members = self.layout().members(tree, path, steps, options) if steps else None
-        return None if members is None else RunLocation(path, self.name, members)
+        names = [name for _, name in self.steps(tree.list(path), options)]
+        if not names or not (basis := self.basis(tree, path, names, options)):
+            return None
+        if not options.resume_only:
+            tree.preload(path)
+            names = [
+                name
+                for name in names
+                if self.recognises(tree, f"{path}/{name}")
+                or not self.folder(tree, f"{path}/{name}", None, options).foreign
+            ]
+        return RunLocation(path, self.name, tuple(names), basis=basis)
 
     def detect_named(
         self, tree: Tree, path: str, is_file: bool, options: Options
     ) -> RunLocation | None:
+        parent, _, name = path.rpartition("/")
         if is_file:
-            return None
+            run = self.detect(tree, parent, options) if name in self.trainer.pointers else None
+            return run and replace(run, state_file=path)
         listing = tree.list(path)
         if self.steps(listing, options):
             return None
-        parent, _, name = path.rpartition("/")
         inside = tuple(sorted(listing.dirs))
         if parent and not parent.endswith("/") and self.steps(Listing("", {}, [name]), options):
             run = self.detect(tree, parent, options)
             if run and name in run.members:
-                return RunLocation(path, self.name, inside, part_of=parent)
-        if self.might_be_save(listing) and self.layout().is_lone_save(tree, path):
+                return replace(run, path=path, members=inside, part_of=parent)
+        if self.trainer.shows_in(listing) and self.is_lone_save(tree, path):
             return RunLocation(path, self.name, inside)
         return None
 
@@ -68,41 +71,60 @@ class StepFormat(Format):
         cut: Mapping[str, Cut],
         past: Sequence[Moment] = (),
     ) -> Run:
-        from ckptctl.formats.stepdirs import runs
-
-        layout, top = self.layout(), site.part_of or site.path
         if not options.resume_only:
             tree.preload(site.path)
-        steps = self.steps(tree.list(top), options)
+        steps = self.steps(tree.list(site.top), options)
         if site.part_of:
-            return runs.load_one_of(layout, tree, top, steps, options, cut, site.path)
-        if not steps and self.might_be_save(tree.list(top)):
-            return runs.load_lone(layout, tree, top, options)
-        return runs.load(layout, tree, top, steps, options, cut)
+            return runs.load_one_of(self, tree, site.top, steps, options, cut, site.path)
+        if not steps and self.trainer.shows_in(tree.list(site.top)):
+            return runs.load_lone(self, tree, site.top, options)
+        return runs.load(self, tree, site.top, steps, options, cut)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
-        from ckptctl.formats.stepdirs import runs
-
         steps = [] if site.part_of else self.steps(tree.list(site.path), options)
-        return runs.peek(self.layout(), tree, site.path, steps, options) if steps else None
+        return runs.peek(self, tree, site.path, steps, options) if steps else None
+
+    def _inspected(self, storage: Storage, save: Save) -> tuple[Inspection, Verdict]:
+        inspection = Inspection(storage, save, self.holds_model)
+        try:
+            self.inspect(inspection)
+            named = inspection.distinct and save.whole and not save.weights_only
+            fingerprint = inspection.digest.hexdigest()[:32] if named else None
+            others = inspection.others.keys() - inspection.has_data.keys()
+            if save.unjudged:  # its model may be a placeholder for state that is not read
+                inspect_by_suffix(inspection, others, certain=False)
+            else:
+                inspection.need_tensors()
+                for name in distributed.metadata_files(others):
+                    distributed.inspect(inspection, name)
+        except Broken as broken:
+            return inspection, Verdict(Depth.index, broken.problem)
+        fault = min(inspection.faults, key=lambda fault: fault.message, default=None)
+        return inspection, Verdict(Depth.index, fault, None if fault else fingerprint)
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
-        return self.layout().verdict(storage, save)
+        return self._inspected(storage, save)[1]
 
     def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
-        return self.layout().parts(storage, save)
+        inspection, (_, fault, _) = self._inspected(storage, save)
+        if fault and not fault.spares_weights:  # it has changed since `check_index`
+            return [Part("index", 0, fault)]
+        return [*inspection.parts(), *([Part("index", 0, fault)] if fault else [])]
 
     def check_part(
         self, storage: Storage, save: Save, part: Part, progress: Callable[[int], None]
     ) -> Problem | None:
-        from ckptctl.formats.stepdirs import checks
-
         if isinstance(part.spec, Problem):
             return part.spec
-        return checks.check_part(storage, save, part.spec, progress)
+        fault = checks.check_part(storage, save, part.spec, progress)
+        return fault and replace(fault, spares_weights=not self.holds_model(part.spec.name))
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        return self.layout().unchecked(save, depth) if depth > Depth.state else None
+        if save.unjudged and depth > Depth.state:
+            return f"ckptctl cannot tell whether {save.unjudged} is whole. Prune keeps such saves."
+        if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
+            return "safetensors files have no checksums, so a changed weight cannot be seen."
+        return None
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         """For trainers that take the highest step: everything above the target goes aside.
@@ -115,14 +137,3 @@ class StepFormat(Format):
         saves = [*(checkpoint.saves[0] for checkpoint in run.checkpoints), *run.detail.strays]
         above = [save for save in saves if save.path != path and (save.step or 0) >= step]
         return Repair(aside=tuple(sorted(above, key=lambda save: save.step or 0)))
-
-
-def numbered(listing: Listing, prefix: str) -> list[tuple[int, str]]:
-    """The subdirectories named `prefix` and a number, which a 64-bit column can hold."""
-    return sorted(
-        (int(digits), name)
-        for name in listing.dirs
-        if name.startswith(prefix)
-        and (digits := name[len(prefix) :]).isdecimal()
-        and len(digits) < 19
-    )

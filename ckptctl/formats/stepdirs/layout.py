@@ -1,80 +1,57 @@
-"""What differs between the trainers that save a directory per step."""
+"""What differs between the trainers that save a directory per step.
+
+A trainer must say what its files are (`role`) and which of them a resume needs (`describe`).
+The rest has defaults that fit a trainer which resumes from the highest step.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from functools import cached_property
 
 from ckptctl import text
-from ckptctl.formats.base import Options, Part
-from ckptctl.formats.stepdirs.checks import Broken, Inspection
+from ckptctl.formats import known
+from ckptctl.formats.base import Options
+from ckptctl.formats.stepdirs import distributed, neighbours
+from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder
-from ckptctl.model import Depth, Finding, Leftover, Save, Verdict
-from ckptctl.storage import Storage, Tree
+from ckptctl.model import Role
+from ckptctl.storage import Listing, Tree
 
-Steps = Sequence[tuple[int, str]]
-_LITTER = {".DS_Store", ".gitkeep", ".keep"}
-
-
-@dataclass
-class Draft:
-    """A run while it is being judged."""
-
-    tree: Tree
-    path: str
-    options: Options
-    folders: list[Folder] = field(default_factory=list)
-    pointer: str | None = None
-    pointer_fault: str | None = None
-    findings: list[Finding] = field(default_factory=list)
-    swept: list[Folder] = field(default_factory=list)  # the trainer removed them: no gap
-    leftovers: list[Leftover] = field(default_factory=list)
-    needs_repair: str | None = None
-    over_limit: str | None = None
-    strays: tuple[Save, ...] = ()
-    pointer_file: bytes | None = None
+_ARCHIVES = (".pt", ".pth", ".bin")
 
 
 class Layout(ABC):
     name: str
 
+    @cached_property
+    def trainer(self) -> known.Trainer:
+        return known.named(self.name)
+
     @abstractmethod
-    def recognises(self, tree: Tree, path: str) -> bool:
-        """Whether the directory holds a file that only this trainer writes."""
-
-    def picks_by_name(self, name: str) -> bool:
-        """Whether the trainer would take this directory, if highest, whatever it holds."""
-        return False
-
-    def is_own_directory(self, name: str) -> bool:
-        return False
+    def role(self, name: str) -> Role | None:
+        """The role of a file, named from the top of the save. None if it is not the trainer's."""
 
     @abstractmethod
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
         """Fill in what the folder's own listing shows."""
 
-    @abstractmethod
-    def point(self, draft: Draft, steps: Steps) -> None:
-        """Set the draft's pointer, listing as little as possible."""
+    def holds_model(self, name: str) -> bool:
+        """Whether a fault in this file harms the weights."""
+        return self.role(name) in ("weights", "mixed")
 
-    @abstractmethod
-    def judge(self, draft: Draft) -> None:
-        """Whatever takes more than one folder to see."""
+    def is_own_directory(self, name: str) -> bool:
+        return False
 
-    def annotate(self, draft: Draft) -> None:  # noqa: B027
-        """Add holds and metrics, which no resume depends on."""
+    def steps(self, listing: Listing, options: Options) -> Steps:
+        """The subdirectories that are named like saves."""
+        return numbered(listing, self.trainer.prefixes[0])
 
-    def stands_alone(self, folder: Folder) -> bool:
-        """Whether older saves can say nothing against one that agrees with its predecessor."""
-        return True
-
-    @abstractmethod
-    def inspect(self, inspection: Inspection) -> None:
-        """Read the save's indexes and headers, and raise Broken at the first fault."""
-
-    @abstractmethod
-    def unchecked(self, save: Save, depth: Depth) -> str | None: ...
+    def recognises(self, tree: Tree, path: str) -> bool:
+        """Whether the directory holds a file that only this trainer writes."""
+        return self.trainer.shows_in(tree.list(path))
 
     def is_lone_save(self, tree: Tree, path: str) -> bool:
         return self.recognises(tree, path)
@@ -83,52 +60,75 @@ class Layout(ABC):
         """The step of a save whose name does not give it."""
         return None
 
+    def picks_by_name(self, name: str) -> bool:
+        """Whether the trainer would take this directory, if highest, whatever it holds."""
+        return True
+
+    def point(self, draft: Draft, steps: Steps) -> None:
+        """Set the draft's pointer, listing as little as possible."""
+        draft.pointer = f"{draft.path}/{steps[-1][1]}" if steps else None
+
+    def judge(self, draft: Draft) -> None:
+        """Whatever takes more than one folder to see."""
+        draft.findings += neighbours.compare(draft.folders, lambda *_: None)
+
+    def annotate(self, draft: Draft) -> None:  # noqa: B027
+        """Add holds and metrics, which no resume depends on."""
+
+    def stands_alone(self, draft: Draft, folder: Folder) -> bool:
+        """Whether older saves can say nothing against one that agrees with its predecessor."""
+        return bool(folder.optimizer)
+
+    def inspect(self, inspection: Inspection) -> None:
+        """Read the indexes and headers of those of the trainer's files that are there."""
+        inspect_by_suffix(inspection, inspection.files)
+
+    def others_mark(self, names: Iterable[str]) -> str | None:
+        """A file which shows that another trainer wrote these, though they have our names."""
+        return next((name for name in names if name in self._others_marks), None)
+
+    @cached_property
+    def _others_marks(self) -> set[str]:
+        others = map(known.named, self.trainer.yields_to)
+        return {sign for other in others if not other.reader for sign in other.signs}
+
     def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
-        folder = Folder(tree, path, step, self.is_own_directory)
+        folder = Folder(tree, path, step, self)
+        for name in folder.dangling:
+            folder.fail(name, "is a link to something that is not there")
         self.describe(folder, tree, options)
+        if not folder.user_files:
+            return folder
+        if mark := self.others_mark(folder.user_files):
+            if not folder.finished:
+                folder.own = []
+            folder.leave_unjudged(f"another trainer's {mark}")
+        distributed.need_nested(folder)
+        if folder.unjudged:
+            folder.also_checked += folder.other_state
+        elif folder.finished and not folder.has_model and folder.other_state:
+            other = text.printable(folder.other_state[0])
+            folder.keep(f"its weights may be in {other}", guess=True)
         return folder
 
-    def members(
-        self, tree: Tree, path: str, steps: Steps, options: Options
-    ) -> tuple[str, ...] | None:
-        """The subdirectories that are this trainer's saves, or None if this is not its run."""
-        names = tuple(name for _, name in steps)
-        if not self.owns(tree, path, names, options):
-            return None
-        if options.resume_only:
-            return names
-        tree.preload(path)
-        return tuple(
-            name
-            for name in names
-            if self.recognises(tree, f"{path}/{name}")
-            or not self.folder(tree, f"{path}/{name}", None, options).foreign
-        )
 
-    def owns(self, tree: Tree, path: str, saves: Sequence[str], options: Options) -> bool:
-        if any(self.recognises(tree, f"{path}/{name}") for name in reversed(saves)):
-            return True
-        # A first save that was killed early is still not "nothing saved", if no one else's.
-        if any(
-            n in ("checkpoint", "latest") or n.endswith(".index") for n in tree.list(path).files
-        ):
-            return False
-        folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
-        return all(text.name(name) in _LITTER for f in folders for name in f.user_files)
+def inspect_by_suffix(inspection: Inspection, names: Iterable[str], certain: bool = True) -> None:
+    """`certain`: a file named like one of `torch.save` is one."""
+    names = sorted(names)
+    for name in distributed.metadata_files({*names}):
+        distributed.inspect(inspection, name)
+    inspection.read_safetensors({name: () for name in names if name.endswith(".safetensors")})
+    archives = [name for name in names if name.endswith(_ARCHIVES)]
+    if inspection.read_archives(archives, certain):
+        inspection.distinct |= any(map(inspection.holds_model, archives))
 
-    def verdict(self, storage: Storage, save: Save) -> Verdict:
-        inspection = Inspection(storage, save)
-        try:
-            self.inspect(inspection)
-        except Broken as broken:
-            return Verdict(Depth.index, broken.problem)
-        fingerprint = inspection.digest.hexdigest()[:32] if inspection.distinct else None
-        return Verdict(Depth.index, None, fingerprint)
 
-    def parts(self, storage: Storage, save: Save) -> Sequence[Part]:
-        inspection = Inspection(storage, save)
-        try:
-            self.inspect(inspection)
-        except Broken as broken:  # it has changed since `check_index`
-            return [Part("index", 0, broken.problem)]
-        return inspection.parts()
+def numbered(listing: Listing, prefix: str) -> list[tuple[int, str]]:
+    """The subdirectories named `prefix` and a number, which a 64-bit column can hold."""
+    return sorted(
+        (int(digits), name)
+        for name in listing.dirs
+        if name.startswith(prefix)
+        and (digits := name[len(prefix) :]).isdecimal()
+        and len(digits) < 19
+    )

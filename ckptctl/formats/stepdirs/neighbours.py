@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from ckptctl.formats.stepdirs.folder import Folder, Piece
-from ckptctl.model import Finding, Problem
+from ckptctl.model import Finding
 
 # Whether a save was meant to have a piece, where the save itself records that.
 Meant = Callable[[Folder, Piece], bool | None]
@@ -18,14 +18,11 @@ Meant = Callable[[Folder, Piece], bool | None]
 
 def compare(folders: Sequence[Folder], meant: Meant) -> list[Finding]:
     """Set problems, holds and bars on `folders`, which are in step order."""
-    finished = [folder for folder in folders if folder.finished]
     findings = []
-    for piece in sorted({piece for folder in finished for piece in folder.pieces}):
-        peers = [
-            folder
-            for folder in finished
-            if piece in folder.pieces or (piece.scope in folder.scopes and not folder.problem)
-        ]
+    for piece in sorted({piece for folder in folders for piece in folder.pieces}):
+        peers = [folder for folder in folders if _is_peer(folder, piece)]
+        if not any(piece in folder.pieces for folder in peers):
+            continue
         having = {folder: piece in folder.pieces for folder in peers}
         groups = [list(group) for _, group in groupby(peers, having.get)]
         for at, group in enumerate(groups):
@@ -34,6 +31,26 @@ def compare(folders: Sequence[Folder], meant: Meant) -> list[Finding]:
                 after = groups[at + 1][0] if at + 1 < len(groups) else None
                 findings += _judge(piece, group, before, after, meant)
     return findings[:1]
+
+
+def _is_peer(folder: Folder, piece: Piece) -> bool:
+    if piece in folder.pieces:
+        # An unfinished save may be a larger world's, but it does show that optimizers are saved.
+        return folder.finished or piece.optimizer
+    return folder.finished and piece.scope in folder.scopes and not folder.problem
+
+
+def mark_weights_only(folders: Sequence[Folder], pointer: str | None) -> None:
+    """People delete the optimizer state of older saves to free space. That is no damage."""
+    later = None  # the last write to any later save
+    for at, folder in enumerate(reversed(folders)):
+        lacking = folder.optimizer is False and (folder.problem or folder.optimizer_expected)
+        if at and lacking and folder.weights_whole and not (folder.unjudged or folder.dangling):
+            # With no marker and the newest files, it may be a restarted job's save in progress.
+            settled = folder.finished or (later is not None and (folder.time or 0) <= later)
+            if settled and folder.path != pointer:
+                folder.problem, folder.weights_only = None, True
+        later = max(later or 0, folder.time or 0)
 
 
 def _judge(
@@ -46,20 +63,21 @@ def _judge(
     for folder in stretch:
         answer = meant(folder, piece)
         if answer or (answer is None and len(stretch) == 1):
-            folder.problem = Problem(f"{folder.name} {lack}")
+            folder.lack(piece, f"which {witness.name} has")
         elif answer is None:
             unexplained.append(folder)
     if unexplained:
         for end in stretch[0], stretch[-1]:
-            end.keep(f"it shows where the job saved no {piece.label}")
+            end.keep(f"it shows where the job saved no {piece.label}", guess=True)
     if after:
         for folder in unexplained:
             folder.barred = folder.barred or f"has no {piece.label}, which later saves have"
+            folder.optimizer_expected |= piece.optimizer
         return []
     accepted = [folder for folder in stretch if not folder.problem]
     if not accepted or (piece.scope and not unexplained):  # such as a recorded change of world
         return []
-    witness.keep(f"it is the newest save with {piece.label}")
+    witness.keep(f"it is the newest save with {piece.label}", guess=True)
     return [
         Finding(
             "less-saved",

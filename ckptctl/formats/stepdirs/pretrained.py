@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 
+from ckptctl.model import Role
+
 SHARD = re.compile(r"(?:model|pytorch_model)-([0-9]{5})-of-([0-9]{5})\.(safetensors|bin)")
 SINGLE = ("model.safetensors", "pytorch_model.bin")
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 INDEXES = {"safetensors": "model.safetensors.index.json", "bin": "pytorch_model.bin.index.json"}
-_NAMES = {
-    *SINGLE,
-    *ADAPTERS,
-    *INDEXES.values(),
+_SIDE = {
     "adapter_config.json",
     "added_tokens.json",
     "bpe.codes",
@@ -39,8 +38,10 @@ _NAMES = {
 }
 
 
-def writes(name: str) -> bool:
-    return name in _NAMES or SHARD.fullmatch(name) is not None
+def role(name: str) -> Role | None:
+    if is_weights(name) or name in INDEXES.values():
+        return "weights"
+    return "side" if name in _SIDE else None
 
 
 def is_weights(name: str) -> bool:

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 from ckptctl import text
 from ckptctl.formats.base import Options
-from ckptctl.formats.stepdirs import times
+from ckptctl.formats.stepdirs import neighbours, times
+from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
 from ckptctl.formats.stepdirs.folder import Folder
-from ckptctl.formats.stepdirs.format import Notes
-from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
+from ckptctl.formats.stepdirs.layout import Layout
 from ckptctl.model import Checkpoint, Cut, Depth, Run, Save, Series
 from ckptctl.storage import Tree
 
@@ -47,9 +47,11 @@ def peek(layout: Layout, tree: Tree, path: str, steps: Steps, options: Options) 
     at = paths.index(draft.pointer)
     _judge(layout, draft, steps[at - 1 :], {})
     pair = draft.folders[:2]
-    if [f.path for f in pair] != paths[at - 1 : at + 1] or any(f.problem or f.barred for f in pair):
+    if [f.path for f in pair] != paths[at - 1 : at + 1] or any(
+        f.barred or not f.usable for f in pair
+    ):
         return None
-    if pair[0].pieces != pair[1].pieces or not layout.stands_alone(pair[1]):
+    if pair[0].pieces != pair[1].pieces or not layout.stands_alone(draft, pair[1]):
         return None
     return _run(layout, draft)
 
@@ -64,7 +66,7 @@ def load_one_of(
     path: str,
 ) -> Run:
     """One save of the run at `top`, judged beside the others as though it were the pick."""
-    draft = Draft(tree, top, options, pointer=path)
+    draft = Draft(tree, top, options, pointer=path, named=True)
     _judge(layout, draft, steps, cut)
     folders = [folder for folder in draft.folders if folder.path == path]
     return _single(layout, Draft(tree, path, options, folders, over_limit=draft.over_limit))
@@ -105,6 +107,7 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
         f.save() for f in folders if f not in kept and layout.picks_by_name(f.name)
     )
     layout.judge(draft)
+    neighbours.mark_weights_only(draft.folders, None if draft.named else draft.pointer)
 
 
 def _run(layout: Layout, draft: Draft) -> Run:
@@ -112,7 +115,7 @@ def _run(layout: Layout, draft: Draft) -> Run:
     checkpoints = [
         Checkpoint(
             folder.step,
-            (folder.save(damage),),
+            (folder.save(damage, sized=not draft.options.resume_only),),
             ranks=folder.ranks,
             time=(time := folder.time),
             estimated=time is not None,
@@ -126,7 +129,7 @@ def _run(layout: Layout, draft: Draft) -> Run:
     for folder in draft.swept:
         name = Save(folder.path, 0, None, folder.step, presence="swept")
         checkpoints.append(Checkpoint(folder.step, (name,), time=folder.time, estimated=True))
-    best = sorted(draft.folders, key=lambda f: (bool(f.ranks), not f.problem, not f.barred))
+    best = sorted(draft.folders, key=lambda f: (bool(f.ranks), f.usable, not f.barred))
     return Run(
         draft.path,
         layout.name,

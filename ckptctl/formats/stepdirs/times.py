@@ -28,7 +28,7 @@ def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
         return []
     for folder in late + overtaken:
         folder.branched = True
-        folder.keep("file times suggest a rollback, and it is on one of the branches")
+        folder.keep("file times suggest a rollback, and it is on one of the branches", guess=True)
     return [
         Finding(
             "rollback",
@@ -54,7 +54,8 @@ def suspect_overwrite(folders: Sequence[Folder]) -> list[Finding]:
         if (folder.time or 0) - marked[at] > limit:
             torn.append(folder)
             if at:
-                finished[at - 1].keep(f"file times suggest that {folder.name} is partly rewritten")
+                reason = f"file times suggest that {folder.name} is partly rewritten"
+                finished[at - 1].keep(reason, guess=True)
     if not torn:
         return []
     return [

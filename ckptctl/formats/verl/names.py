@@ -6,7 +6,10 @@ import re
 from collections.abc import Iterable
 
 from ckptctl.formats.stepdirs import pretrained
+from ckptctl.model import Role
 
+POINTER = "latest_checkpointed_iteration.txt"
+PREFIX = "global_step_"
 # A fixed list, so that a copy such as `actor_backup` is the user's. The supervised trainer has
 # no roles: it writes the same files at the top of the save, which is the role "".
 ROLES = ("actor", "critic", "ref", "reward", "reward_model")
@@ -19,7 +22,9 @@ SHARD = re.compile(
     r"(model|optim|extra_state)_world_size_([1-9][0-9]{0,5})_rank_(0|[1-9][0-9]{0,5})\.pt"
 )
 _EXPORTS = ("huggingface", "lora_adapter")
-_MEGATRON = ("dist_ckpt", "ckpt_contents.json", "transformer_config.json")
+_BACKEND = re.compile(
+    r"dist_ckpt|ckpt_contents\.json|transformer_config\.json|mp_rank_[0-9_]+|step-[0-9]+"
+)
 
 # role -> world size -> kind -> ranks
 Grid = dict[str, dict[int, dict[str, set[int]]]]
@@ -44,22 +49,25 @@ def is_data(name: str) -> bool:
     return bool(DATA.fullmatch(name)) or name.startswith(f"{QUEUE}/")
 
 
-def writes(name: str) -> bool:
+def role(name: str) -> Role | None:
+    """A file's role in ckptctl's sense. Elsewhere here a role is verl's: actor, critic."""
     inner = split(name)[1]
     directory, _, leaf = inner.partition("/")
     if leaf and directory in _EXPORTS:
-        return pretrained.writes(leaf)
-    return (
-        inner in (CONFIG, "lora_train_meta.json") or is_data(name) or bool(SHARD.fullmatch(inner))
-    )
+        return pretrained.role(leaf)
+    if match := SHARD.fullmatch(inner):
+        return "weights" if match[1] == "model" else "resume"
+    if is_data(name):
+        return "resume"
+    return "side" if inner in (CONFIG, "lora_train_meta.json") else None
 
 
 def unjudged_roles(names: Iterable[str]) -> set[str]:
-    """The roles that Megatron, or another backend on distributed checkpoints, has saved."""
+    """The roles that a backend other than FSDP has saved."""
     roles = set()
     for name in names:
         role, inner = split(name)
-        if inner.endswith(".distcp") or any(part in _MEGATRON for part in inner.split("/")[:2]):
+        if inner.endswith(".distcp") or any(map(_BACKEND.fullmatch, inner.split("/")[:2])):
             roles.add(role)
     return roles
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ckptctl.containers.reading import too_large
-from ckptctl.formats.stepdirs.format import Notes
-from ckptctl.formats.stepdirs.layout import Draft, Steps
-from ckptctl.formats.verl import POINTER, PREFIX
+from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
+from ckptctl.formats.verl.names import POINTER, PREFIX
 from ckptctl.model import Checkpoint, Edit, Repair, Run
 
 _LIMIT = 1_000_000

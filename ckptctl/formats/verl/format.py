@@ -5,21 +5,49 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
 from ckptctl import text
 from ckptctl.containers.reading import Damage, json_object, read_whole
-from ckptctl.formats.base import Options
+from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
-from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
-from ckptctl.formats.verl import POINTER, names, pointer
-from ckptctl.model import Depth, File, Finding, Leftover, Problem, Save
-from ckptctl.storage import Storage, Tree
+from ckptctl.formats.stepdirs.format import StepFormat
+from ckptctl.formats.verl import names, pointer
+from ckptctl.formats.verl.names import POINTER, PREFIX
+from ckptctl.model import (
+    Checkpoint,
+    Depth,
+    File,
+    Finding,
+    Leftover,
+    Problem,
+    Repair,
+    Role,
+    Run,
+    Save,
+)
+from ckptctl.storage import Listing, Storage, Tree
 
 
-class VerlLayout(Layout):
+class Verl(StepFormat):
     name = "verl"
+
+    def role(self, name: str) -> Role | None:
+        return names.role(name)
+
+    def holds_model(self, name: str) -> bool:
+        """The model is the actor's. The other roles serve its training."""
+        role, inner = names.split(name)
+        return role in ("", "actor") and (
+            not inner or inner.startswith("model_world_size_") or names.role(name) == "weights"
+        )
+
+    def steps(self, listing: Listing, options: Options) -> Steps:
+        # The pointer holds a number, so it can name no other spelling.
+        return [item for item in super().steps(listing, options) if item[1] == f"{PREFIX}{item[0]}"]
 
     def recognises(self, tree: Tree, path: str) -> bool:
         listing = tree.list(path)
@@ -28,11 +56,23 @@ class VerlLayout(Layout):
             return True
         return names.MARKER in listing.files and "actor" in listing.dirs
 
-    def owns(self, tree: Tree, path: str, saves: Sequence[str], options: Options) -> bool:
-        if super().owns(tree, path, saves, options):
-            return True
+    def basis(
+        self, tree: Tree, path: str, saves: Sequence[str], options: Options
+    ) -> Literal["files", "names"] | None:
+        basis = super().basis(tree, path, saves, options)
         folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
-        return POINTER in tree.list(path).files and not all(folder.foreign for folder in folders)
+        if basis != "files" and POINTER in tree.list(path).files:
+            return basis if all(folder.foreign for folder in folders) else "files"
+        return basis
+
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
+        site = super().detect(tree, path, options)
+        if site is None and POINTER in tree.list(path).files:  # its saves were lost
+            return RunLocation(path, self.name, basis="pointer")
+        return site
+
+    def picks_by_name(self, name: str) -> bool:
+        return False
 
     def is_own_directory(self, name: str) -> bool:
         return names.is_own_directory(name)
@@ -43,29 +83,32 @@ class VerlLayout(Layout):
         marker = names.MARKER
         if supervised and marker not in folder.names:
             marker = names.SUPERVISED_MARKER
-        folder.claim(filter(names.writes, folder.names), marker)
+        folder.claim(filter(names.role, folder.names), marker)
         folder.need_marker(marker)
         folder.need([marker])
         roles = [role for role in names.ROLES if role in folder.directories]
         if supervised:
             roles = [""]
-        elif not roles:
+        elif not roles and not names.unjudged_roles(folder.user_files):
             folder.fail("actor", "is missing")
-        elif "actor" not in roles:
+        elif roles and "actor" not in roles:
             folder.barred = "has no actor/"
         folder.scopes.add("")
         folder.pieces.update(Piece("", f"{role}/") for role in roles if role)
-        unjudged = names.unjudged_roles(folder.names)
+        folder.optimizer = any("optim" in kinds for by in grid.values() for kinds in by.values())
+        unjudged = names.unjudged_roles(folder.user_files)
         for role in roles:
             if role in grid:
                 _need_role(folder, role, grid[role], tree.storage, options)
             elif role in unjudged:
-                folder.keep("it holds a backend's files that ckptctl does not judge")
+                folder.leave_unjudged("state of a backend other than FSDP")
             elif _has_export(folder, role):
-                folder.keep("it holds an exported model, which ckptctl does not judge")
+                folder.leave_unjudged("an exported model")
                 folder.barred = "holds an exported model and no shards to resume from"
             else:
                 folder.fail(names.join(role, "model_world_size_*"), "is missing")
+        if unjudged and not roles:
+            folder.leave_unjudged("state of a backend other than FSDP")
         if supervised:
             _need_data(folder)
 
@@ -73,12 +116,12 @@ class VerlLayout(Layout):
         pointer.read(draft, steps)
 
     def judge(self, draft: Draft) -> None:
-        _sort_out_husks(draft)
+        _sort_out_rotated(draft)
         pointed = pointer.step_of(draft.pointer)
         if pointed is None:
             _report_pointer(draft)
         elif draft.pointer_fault and draft.options.depth > Depth.state:
-            _add_lost_save(draft, pointed)
+            _add_lost_save(draft, Folder(draft.tree, draft.pointer or "", pointed, self))
         current = [f for f in draft.folders if pointed is None or (f.step or 0) <= pointed]
         beyond = draft.folders[len(current) :]
         current = _bar_rotated([folder for folder in current if not folder.cut])
@@ -103,14 +146,19 @@ class VerlLayout(Layout):
         inspection.distinct = checksums and any("model_world_size_" in name for name in wanted)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        user_files = [file.path[len(save.path) + 1 :] for file in save.user_files]
-        if names.unjudged_roles(user_files):
-            return "Only verl's FSDP files are checked. Prune keeps saves of other backends."
-        if any(names.SHARD.fullmatch(text.name(name)) for name in user_files):
-            return f"Roles other than {', '.join(names.ROLES)} are neither checked nor deleted."
-        if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
-            return "Exported safetensors are not read: they have no checksums."
-        return None
+        if depth > Depth.state and not save.unjudged:
+            if any(names.SHARD.fullmatch(text.name(file.path)) for file in save.user_files):
+                return f"Roles other than {', '.join(names.ROLES)} are neither checked nor deleted."
+            if (
+                save.whole
+                and not save.weights_only
+                and not any(text.name(f.path).startswith("optim_") for f in save.files)
+            ):
+                return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
+        return super().unchecked(save, depth)
+
+    def repair(self, run: Run, target: Checkpoint) -> Repair:
+        return pointer.repair(run, target)
 
 
 def _has_export(folder: Folder, role: str) -> bool:
@@ -141,7 +189,8 @@ def _need_role(
     world = _world(worlds, folder.file(config) if config in folder.names else None, storage)
     kinds: Collection[str] = worlds[world].keys()
     folder.scopes.add(f"{role}/")
-    folder.pieces.update(Piece(f"{role}/", names.join(role, f"{kind} shards")) for kind in kinds)
+    for kind in kinds:
+        folder.pieces.add(Piece(f"{role}/", names.join(role, f"{kind} shards"), kind == "optim"))
     slots = [(k, r) for k in names.KINDS if k in kinds or k == "model" for r in range(world)]
     folder.need([names.shard(role, k, world, r) for k, r in slots], [r for _, r in slots])
     if not folder.ranks:  # the actor's: other roles may have a pool of their own
@@ -162,7 +211,7 @@ def _need_data(folder: Folder) -> None:
     folder.pieces.update(Piece(scope, name) for name in wanted)
 
 
-def _is_husk(folder: Folder) -> bool:
+def _is_rotated_away(folder: Folder) -> bool:
     return (
         names.MARKER in folder.own
         and all(map(names.is_data, folder.own))
@@ -171,11 +220,15 @@ def _is_husk(folder: Folder) -> bool:
     )
 
 
-def _sort_out_husks(draft: Draft) -> None:
+def _sort_out_rotated(draft: Draft) -> None:
     """Rotation removes the roles and leaves the rest. It never does so to the newest save."""
     saves: list[Folder] = []
     for folder in draft.folders:
-        if _is_husk(folder) and folder.path != draft.pointer and folder is not draft.folders[-1]:
+        if (
+            _is_rotated_away(folder)
+            and folder.path != draft.pointer
+            and folder is not draft.folders[-1]
+        ):
             save = folder.save()
             draft.leftovers.append(Leftover(save.path, save.files, save.directories))
             if saves:  # a restarted job forgets its older saves, and rotates only the new ones
@@ -206,8 +259,6 @@ def _report_pointer(draft: Draft) -> None:
     draft.findings.append(Finding("bad-state", "error", f"{draft.pointer_fault}.", hint))
 
 
-def _add_lost_save(draft: Draft, step: int) -> None:
-    assert draft.pointer
-    lost = Folder(draft.tree, draft.pointer, step, names.is_own_directory)
+def _add_lost_save(draft: Draft, lost: Folder) -> None:
     lost.problem = Problem(f"{lost.name} is missing")
     draft.folders = sorted([*draft.folders, lost], key=lambda folder: folder.step or 0)

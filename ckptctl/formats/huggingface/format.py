@@ -10,21 +10,29 @@ from ckptctl.formats.base import Options
 from ckptctl.formats.huggingface import headers, names, records
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder, Piece
-from ckptctl.formats.stepdirs.layout import Draft, Layout, Steps
-from ckptctl.model import Depth, File, Finding, Save
+from ckptctl.formats.stepdirs.format import StepFormat
+from ckptctl.model import Depth, File, Role
 from ckptctl.storage import Storage, Tree
 
-_TRAINING = Piece("", "optimizer, scheduler or RNG state")
+_TRAINING = Piece("", "optimizer, scheduler or RNG state", optimizer=True)
 _SCALER = Piece("training", names.SCALER)
+_SHARD_SUFFIXES = (".safetensors", ".bin")
 _SIGNS = (names.STATE, names.ARGUMENTS, names.INCOMPLETE, names.RNG, "rng_state_0.pth")
 
 
-class TrainerLayout(Layout):
+class HuggingFace(StepFormat):
     name = "huggingface"
 
-    def picks_by_name(self, name: str) -> bool:
-        return True
+    def role(self, name: str) -> Role | None:
+        return names.role(name)
+
+    def holds_model(self, name: str) -> bool:
+        if role := names.role(name):
+            return role == "weights"
+        # An index may list shards under any name.
+        return name == names.SHARDED_WEIGHTS or ("/" not in name and name.endswith(_SHARD_SUFFIXES))
 
     def recognises(self, tree: Tree, path: str) -> bool:
         return any(name in tree.list(path).files for name in _SIGNS)
@@ -49,9 +57,10 @@ class TrainerLayout(Layout):
             folder.fail(names.INCOMPLETE, "says that the save did not finish", unfinished=True)
         folder.need_marker(names.STATE)
         folder.need([names.STATE])
-        unjudged = names.unjudged(folder.names)
-        if unjudged:
-            folder.keep(f"it holds {unjudged} state, which ckptctl does not judge")
+        if unjudged := names.unjudged(folder.user_files):
+            folder.leave_unjudged(unjudged)
+        folder.also_checked += names.named_adapters(folder.names)
+        folder.optimizer = any(map(names.is_optimizer, folder.own))
         folder.scopes.add("")
         _need_weights(folder, optional=bool(unjudged))
         _need_training_state(folder, bool(unjudged))
@@ -63,10 +72,7 @@ class TrainerLayout(Layout):
             else:
                 folder.need([f"rng_state_{rank}.pth" for rank in range(world)], range(world))
 
-    def point(self, draft: Draft, steps: Steps) -> None:
-        draft.pointer = f"{draft.path}/{steps[-1][1]}" if steps else None
-
-    def stands_alone(self, folder: Folder) -> bool:
+    def stands_alone(self, draft: Draft, folder: Folder) -> bool:
         return _TRAINING in folder.pieces
 
     def judge(self, draft: Draft) -> None:
@@ -86,16 +92,11 @@ class TrainerLayout(Layout):
         for folder in finished:
             if (size := folder.file(names.STATE).size) > JSON_LIMIT:
                 draft.over_limit = f"{folder.path}/{names.STATE} {too_large(size, JSON_LIMIT)}"
-        stripped = finished and not any(_TRAINING in folder.pieces for folder in finished)
+        stripped = finished and not any(_TRAINING in folder.pieces for folder in draft.folders)
         if stripped and meant(finished[-1], _TRAINING):
-            draft.findings.append(
-                Finding(
-                    "less-saved",
-                    "warning",
-                    f"No save has {_TRAINING.label}, though the job did not set save_only_model.",
-                    "A resume loads the weights and starts a fresh optimizer without saying so.",
-                )
-            )
+            for folder in finished:
+                if not folder.problem:
+                    folder.lack(_TRAINING, "though the job did not set save_only_model")
 
     def annotate(self, draft: Draft) -> None:
         """Each state repeats the history before it, so few of them need to be read."""
@@ -113,24 +114,14 @@ class TrainerLayout(Layout):
                 history = state.metrics()
                 if best := by_name.get(state.best or ""):
                     best.keep("it is the Trainer's best_model_checkpoint")
-                usable = wanted and not folder.problem and not folder.barred
-                if usable and not (best and self.verdict(storage, folder.save()).problem):
+                usable = wanted and folder.usable and not folder.barred
+                if usable and not (best and self.check_index(storage, folder.save()).problem):
                     wanted -= 1
             if history and folder.step is not None:
                 folder.metrics = history.get(folder.step, {})
 
     def inspect(self, inspection: Inspection) -> None:
         headers.inspect(inspection)
-
-    def unchecked(self, save: Save, depth: Depth) -> str | None:
-        user_files = [file.path[len(save.path) + 1 :] for file in save.user_files]
-        if kind := names.unjudged(user_files):
-            return f"The {kind} state in a save is not checked, and prune keeps such saves."
-        if names.has_named_adapters(user_files):
-            return "Adapters in subdirectories of a save are neither checked nor deleted."
-        if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
-            return "safetensors files have no checksums, so a changed weight cannot be seen."
-        return None
 
 
 def _state(storage: Storage, file: File | None) -> records.State | None:
@@ -154,7 +145,10 @@ def _need_weights(folder: Folder, optional: bool) -> None:
     weights = names.weights(folder.names)
     shards = [match for name in folder.own if (match := pretrained.SHARD.fullmatch(name))]
     if len(weights) > 1:
-        folder.keep(f"it has both {weights[0]} and {weights[1]}, and one may be yours")
+        folder.keep(f"it has both {weights[0]} and {weights[1]}, and one may be yours", guess=True)
+    if weights and weights[0] in pretrained.INDEXES.values():
+        # Shards under a model's own names are read, but stay the user's to delete.
+        folder.also_checked += [n for n in folder.other_state if n.endswith(_SHARD_SUFFIXES)]
     if weights and weights[0] not in pretrained.INDEXES.values():
         folder.need(weights[:1])
     elif shards:
@@ -164,7 +158,7 @@ def _need_weights(folder: Folder, optional: bool) -> None:
             stem, (total, suffix) = shards[0][0].partition("-")[0], shards[0].group(2, 3)
             folder.need([f"{stem}-{n:05}-of-{total}.{suffix}" for n in range(1, int(total) + 1)])
     elif weights:
-        if not any(name.endswith((".safetensors", ".bin")) for name in folder.user_files):
+        if not any(name.endswith(_SHARD_SUFFIXES) for name in folder.user_files):
             folder.fail(weights[0], "lists shards that are missing")
         folder.need(weights[:1])
     if names.SHARDED_WEIGHTS in folder.directories:
@@ -172,8 +166,8 @@ def _need_weights(folder: Folder, optional: bool) -> None:
     elif names.FSDP_WEIGHTS in folder.names:
         folder.need([names.FSDP_WEIGHTS])
     elif not weights and not optional:
-        if names.has_named_adapters(folder.names) and "adapter_config.json" not in folder.names:
-            folder.keep("its weights are adapters in subdirectories, which ckptctl does not judge")
+        if names.named_adapters(folder.names) and "adapter_config.json" not in folder.names:
+            folder.leave_unjudged("a set of adapters in subdirectories")
         else:
             adapter = "adapter_config.json" in folder.names
             folder.need([pretrained.ADAPTERS[0] if adapter else pretrained.SINGLE[0]])

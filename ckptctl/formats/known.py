@@ -1,0 +1,71 @@
+"""The trainers that ckptctl knows of, and the names by which each shows in a listing.
+
+This is all that one format knows of another. A format is imported only once a name fits.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ckptctl.storage import Listing
+
+
+class Trainer(NamedTuple):
+    name: str
+    reader: str | None = None  # "module:Class"; None where its saves are not read
+    prefixes: tuple[str, ...] = ()  # how the names of its saves' directories begin
+    pointers: tuple[str, ...] = ()  # patterns for its files beside the saves
+    signs: tuple[str, ...] = ()  # names inside a save, which show it under any name
+    yields_to: tuple[str, ...] = ()  # trainers that write its files as a part of their own saves
+    anywhere: bool = False  # its saves have no fixed names, so it is asked of every directory
+
+    def shows_in(self, save: Listing) -> bool:
+        return any(name in save.files or name in save.dirs for name in self.signs)
+
+
+_ITERATION = "latest_checkpointed_iteration.txt"
+# PyTorch leaves the name to the job. Bare numbers are left out: they are as often seeds.
+_STEP_WORDS = ("step", "global_step", "checkpoint", "ckpt", "iter", "epoch")
+
+TRAINERS = (
+    Trainer(
+        "verl",
+        "ckptctl.formats.verl.format:Verl",
+        prefixes=("global_step_",),
+        pointers=(_ITERATION,),
+        signs=("actor", "data_0.pt"),
+    ),
+    Trainer(
+        "huggingface",
+        "ckptctl.formats.huggingface.format:HuggingFace",
+        prefixes=("checkpoint-",),
+        signs=("trainer_state.json", "rng_state.pth", "rng_state_0.pth"),
+        yields_to=("accelerate",),
+    ),
+    Trainer(
+        "dcp",
+        "ckptctl.formats.dcp:Dcp",
+        prefixes=_STEP_WORDS,
+        signs=(".metadata", "__0.metadata", "__0_0.distcp"),
+        yields_to=("megatron", "verl"),
+    ),
+    # Last of the readers: it takes any file that the user names for a state file.
+    Trainer(
+        "tensorflow",
+        "ckptctl.formats.tensorflow:TensorFlow",
+        pointers=("checkpoint", "*.index"),
+        anywhere=True,
+    ),
+    Trainer("accelerate", signs=("random_states_0.pkl",)),
+    Trainer("deepspeed", prefixes=("global_step",), pointers=("latest",)),
+    Trainer(
+        "megatron",
+        prefixes=("iter_", "release"),
+        pointers=(_ITERATION,),
+        signs=("metadata.json", "common.pt"),
+    ),
+)
+
+
+def named(name: str) -> Trainer:
+    return next(trainer for trainer in TRAINERS if trainer.name == name)
