@@ -119,7 +119,7 @@ def test_a_pruned_ancestor_stays_in_the_picture(tmp_path):
     child = run(tmp_path / "child", [0, 50], {0: "parent@200"})
     (edge,) = cli_json("lineage", "show", child)["ancestors"]
     assert (edge["step"], edge["pruned"], edge["state"]) == (200, True, "pruned")
-    assert "content, pruned" in cli("lineage", "show", child).stdout
+    assert "same content, removed by prune" in cli("lineage", "show", child).stdout
 
 
 @pytest.mark.parametrize("suffix", ["", ".index", ".data-00000-of-00001"])

@@ -116,7 +116,7 @@ def test_skew_names_the_slow_rank(tmp_path):
     job = Job(tmp_path, ranks=4)
     for step in grid(500, 4000):
         job.save(step, late={3: 45})
-    assert "rank 2 usually finished up to 45 s after" in cli("drift", tmp_path).stdout
+    assert "Rank 2 usually finished saving 45 s after" in cli("drift", tmp_path).stdout
     assert codes(tmp_path) == []
 
 

@@ -54,7 +54,7 @@ def test_the_sample_shows_its_stalls_and_its_off_cadence_save(visit, out, check)
         assert page.inner_text(".marker") == "resume 274000"
     else:  # the sample is a state file alone
         assert "Nothing to resume from" in page.inner_text(".resume")
-        assert "pointer names step 274000" in page.inner_text(".resume")
+        assert "would try to load iter_ckpt_rank_02-274000" in page.inner_text(".resume")
         assert page.locator(".marker").count() == 0
 
 
@@ -80,7 +80,7 @@ def test_a_damaged_run_shows_where_and_what_to_do(visit, out, tmp_path):
         (4, 11): "broken",
     }
     marker = page.locator(".marker").bounding_box()
-    column = page.locator('.tips i[title="step 5000: consistent"]').bounding_box()
+    column = page.locator('.tips i[title="step 5000: whole"]').bounding_box()
     assert marker["x"] == pytest.approx(column["x"], abs=2)
     assert page.inner_text(".marker") == "resume 5000"
     assert f"ckptctl repair {run}" in texts(page, "pre")

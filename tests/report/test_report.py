@@ -97,9 +97,9 @@ def test_pruned_saves_keep_their_place_in_the_chart(tmp_path, out):
 def test_a_slow_rank_is_named(tmp_path, out, demo):
     demo["build_run"](tmp_path / "run", runs.EPOCH)
     report(tmp_path / "run", out)
-    assert "Rank 2 usually finished 24 s late." in words(out)
+    assert "Rank 2 usually finished saving 24 s after the rest." in words(out)
     report(copy_run("electra-4rank", tmp_path), out)
-    assert "Skew between ranks" not in words(out)
+    assert "Lag between ranks" not in words(out)
 
 
 def test_an_unreadable_run_is_listed_and_the_rest_shown(tmp_path, out, monkeypatch):
@@ -203,7 +203,7 @@ def test_merged_cells_show_the_worst():
     run = runs.scattered(300, 400, 0.0002)
     drawn = maps.draw(run, 0)
     assert (drawn.columns, drawn.bands[-1].rows) == (200, 256)
-    assert {"broken", "missing"} <= drawn.bands[-1].paths.keys()
+    assert {"broken", "incomplete"} <= drawn.bands[-1].paths.keys()
     assert "share columns" in drawn.note and "share rows" in drawn.note
 
 

@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from ckptctl import text
+from ckptctl.views import words
 from ckptctl.views.html.sections import Section
 
 START = b"<!doctype html>"
@@ -72,9 +73,16 @@ def render(
         px=lambda number: f"{round(number, 1):g}",
         short=lambda path: path.removeprefix(folder),
     )
-    environment.globals.update(now=now, anchors={run.family.path: run.anchor for run in runs})
+    environment.globals.update(
+        now=now, words=words, anchors={run.family.path: run.anchor for run in runs}
+    )
     template = environment.get_template("page.html")
     page = template.render(
-        runs=runs, unreadable=unreadable, folder=folder, policy=policy, version=version
+        runs=runs,
+        verdicts=words.runs_by_verdict([(r.errors, r.warnings) for r in runs], len(unreadable)),
+        unreadable=unreadable,
+        folder=folder,
+        policy=policy,
+        version=version,
     )
     return page.encode()

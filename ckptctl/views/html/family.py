@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.lineage.attempts import Life
-from ckptctl.lineage.graph import Edge, Lineage, Node
+from ckptctl.lineage.graph import Edge, Lineage
+from ckptctl.views import lineage_words, words
 
 # The nearest are drawn: each run of a sweep would otherwise repeat the whole of it.
 _MOST_ANCESTORS, _MOST_DESCENDANTS, _MOST_GUESSES, _MOST_ATTEMPTS = 8, 20, 3, 12
 _KEYS_SHOWN, _MOST_KEYS, _LONGEST_VALUE = 10, 200, 600
-_STATES = {"pruned": "pruned", "swept": "swept by the trainer", "gone": "no longer there"}
 
 
 class Branch(NamedTuple):
@@ -50,26 +49,6 @@ class Family:
     command: str
 
 
-def _span(first: int, last: int) -> str:
-    return f"step {first}" if first == last else f"steps {first} to {last}"
-
-
-def _summary(node: Node) -> str:
-    life = node.life
-    if node.absent or not life.attempts:
-        return node.absent or ""
-    if len(life.phases) > 1:
-        return text.count(len(life.phases), "phase")
-    return _span(life.attempts[0].first_step, life.attempts[-1].last_step)
-
-
-def _label(edge: Edge) -> str:
-    state = f" ({_STATES[edge.state]})" if edge.state in _STATES else ""
-    evidence = " + ".join((edge.evidence, *edge.also)).replace("content", "same content")
-    guess = ", direction is a guess" if edge.guess else ""
-    return f"from {text.steps([edge.step])}{state}: {evidence}{guess}"
-
-
 def _nearest(run: str, edges: Sequence[Edge], up: bool) -> list[Edge]:
     """Copies of one checkpoint all resemble one another, so a guess must bring a new run."""
     certain = {edge.parent if up else edge.child for edge in edges if not edge.guess}
@@ -92,8 +71,10 @@ def _forest(lineage: Lineage, edges: Sequence[Edge]) -> list[Branch]:
 
     def branch(path: str, edge: Edge | None = None) -> Branch:
         children = [branch(own.child, own) for own in below.pop(path, [])]
-        how = (_label(edge), edge.note, edge.guess) if edge else ("", "", False)
-        return Branch(path, path == lineage.run, _summary(lineage.nodes[path]), *how, children)
+        label = f"from {text.steps([edge.step])}: {lineage_words.evidence(edge)}" if edge else ""
+        how = (label, edge.note, edge.guess) if edge else ("", "", False)
+        summary = lineage_words.summary(lineage.nodes[path])
+        return Branch(path, path == lineage.run, summary, *how, children)
 
     children = {edge.child for edge in edges}
     # Guesses can form a ring, which has no root: it is entered anywhere.
@@ -105,31 +86,26 @@ def _bars(life: Life) -> list[Bar]:
     reach = max(attempt.last_step for attempt in life.attempts) - origin or 1
     bars = []
     for n, attempt in enumerate(life.attempts):
-        remarks = [f"phase {text.name(attempt.phase)}"] if len(life.phases) > 1 else []
-        if attempt.began == "restart":
-            pause = text.duration(attempt.pause_seconds or 0)
-            remarks.append(f"after a pause of {pause}, probably a restart")
-        elif attempt.began == "rollback":
-            remarks.append("after a rollback")
+        remarks = [lineage_words.began(attempt, life)]
         first = attempt.first_step
         last = kept = attempt.last_step
         for rollback in life.rollbacks:
             if rollback.attempt >= n and life.attempts[rollback.attempt].phase == attempt.phase:
                 kept = max(first, min(kept, rollback.to_step or 0))
             if rollback.attempt == n:
-                time = f", {text.duration(rollback.lost_seconds)}" if rollback.lost_seconds else ""
-                remarks.append(f"lost {text.count(rollback.lost_steps, 'step')}{time}")
+                remarks.append(lineage_words.cost(rollback))
         lengths = first - origin, kept - first, last - kept
         start, stays, lost = (round(100 * steps / reach, 1) for steps in lengths)
-        bars.append(Bar(_span(first, last), start, stays, lost, "; ".join(remarks)))
+        bars.append(
+            Bar(words.span(first, last), start, stays, lost, "; ".join(filter(None, remarks)))
+        )
     return bars
 
 
 def _values(value: object) -> list[str]:
-    items = value if isinstance(value, list) else [value]
-    words = [i if isinstance(i, str) else json.dumps(i, ensure_ascii=False) for i in items[:20]]
-    more = [f"and {len(items) - 20:,} more"] if len(items) > 20 else []
-    return [w if len(w) <= _LONGEST_VALUE else f"{w[:_LONGEST_VALUE]}…" for w in words] + more
+    lines = lineage_words.values(value)
+    more = [f"and {len(lines) - 20:,} more"] if len(lines) > 20 else []
+    return [w if len(w) <= _LONGEST_VALUE else f"{w[:_LONGEST_VALUE]}…" for w in lines[:20]] + more
 
 
 def draw(lineage: Lineage) -> Family:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -11,15 +11,8 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.analysis import overview, resume
 from ckptctl.model import Checkpoint, Run
+from ckptctl.views import words
 
-# Worst first, which is what shows where cells are merged.
-_NAMES = {
-    overview.BROKEN: "broken",
-    overview.MISSING: "missing",
-    overview.ABANDONED: "abandoned",
-    overview.WHOLE: "whole",
-    overview.PRUNED: "pruned",
-}
 _MOST_COLUMNS = 200
 _MOST_ROWS = 256
 _ROW_EACH = 8  # up to this many ranks, equal neighbours are not merged
@@ -67,24 +60,8 @@ class Map:
         )
 
 
-def _spans(count: int, room: int) -> list[slice]:
-    room = min(room, count)
-    return [slice(n * count // room, (n + 1) * count // room) for n in range(room)]
-
-
 def columns(count: int) -> list[slice]:
-    """The newest keep a column each; the older share what room is left."""
-    own = min(count, _MOST_COLUMNS // 4)
-    older = _spans(count - own, _MOST_COLUMNS - own)
-    return older + [slice(n, n + 1) for n in range(count - own, count)]
-
-
-def _worst(cells: Sequence[str]) -> str:
-    return next((cell for cell in _NAMES if cell in cells), overview.NONE)
-
-
-def _merged(rows: Iterable[str]) -> str:
-    return "".join(map(_worst, zip(*rows, strict=True)))
+    return overview.columns(count, _MOST_COLUMNS)
 
 
 def paths(rows: Sequence[str], names: dict[str, str]) -> dict[str, str]:
@@ -103,26 +80,25 @@ def paths(rows: Sequence[str], names: dict[str, str]) -> dict[str, str]:
     return {name: "".join(own) for name, own in strokes.items() if own}
 
 
-def band(rows: Sequence[tuple[str, str]], names: dict[str, str] = _NAMES) -> Band:
+def band(rows: Sequence[tuple[str, str]], names: dict[str, str] = words.CELLS) -> Band:
     labels = [(label, _ROW_HEIGHT) for label, _ in rows]
     return Band(labels, len(rows), len(rows) * _ROW_HEIGHT, paths([c for _, c in rows], names))
 
 
 def _dense(rows: Sequence[tuple[int | None, str]]) -> Band:
-    groups = [rows[span] for span in _spans(len(rows), _MOST_ROWS)]
+    groups = [rows[span] for span in overview.shares(len(rows), _MOST_ROWS)]
     height = 2 if len(groups) > 128 else 4 if len(groups) > 48 else 8
     each = 32 // height
     labels = [
         (f"rank {groups[n][0][0]}", height * len(groups[n : n + each]))
         for n in range(0, len(groups), each)
     ]
-    cells = [_merged(cells for _, cells in group) for group in groups]
-    return Band(labels, len(groups), height * len(groups), paths(cells, _NAMES))
+    cells = [overview.merged(cells for _, cells in group) for group in groups]
+    return Band(labels, len(groups), height * len(groups), paths(cells, words.CELLS))
 
 
 def step_name(checkpoint: Checkpoint) -> str:
-    step = checkpoint.step
-    return text.name(checkpoint.saves[0].path) if step is None else str(step)
+    return words.step_or_name(checkpoint.step, checkpoint.saves[0].path)
 
 
 def ticks(run: Run, spans: Sequence[slice]) -> dict[str, list[Tick]]:
@@ -144,13 +120,13 @@ def ticks(run: Run, spans: Sequence[slice]) -> dict[str, list[Tick]]:
 def title(group: Sequence[Checkpoint]) -> str:
     if len(group) > 1:
         return f"{len(group)} checkpoints, {step_name(group[0])} to {step_name(group[-1])}"
-    return f"{'' if group[0].step is None else 'step '}{step_name(group[0])}"
+    return words.checkpoint(group[0].step, group[0].saves[0].path)
 
 
 def _tip(run: Run, group: Sequence[Checkpoint]) -> str:
-    status = ", ".join(dict.fromkeys(map(resume.status, group)))
-    if len(group) == 1 and status in ("broken", "incomplete"):
-        status = resume.why_not(run, group[0])
+    status = ", ".join(dict.fromkeys(words.status(resume.status(c)) for c in group))
+    if len(group) == 1 and status in ("broken", "incomplete", "unjudged"):
+        status += f"; {resume.why_not(run, group[0])}"
     return f"{title(group)}: {status}"
 
 
@@ -162,7 +138,9 @@ def draw(run: Run, latest: int | None) -> Map | None:
     notes = []
     rows = list(drawn.rows)
     if len(spans) < len(drawn.steps):
-        rows = [row._replace(cells="".join(_worst(row.cells[s]) for s in spans)) for row in rows]
+        rows = [
+            row._replace(cells="".join(overview.worst(row.cells[s]) for s in spans)) for row in rows
+        ]
         notes.append("Older checkpoints share columns, which show the worst of them.")
     shared = [row.cells for row in rows if row.ranks == (None,)]
     ranked = [row for row in rows if row.ranks != (None,)]
@@ -173,7 +151,10 @@ def draw(run: Run, latest: int | None) -> Map | None:
     elif len(ranked) <= _LABEL_EACH:
         bands = [band(top + [(text.writers(row.ranks), row.cells) for row in ranked])]
     else:
-        bands = [band([*top, ("worst rank", _merged(row.cells for row in ranked))]), _dense(each)]
+        bands = [
+            band([*top, ("worst rank", overview.merged(row.cells for row in ranked))]),
+            _dense(each),
+        ]
         if len(each) > _MOST_ROWS:
             notes.append("Neighbouring ranks share rows, which show the worst of them.")
     marker = None
@@ -189,6 +170,6 @@ def draw(run: Run, latest: int | None) -> Map | None:
         tips=[_tip(run, run.checkpoints[span]) for span in spans],
         ticks=ticks(run, spans),
         marker=marker,
-        states=[s for s in ("whole", "broken", "missing", "abandoned", "pruned") if s in used],
+        states=[word for word in words.CELLS.values() if word in used],
         note=" ".join(notes),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from itertools import groupby
@@ -11,9 +11,10 @@ from ckptctl import text
 from ckptctl.model import Run
 from ckptctl.retention.gate import PrunePlan
 from ckptctl.retention.policy import Policy
+from ckptctl.views import words
 from ckptctl.views.html import maps
 
-_NAMES = {"k": "kept", "r": "removed", "p": "pruned"}
+_NAMES = {"k": "stays", "r": "goes", "p": "removed"}
 _MOST_REASONS = 12
 
 
@@ -23,6 +24,7 @@ class Timeline:
     kept: int
     kept_bytes: int
     removed: int
+    removed_steps: str
     freed_bytes: int
     reasons: Sequence[tuple[str, str]]  # checkpoints, and why they stay
     more_reasons: int
@@ -34,17 +36,23 @@ def options(policy: Policy | str) -> str:
     """A policy, or the path of its file, as `prune` takes it."""
     if isinstance(policy, str):
         return f"--policy {text.quote(policy)}"
-    words = []
+    parts = []
     for field in fields(policy):
         flag, given = f"--{field.name.replace('_', '-')}", getattr(policy, field.name)
         if isinstance(given, timedelta):
             given = f"{given.total_seconds():.0f}s"
         if given is True:
-            words.append(flag)
+            parts.append(flag)
         elif given:
             values = given if isinstance(given, list | tuple) else [given]
-            words += [f"{flag} {text.quote(str(value))}" for value in values]
-    return " ".join(words)
+            parts += [f"{flag} {text.quote(str(value))}" for value in values]
+    return " ".join(parts)
+
+
+def _steps(run: Run, chosen: Collection[int]) -> str:
+    own = [run.checkpoints[n].step for n in sorted(chosen)]
+    others = (c.step for n, c in enumerate(run.checkpoints) if n not in chosen and not c.gone)
+    return words.step_list(own, others)
 
 
 def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str]) -> Timeline:
@@ -61,17 +69,16 @@ def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str]) -> T
     note = note if len(spans) < len(fates) else ""
     drawn = maps.Map(len(spans), [band], tips, maps.ticks(run, spans), None, [*band.paths], note)
 
-    reasons = []
-    for why_kept, group in groupby(sorted(plan.keep, reverse=True), plan.keep.__getitem__):
-        names = [maps.step_name(checkpoints[n]) for n in group]
-        reasons.append((text.some(names, 8), ", ".join(why_kept)))
+    newest_first = groupby(sorted(plan.keep, reverse=True), plan.keep.__getitem__)
+    reasons = [(set(group), ", ".join(why_kept)) for why_kept, group in newest_first]
     return Timeline(
         map=drawn,
         kept=len(plan.keep),
         kept_bytes=sum(checkpoints[n].bytes for n in plan.keep),
         removed=len(going),
+        removed_steps=_steps(run, going),
         freed_bytes=sum(checkpoints[n].bytes for n in going),
-        reasons=reasons[:_MOST_REASONS],
+        reasons=[(_steps(run, own), why) for own, why in reasons[:_MOST_REASONS]],
         more_reasons=max(0, len(reasons) - _MOST_REASONS),
         notes=notes,
         command=f"ckptctl prune {text.quote(run.path)} {options}",

@@ -13,6 +13,7 @@ from ckptctl import text
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.lineage.graph import Lineage
 from ckptctl.model import Depth, Finding, Run
+from ckptctl.views import words
 from ckptctl.views.html import family, maps, speed
 from ckptctl.views.html.retention import Timeline
 
@@ -42,7 +43,6 @@ class Lag(NamedTuple):
 
 class Resume(NamedTuple):
     name: str
-    has_step: bool
     path: str
     time: float | None
     estimated: bool
@@ -54,14 +54,14 @@ class Section:
     anchor: str
     facts: Sequence[str]
     checked: Depth
+    verdict: str
     resume: Resume | None
     pointer: str | None  # what the trainer would try, where its series agree
     errors: int
     warnings: int
     bytes: int | None
-    stalls: int
+    stalls: str
     stalled_seconds: float | None  # None where times are unknown
-    stalled_percent: float
     findings: Sequence[Group]
     pins: Mapping[int, str]
     map: maps.Map | None
@@ -106,26 +106,15 @@ def _groups(findings: Sequence[Finding]) -> list[Group]:
 def _pointer(run: Run) -> str | None:
     targets = {series.pointer for series in run.series}
     named = [c for c in run.checkpoints if any(save.path in targets for save in c.saves)]
-    return maps.title(named) if len(named) == 1 else None
+    if len(named) != 1:
+        return None
+    return maps.title(named) if named[0].saves[1:] else text.name(named[0].saves[0].path)
 
 
-def _pace(cadence: Cadence) -> str:
-    if not cadence.seconds_per_step:
-        return "Speed is unknown: there are no steps with usable times."
-    every = cadence.step_interval
-    grid = f"every {text.count(every, 'step').replace(',', '')}" if every else "on no fixed grid"
-    usual = f", {text.duration(cadence.save_seconds)} apart" if cadence.save_seconds else ""
-    source = " Times are estimated from the files." if cadence.estimated else ""
-    return f"Usually {cadence.seconds_per_step:.4g} s per step. Saves come {grid}{usual}.{source}"
-
-
-def _skew(cadence: Cadence) -> tuple[list[Lag], str]:
+def _lags(cadence: Cadence) -> list[Lag]:
     slow = cadence.slow
     if not slow:
-        if not cadence.skew:
-            return [], ""
-        worst = text.duration(max(skew.max_seconds for skew in cadence.skew))
-        return [], f"No rank is usually slow; the longest lag was {worst}."
+        return []
     named = {skew.rank for skew in slow}
     # A slow host delays all its ranks alike, so equal lags share a row.
     alike = [[*own] for _, own in groupby(slow, lambda skew: text.duration(skew.median_seconds))]
@@ -140,9 +129,7 @@ def _skew(cadence: Cadence) -> tuple[list[Lag], str]:
         usual = max(0.0, median(skew.median_seconds for skew in own))
         longest = max(0.0, *(skew.max_seconds for skew in own))
         lags.append(Lag(who, usual, longest, round(100 * usual / slow[0].median_seconds), is_slow))
-    behind = text.duration(slow[0].median_seconds)
-    up_to = "up to " if len(alike) > 1 else ""
-    return lags, f"{text.writers(named).capitalize()} usually finished {up_to}{behind} late."
+    return lags
 
 
 def draw(
@@ -160,31 +147,29 @@ def draw(
     resume = None
     if latest is not None:
         c = run.checkpoints[latest]
-        resume = Resume(maps.step_name(c), c.step is not None, c.saves[0].path, c.time, c.estimated)
-    count = text.count(sum(not c.gone for c in run.checkpoints), "checkpoint")
-    facts = [run.format, text.writers(run.ranks), count, "live" if live else ""]
-    lags, skew = _skew(cadence)
+        resume = Resume(maps.step_name(c), c.saves[0].path, c.time, c.estimated)
+    count, size = sum(not c.gone for c in run.checkpoints), sum(c.bytes for c in run.checkpoints)
     key = f"{run.format} {run.path}".encode(errors="backslashreplace")
     return Section(
         path=run.path,
         anchor=f"run-{hashlib.sha256(key).hexdigest()[:10]}",
-        facts=[*filter(None, facts)],
+        facts=words.facts(run.format, run.ranks, count, size, checked.name, live),
         checked=checked,
+        verdict=words.verdict(None if latest is None else maps.title([run.checkpoints[latest]])),
         resume=resume,
         pointer=_pointer(run),
         errors=sum(finding.severity == "error" for finding in findings),
         warnings=sum(finding.severity == "warning" for finding in findings),
-        bytes=sum(c.bytes for c in run.checkpoints) if checked > Depth.state else None,
-        stalls=len(cadence.stalls),
+        bytes=size if checked > Depth.state else None,
+        stalls=words.stalls(cadence),
         stalled_seconds=cadence.stalled_seconds if cadence.intervals else None,
-        stalled_percent=100 * cadence.stalled_seconds / (cadence.elapsed_seconds or 1),
         findings=_groups(findings),
         pins=pins,
         map=maps.draw(run, latest),
         speed=speed.draw(cadence),
-        pace=_pace(cadence),
-        lags=lags,
-        skew=skew,
+        pace=words.pace(cadence) if cadence.seconds_per_step else words.NO_SPEED,
+        lags=_lags(cadence),
+        skew=words.skew(cadence),
         plan=plan if isinstance(plan, Timeline) else None,
         refusal=plan if isinstance(plan, str) else None,
         family=family.draw(lineage),

@@ -1,4 +1,4 @@
-"""The chart of seconds per step, as the positions that `templates/speed.html` draws.
+"""The chart of time per step, as the positions that `templates/speed.html` draws.
 
 The axis is linear and fits the ordinary intervals, and stalls run off its top with a label. A
 logarithmic axis that held a stall of 140 intervals would flatten a drift of 10% to nothing.
@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.analysis import pace
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.views import words
 
 _WIDTHS = {"wide": 960, "narrow": 380}  # two drawings, since scaled text is unreadable
 _MOST_POINTS = 300
@@ -80,7 +81,7 @@ class Drawing(NamedTuple):
 
 class Charts(NamedTuple):
     drawings: dict[str, Drawing]
-    seconds_per_step: float
+    usual: str
     kinds: Sequence[str]  # for the legend
     unlabelled: bool
 
@@ -172,13 +173,14 @@ def _labels(
 
 def _drawing(plot: _Plot, usual: float, full_width: int) -> Drawing:
     highest = max([1.3 * usual, *(1.08 * y for line in plot.lines for _, y in line)])
-    every = _round(highest / 4)
-    top = math.ceil(highest / every)
+    length, unit = words.time_unit(usual)
+    every = _round(highest / length / 4)
+    top = math.ceil(highest / length / every)
 
     def y(rate: float) -> float:
-        return _HEIGHT * (1 - rate / (top * every))
+        return _HEIGHT * (1 - rate / (top * every * length))
 
-    speeds = [Tick(y(n * every), f"{n * every:g} s") for n in range(top + 1)]
+    speeds = [Tick(y(n * every * length), words.in_unit(n * every, unit)) for n in range(top + 1)]
     left = -10 - math.ceil(max(len(tick.label) for tick in speeds) * _LETTER)
     width = full_width + left - _RIGHT
     scale = width / plot.length
@@ -209,7 +211,7 @@ def draw(cadence: Cadence) -> Charts | None:
     drawings = {name: _drawing(plot, usual, width) for name, width in _WIDTHS.items()}
     return Charts(
         drawings,
-        usual,
+        words.per_step(usual),
         sorted({event.kind for event in plot.events} - {"restart"}, reverse=True),
         any(len(drawn.labels) < len(plot.events) for drawn in drawings.values()),
     )

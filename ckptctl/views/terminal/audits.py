@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ckptctl import text
 from ckptctl.api.audit import Audit, RunAudit
 from ckptctl.model import Finding
+from ckptctl.views import words
 from ckptctl.views.terminal import maps
 from ckptctl.views.terminal.screen import SEVERITY, Piece, Screen, ago
 
@@ -22,15 +23,8 @@ def _mark(errors: int, warnings: int) -> Piece:
     )
 
 
-def _tally(run: RunAudit) -> str:
-    counts = [text.count(n, kind) for kind in ("error", "warning") if (n := run.count(kind))]
-    return ", ".join(counts) or "no problems"
-
-
-def _resume(run: RunAudit) -> str:
-    if run.latest is None:
-        return "none"
-    return text.name(run.latest.path) if run.latest.step is None else str(run.latest.step)
+def _counts(run: RunAudit) -> tuple[int, int]:
+    return run.count("error"), run.count("warning")
 
 
 def show_findings(screen: Screen, findings: Sequence[Finding], show_all: bool) -> None:
@@ -66,20 +60,17 @@ def _next(run: RunAudit) -> str | None:
 
 
 def _show_run(screen: Screen, run: RunAudit, show_all: bool) -> None:
-    if run.latest is None:
-        verdict = "Nothing to resume from"
-    else:
-        verdict = f"Resume from {'step ' if run.latest.step is not None else ''}{_resume(run)}"
-    when = ago(run.latest.time, run.latest.estimated) if run.latest else ""
+    latest = run.latest
+    verdict = words.verdict(words.checkpoint(latest.step, latest.path) if latest else None)
+    when = ago(latest.time, latest.estimated) if latest else ""
     screen.line(
-        _mark(run.count("error"), run.count("warning")),
+        _mark(*_counts(run)),
         (f" {verdict}", "bold"),
-        f"{when and f' (saved {when})'}: {_tally(run)}.",
+        f"{when and f' (saved {when})'}: {words.problems(*_counts(run))}.",
     )
-    facts = [run.format, text.writers(run.ranks), text.count(run.checkpoints, "checkpoint")]
-    facts += [text.size(run.bytes) if run.checked != "state" else "", "live" if run.live else ""]
+    facts = words.facts(run.format, run.ranks, run.checkpoints, run.bytes, run.checked, run.live)
     screen.line(f"  {run.path}")
-    screen.line(("  " + ", ".join([*filter(None, facts), f"checked: {run.checked}"]), "dim"))
+    screen.line((f"  {', '.join(facts)}", "dim"))
     screen.line()
     maps.show(screen, run._overview, show_all)
     if run.findings:
@@ -99,17 +90,12 @@ def show(result: Audit, show_all: bool) -> None:
     )
     bad = [run for run in runs if run.count("error")]
     warned = sum(bool(run.count("warning")) for run in runs[len(bad) :])
-    parts = {
-        "with errors": len(bad),
-        "with warnings": warned,
-        "with no problems": len(runs) - len(bad) - warned,
-        "unreadable": len(result.failures),
-    }
+    parts = words.runs_by_verdict(map(_counts, runs), len(result.failures))
     screen.line(
         _mark(len(bad) + len(result.failures), warned),
         (f" {text.count(len(runs) + len(result.failures), 'run')}", "bold"),
-        f": {', '.join(f'{n:,} {what}' for what, n in parts.items() if n) or 'nothing to audit'}.",
-        (f" Checked: {runs[0].checked}." if runs else "", "dim"),
+        f": {', '.join(parts) or 'nothing to audit'}.",
+        (f" {words.checked(runs[0].checked).capitalize()}." if runs else "", "dim"),
     )
     if not runs:
         return
@@ -118,9 +104,9 @@ def show(result: Audit, show_all: bool) -> None:
     for run in runs if show_all else runs[:_RUNS]:
         codes = dict.fromkeys(f.code for f in run.findings if f.severity != "info")
         when = ago(run.latest.time, run.latest.estimated) if run.latest else ""
-        mark = _mark(run.count("error"), run.count("warning"))
+        resume = words.step_or_name(run.latest.step, run.latest.path) if run.latest else "none"
         size = "" if run.checked == "state" else text.size(run.bytes)
-        rows.append((mark, run.path, _resume(run), when, size, text.some([*codes], 3)))
+        rows.append((_mark(*_counts(run)), run.path, resume, when, size, text.some([*codes], 3)))
     screen.table(rows, right=(2, 4))
     if len(rows) <= len(runs):
         screen.line((f"  and {len(runs) - len(rows) + 1:,} more: --all", "dim"))
@@ -138,7 +124,7 @@ def show(result: Audit, show_all: bool) -> None:
 def show_step(result: Audit, step: int) -> None:
     screen = Screen()
     for run in result.runs:
-        verdict = "is damaged" if run.count("error") else "passed: every byte was read"
+        verdict = "is broken" if run.count("error") else "passed: every byte was read"
         screen.line(
             _mark(run.count("error"), 0), (f" Step {step} {verdict}", "bold"), f" in {run.path}"
         )

@@ -6,9 +6,10 @@ import math
 from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.analysis import history
+from ckptctl.analysis import history, overview
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.api.listing import Drift, RunDrift
+from ckptctl.views import words
 from ckptctl.views.terminal.audits import show_findings
 from ckptctl.views.terminal.screen import Piece, Screen
 
@@ -26,13 +27,20 @@ def _chart(screen: Screen, cadence: Cadence) -> None:
         math.inf if (i.phase, i.after, i.before) in stalled else i.per_step for i in intervals
     ]
     room = min(len(values), screen.width - 16, 64)
-    bins = [values[n * len(values) // room : (n + 1) * len(values) // room] for n in range(room)]
+    bins = [values[share] for share in overview.shares(len(values), room)]
     heights = [math.inf if math.inf in own else sum(own) / len(own) for own in bins]
     top = max([1.5 * cadence.seconds_per_step, *(h for h in heights if h < math.inf)])
     wide = max(1, min(3, 40 // room))
+    length, unit = words.time_unit(cadence.seconds_per_step)
     for row in reversed(range(_HEIGHT)):
-        label = f"{top:.3g}" if row == _HEIGHT - 1 else "s/step" if row else "0"
-        pieces: list[Piece] = [(f"  {label:>8} │", "dim")]
+        label = (
+            words.in_unit(float(f"{top / length:.3g}"), unit)
+            if row == _HEIGHT - 1
+            else "per step"
+            if row
+            else "0"
+        )
+        pieces: list[Piece] = [(f"  {label:>9} │", "dim")]
         for height in heights:
             eighths = round(8 * (min(height / top, 1) * _HEIGHT - row))
             block = (
@@ -44,23 +52,17 @@ def _chart(screen: Screen, cadence: Cadence) -> None:
         screen.line(*pieces)
     first, last = str(intervals[0].after), str(intervals[-1].before)
     axis = f"{first} {last:>{max(0, room * wide - len(first) - 1)}}"
-    screen.line((f"  {'step':>8}  {axis}{'   ! stall' if stalled else ''}", "dim"))
+    screen.line((f"  {'step':>9}  {axis}{'   ! stall' if stalled else ''}", "dim"))
 
 
 def _show_run(screen: Screen, run: RunDrift, show_all: bool) -> None:
     cadence = run.cadence
     if cadence.stalls:
-        share = 100 * cadence.stalled_seconds / cadence.elapsed_seconds
-        stalls = text.count(len(cadence.stalls), "stall")
         hours = cadence.stalled_seconds / 3600
-        cost = f", up to {hours * run.gpus:,.1f} GPU-hours" if run.gpus else ""
         screen.line(
             ("! ", "bold yellow"),
-            (
-                f"{stalls} took {text.duration(cadence.stalled_seconds)}",
-                "bold",
-            ),
-            f" of {text.duration(cadence.elapsed_seconds)} ({share:.0f}%){cost}.",
+            (words.stalls(cadence), "bold"),
+            f" That is up to {hours * run.gpus:,.1f} GPU-hours." if run.gpus else "",
             "" if cadence.drift else " No drift.",
         )
     elif cadence.drift:
@@ -72,20 +74,11 @@ def _show_run(screen: Screen, run: RunDrift, show_all: bool) -> None:
             f" in {text.duration(cadence.elapsed_seconds)}.",
         )
     else:
-        screen.line(("Speed is unknown", "bold"), ": there are no steps with usable times.")
+        screen.line((words.NO_SPEED, "bold"))
     screen.line(f"  {run.path}")
-    facts = []
     if steps := [moment.step for moment in cadence.moments]:
-        facts.append(f"{text.count(len(steps), 'save')} from step {steps[0]} to {steps[-1]}")
-    if len(steps) > 1:
-        every = cadence.step_interval
-        facts.append(
-            f"every {text.count(every, 'step').replace(',', '')}" if every else "on no fixed grid"
-        )
-    if cadence.seconds_per_step:
-        source = " (estimated from file times)" if cadence.estimated else ""
-        facts.append(f"{cadence.seconds_per_step:.4g} s per step{source}")
-    screen.line("  " + ", ".join(facts))
+        saves = f"{text.count(len(steps), 'save')}, {words.span(steps[0], steps[-1])}."
+        screen.item(["  "], f"{saves} {words.pace(cadence)}")
     if len(cadence.intervals) > 2:
         screen.line()
         _chart(screen, cadence)
@@ -94,14 +87,7 @@ def _show_run(screen: Screen, run: RunDrift, show_all: bool) -> None:
         show_findings(screen, [replace(event, hint="") for event in events], show_all)
     if cadence.skew:
         screen.line()
-        slow = cadence.slow
-        if slow:
-            behind = text.duration(slow[0].median_seconds)
-            ranks = text.writers(skew.rank for skew in slow)
-            screen.item(["  Skew: "], f"{ranks} usually finished up to {behind} after the rest.")
-        else:
-            worst = text.duration(max(skew.max_seconds for skew in cadence.skew))
-            screen.item(["  Skew: "], f"no rank is usually slow; the longest lag was {worst}.")
+        screen.item(["  "], words.skew(cadence))
 
 
 def show(result: Drift, show_all: bool) -> None:

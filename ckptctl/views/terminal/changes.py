@@ -6,23 +6,15 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from ckptctl import text
+from ckptctl.analysis import overview
 from ckptctl.api.prune import Prune, RunPrune
 from ckptctl.api.repair import Repair, Undo
-from ckptctl.views.terminal import maps
+from ckptctl.views import words
 from ckptctl.views.terminal.screen import Piece, Screen, ago
 
 _PREVIEW = "Nothing was changed. Add --apply to carry this out."
 _RUNS = 20
 _REASONS = 10
-
-
-def _steps(steps: Sequence[int | None], show_all: bool) -> str:
-    known = [step for step in steps if step is not None]
-    if len(known) < len(steps):
-        return text.count(len(steps), "checkpoint")
-    if show_all or len(known) <= 6:
-        return ", ".join(map(str, known))
-    return f"{known[0]}, {known[1]} ... {known[-2]}, {known[-1]} ({len(known):,})"
 
 
 def _headline(runs: Sequence[RunPrune], applied: bool, trash: bool) -> list[Piece]:
@@ -46,11 +38,11 @@ def _headline(runs: Sequence[RunPrune], applied: bool, trash: bool) -> list[Piec
 
 
 def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
-    screen.line(f"  {run.path}", (f"  checked: {run.checked}", "dim"))
+    screen.line(f"  {run.path}", (f"  {words.checked(run.checked)}", "dim"))
     screen.line()
     if run.remove:
-        spans = maps.columns(len(run._fates), min(screen.width - 24, 64))
-        cells = ("k" in run._fates[span.start : span.stop] for span in spans)
+        spans = overview.columns(len(run._fates), min(screen.width - 24, 64))
+        cells = ("k" in run._fates[span] for span in spans)
         pieces: list[Piece] = [
             ("■" * len([*group]), "green") if kept else ("·" * len([*group]), "red")
             for kept, group in groupby(cells)
@@ -62,12 +54,14 @@ def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
         for reason in kept.reasons:
             by_reason.setdefault(reason, []).insert(0, kept.step)
     shown = [*by_reason.items()][: None if show_all else _REASONS]
+    staying, going = [kept.step for kept in run.keep], [item.step for item in run.remove]
     for reason, steps in shown:
-        screen.item([("  keep    ", "green")], (f"{reason}: ", "bold"), _steps(steps, show_all))
+        listed = words.step_list(steps, {*staying}.difference(steps).union(going), show_all)
+        screen.item([("  keep    ", "green")], (f"{reason}: ", "bold"), listed)
     if len(shown) < len(by_reason):
         screen.line((f"          {len(by_reason) - len(shown):,} more reasons: --all", "dim"))
     if run.remove:
-        screen.item([("  remove  ", "red")], _steps([item.step for item in run.remove], show_all))
+        screen.item([("  remove  ", "red")], words.step_list(going, staying, show_all))
     if run.leftovers:
         names = [path.removeprefix(f"{run.path}/") for path in run.leftovers]
         screen.item([("  remove  ", "red")], text.some(names, len(names) if show_all else 3))
@@ -105,7 +99,7 @@ def show_repair(result: Repair) -> None:
         return screen.line(("✓ Nothing to repair", "bold"), f": the trainer will load {target}.")
     verb = "Repaired: the trainer will" if result.applied else "After a repair the trainer would"
     screen.line((f"{verb} load {target}.", "bold"))
-    screen.line(f"  {result.path}", (f"  checked: {result.checked}", "dim"))
+    screen.line(f"  {result.path}", (f"  {words.checked(result.checked)}", "dim"))
     screen.line()
     alike: dict[str, list[str]] = {}
     for rewrite in result.rewrite:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptctl import text
 from ckptctl.lineage.graph import Edge, Lineage, Node
-from ckptctl.views.terminal.lineages import edge_words, summary
+from ckptctl.views.lineage_words import evidence, summary
 from ckptctl.views.terminal.screen import short
 
 
@@ -17,7 +17,7 @@ def _edges(lineage: Lineage) -> list[Edge]:
 
 
 def _label(edge: Edge) -> str:
-    return f"{text.steps([edge.step])} ({', '.join(edge_words(edge))})"
+    return f"{text.steps([edge.step])} ({evidence(edge)})"
 
 
 def _quoted(*lines: str) -> str:

@@ -2,44 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 
 from ckptctl import text
 from ckptctl.api.lineage.identifying import Identity
 from ckptctl.api.lineage.linking import Linked, Unlinked
-from ckptctl.lineage.attempts import Attempt, Life, Rollback
-from ckptctl.lineage.graph import Edge, Lineage, Node
+from ckptctl.lineage.attempts import Life
+from ckptctl.lineage.graph import Edge, Lineage
+from ckptctl.views import lineage_words, words
 from ckptctl.views.terminal.screen import Piece, Screen
 
 _SHOWN = 20
-_STATES = {"pruned": "pruned", "swept": "swept by the trainer", "gone": "no longer there"}
-
-
-def _span(first: int, last: int) -> str:
-    return f"step {first}" if first == last else f"steps {first} to {last}"
-
-
-def edge_words(edge: Edge) -> list[str]:
-    words = [" + ".join((edge.evidence, *edge.also)), "direction is a guess" * edge.guess]
-    return list(filter(None, [*words, _STATES.get(edge.state)]))
-
-
-def summary(node: Node) -> str:
-    life = node.life
-    facts = [node.absent or ""]
-    if life.attempts:
-        facts.append(_span(life.attempts[0].first_step, life.attempts[-1].last_step))
-    if len(life.phases) > 1:
-        facts[-1] = ", then ".join(
-            f"{text.name(phase.name)} {phase.first_step} to {phase.last_step}"
-            for phase in life.phases
-        )
-    if len(life.attempts) > 1:
-        facts.append(text.count(len(life.attempts), "attempt"))
-    if abandoned := [step for rollback in life.rollbacks for step in rollback.abandoned]:
-        facts.append(f"abandoned {text.steps(abandoned)}")
-    return ", ".join(filter(None, facts))
 
 
 def _tree(screen: Screen, lineage: Lineage, edges: Sequence[Edge], up: bool, limit: int) -> None:
@@ -61,11 +34,11 @@ def _tree(screen: Screen, lineage: Lineage, edges: Sequence[Edge], up: bool, lim
             (far, "bold"),
             f"  at {step}  " if up else f"  from {step}  ",
             (
-                f"[{', '.join(edge_words(edge))}]",
+                f"[{lineage_words.evidence(edge)}]",
                 "yellow" if edge.guess or edge.pruned else "green",
             ),
         )
-        for remark in filter(None, (edge.note, summary(lineage.nodes[far]))):
+        for remark in filter(None, (edge.note, lineage_words.summary(lineage.nodes[far]))):
             screen.line((f"{inner}{'│' if far in below else ' '} {remark}", "dim"))
         stack += branches(far, inner)
         shown += 1
@@ -73,30 +46,17 @@ def _tree(screen: Screen, lineage: Lineage, edges: Sequence[Edge], up: bool, lim
         screen.line((f"  {len(edges) - shown:,} more: --all", "dim"))
 
 
-def _began(attempt: Attempt, life: Life) -> str:
-    if attempt.began == "restart":
-        return f"after a pause of {text.duration(attempt.pause_seconds or 0)} (a guess: restarted)"
-    if attempt.began == "rollback":
-        return "after a rollback"
-    return f"phase {text.name(attempt.phase)}" if len(life.phases) > 1 else ""
-
-
-def _cost(rollback: Rollback) -> str:
-    lost = text.count(rollback.lost_steps, "step")
-    if rollback.lost_seconds:
-        lost += f", {text.duration(rollback.lost_seconds)}"
-    if rollback.to_step is None:
-        return f"abandoned {text.steps(rollback.abandoned)}: at least {lost} lost"
-    return f"abandoned {text.steps(rollback.abandoned)}: {lost} lost since step {rollback.to_step}"
-
-
 def _attempts(life: Life) -> Iterator[Sequence[Piece]]:
-    spans = [_span(attempt.first_step, attempt.last_step) for attempt in life.attempts]
+    spans = [words.span(attempt.first_step, attempt.last_step) for attempt in life.attempts]
     width, digits = max(map(len, spans)), len(str(len(spans)))
     for n, (attempt, span) in enumerate(zip(life.attempts, spans, strict=True)):
-        yield (f"  {n + 1:>{digits}}  ", "dim"), f"{span:<{width}}  ", _began(attempt, life)
+        yield (
+            (f"  {n + 1:>{digits}}  ", "dim"),
+            f"{span:<{width}}  ",
+            lineage_words.began(attempt, life),
+        )
         for rollback in (rollback for rollback in life.rollbacks if rollback.attempt == n):
-            yield (f"  {'':>{digits}}  └─ ", "dim"), (_cost(rollback), "magenta")
+            yield (f"  {'':>{digits}}  └─ ", "dim"), (lineage_words.cost(rollback), "magenta")
 
 
 def _provenance(screen: Screen, lineage: Lineage, show_all: bool) -> None:
@@ -104,8 +64,7 @@ def _provenance(screen: Screen, lineage: Lineage, show_all: bool) -> None:
     shown = items if show_all else items[: _SHOWN + 5]
     width = min(30, max((len(key) for key, _ in shown), default=0))
     for key, value in shown:
-        for n, item in enumerate(value if isinstance(value, list) else [value]):
-            word = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+        for n, word in enumerate(lineage_words.values(value)):
             room = max(40, screen.width - width - 4)
             word = word if show_all or len(word) <= room else f"{word[: room - 3]}..."
             screen.line((f"  {'' if n else key:<{width}}  ", "dim"), word)
@@ -116,7 +75,7 @@ def _provenance(screen: Screen, lineage: Lineage, show_all: bool) -> None:
 def show(lineage: Lineage, show_all: bool) -> None:
     screen, life = Screen(), lineage.nodes[lineage.run].life
     at = "" if lineage.step is None else f"  at step {lineage.step}"
-    screen.line((lineage.run, "bold"), at, (f"  checked: {lineage.checked}", "dim"))
+    screen.line((lineage.run, "bold"), at, (f"  {words.checked(lineage.checked)}", "dim"))
     for title, edges in (("Ancestors", lineage.ancestors), ("Descendants", lineage.descendants)):
         screen.line()
         screen.line((title, "bold"), ("" if edges else "  none known", "dim"))
@@ -157,7 +116,8 @@ def show_identity(result: Identity) -> None:
         return screen.next("ckptctl index FOLDER_OF_RUNS")
     rows: list[Sequence[Piece]] = [("run", "step", "save", "at its last scan")]
     for match in result.matches:
-        status = "this very save" if match.path == result.path else match.status
+        status = words.REMOVED_BY.get(match.status, match.status)
+        status = "the save you named" if match.path == result.path else status
         step = "" if match.step is None else str(match.step)
         name = match.path.removeprefix(f"{match.run}/")
         rows.append(

@@ -8,25 +8,23 @@ from typing import Any
 
 from ckptctl import text
 from ckptctl.api.listing import CheckpointRow, Listing
+from ckptctl.views import words
+from ckptctl.views.terminal import maps
 from ckptctl.views.terminal.screen import Piece, Screen, ago
 
-_STYLES = {
-    "consistent": "green",
-    "broken": "bold red",
-    "incomplete": "yellow",
-    "abandoned": "magenta",
-}
 _ROWS = 30
 
 
 def _row(row: CheckpointRow, sized: bool) -> Sequence[Piece]:
     unlisted = not all(save.listed for save in row.saves)
-    tags = {"latest": row.latest, "pinned": row.pinned, "unlisted": unlisted}
-    notes = [*(tag for tag, on in tags.items() if on), *filter(None, [row.reason])]
+    tags = {"resume point": row.latest, "pinned": row.pinned, "unlisted": unlisted}
+    status = words.status(row.status)
+    why = words.REMOVED_BY.get(row.status, "").removeprefix("removed ") or row.reason
+    notes = [*(tag for tag, on in tags.items() if on), *filter(None, [why])]
     return (
         "" if row.step is None else str(row.step),
         text.name(row.saves[0].path),
-        (row.status, _STYLES.get(row.status, "dim")),
+        (status, maps.STYLES[status]),
         text.size(row.bytes) if sized and row.bytes else "",
         ago(row.time, row.estimated),
         (", ".join(notes), "bold" if row.latest else ""),
@@ -39,12 +37,9 @@ def show(result: Listing, show_all: bool) -> None:
         if number:
             screen.line()
         sized, rows = run.checked != "state", run.checkpoints
-        facts = [run.format, text.writers(run.ranks), text.count(len(rows), "checkpoint")]
-        facts += [
-            text.size(sum(row.bytes for row in rows)) if sized else "",
-            f"checked: {run.checked}",
-        ]
-        screen.line((run.path, "bold"), (f"  {', '.join(filter(None, facts))}", "dim"))
+        there = sum(row.status not in words.REMOVED_BY for row in rows)
+        facts = words.facts(run.format, run.ranks, there, sum(r.bytes for r in rows), run.checked)
+        screen.line((run.path, "bold"), (f"  {', '.join(facts)}", "dim"))
         # A pipe gets every row; a terminal the newest, and whatever stands out.
         older = 0 if show_all or not sys.stdout.isatty() else max(0, len(rows) - _ROWS)
         shown = [r for n, r in enumerate(rows) if n >= older or r.latest or r.pinned]

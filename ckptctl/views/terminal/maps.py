@@ -7,32 +7,30 @@ from itertools import groupby
 from ckptctl import text
 from ckptctl.analysis import overview
 from ckptctl.analysis.overview import Overview
+from ckptctl.views import words
 from ckptctl.views.terminal.screen import Piece, Screen
 
-# Worst first, which is what shows when cells are merged.
-_LOOKS = {
-    overview.BROKEN: ("✗", "bold red", "broken"),
-    overview.MISSING: ("□", "yellow", "missing"),
-    overview.ABANDONED: ("○", "magenta", "abandoned"),
-    overview.WHOLE: ("■", "green", "whole"),
-    overview.PRUNED: ("·", "dim", "removed"),
-    overview.NONE: (" ", "", ""),
+# By the words of `words.CELLS`, which `ls` prints too.
+STYLES = {
+    "whole": "green",
+    "weights-only": "cyan",
+    "unjudged": "yellow",
+    "incomplete": "yellow",
+    "broken": "bold red",
+    "abandoned": "magenta",
+    "removed": "dim",
+}
+_MARKS = {
+    overview.WHOLE: "■",
+    overview.WEIGHTS_ONLY: "▪",
+    overview.UNJUDGED: "?",
+    overview.MISSING: "□",
+    overview.BROKEN: "✗",
+    overview.ABANDONED: "○",
+    overview.PRUNED: "·",
+    overview.NONE: " ",
 }
 _ROWS = 5
-
-
-def _worst(cells: str) -> str:
-    return next(cell for cell in _LOOKS if cell in cells)
-
-
-def columns(count: int, room: int) -> list[range]:
-    """The newest keep a column each; the older share what room is left."""
-    if count <= room:
-        return [range(n, n + 1) for n in range(count)]
-    shared = room - room // 4
-    older = count - room // 4
-    merged = [range(n * older // shared, (n + 1) * older // shared) for n in range(shared)]
-    return merged + [range(n, n + 1) for n in range(older, count)]
 
 
 def _label(ranks: list[int | None]) -> str:
@@ -49,13 +47,13 @@ def show(screen: Screen, drawn: Overview, show_all: bool) -> None:
     rows = [(_label(ranks), cells, len(ranks)) for (_, cells), ranks in alike.items()]
     if len(rows) > _ROWS and not show_all:
         rest = rows[_ROWS - 1 :]
-        merged = "".join(_worst("".join(c)) for c in zip(*(row[1] for row in rest), strict=True))
+        merged = overview.merged(row[1] for row in rest)
         rows[_ROWS - 1 :] = [(text.count(sum(row[2] for row in rest), "other rank"), merged, 0)]
     if [row[0] for row in rows] == ["shared"]:
         rows = [("saves", *rows[0][1:])]
 
     margin = max(len(label) for label, _, _ in rows) + 4
-    spans = columns(len(drawn.steps), max(8, min(screen.width - margin - 12, 60)))
+    spans = overview.columns(len(drawn.steps), max(8, min(screen.width - margin - 12, 60)))
     wide = 2 if 2 * len(spans) + margin + 12 <= min(screen.width, 80) else 1
     first, last = ("?" if step is None else str(step) for step in (drawn.steps[0], drawn.steps[-1]))
     span = wide * (len(spans) - 1) + 1
@@ -63,17 +61,17 @@ def show(screen: Screen, drawn: Overview, show_all: bool) -> None:
     screen.line(("  step".ljust(margin) + axis, "dim"))
     used = set()
     for label, cells, _ in rows:
-        shown = [_worst(cells[span.start : span.stop]) for span in spans]
+        shown = [overview.worst(cells[span]) for span in spans]
         used.update(shown)
         pieces: list[Piece] = [
-            (_LOOKS[cell][0].ljust(wide) * len(list(group)), _LOOKS[cell][1])
+            (_MARKS[cell].ljust(wide) * len(list(group)), STYLES[words.CELLS.get(cell, "removed")])
             for cell, group in groupby(shown)
         ]
         screen.line(f"  {label}".ljust(margin), *pieces)
 
-    legend = [f"{mark} {name}" for cell, (mark, _, name) in _LOOKS.items() if cell in used and name]
+    legend = [f"{_MARKS[cell]} {word}" for cell, word in words.CELLS.items() if cell in used]
     if drawn.latest is not None:
-        column = next(n for n, span in enumerate(spans) if drawn.latest in span)
+        column = next(n for n, span in enumerate(spans) if drawn.latest < span.stop)
         screen.line(" " * (margin + wide * column), ("▲ resume", "bold"))
     if len(legend) > 1 or overview.WHOLE not in used:
         screen.line((" " * margin + "   ".join(legend), "dim"))

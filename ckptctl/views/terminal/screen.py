@@ -15,7 +15,7 @@ from ckptctl import text
 Piece = str | tuple[str, str]  # text, or text and style
 
 SEVERITY = {"error": "bold red", "warning": "yellow", "info": "dim"}
-_ASCII = str.maketrans("✓✗■□·▲○▁▂▃▄▅▆▇█│└─", "+X#o.^o__--==##|+-")
+_ASCII = str.maketrans("✓✗■▪□·▲○▁▂▃▄▅▆▇█│├└─", "+X#w_.^o__--==##|++-")
 
 
 def ago(time: float | None, estimated: bool = False) -> str:
@@ -24,9 +24,12 @@ def ago(time: float | None, estimated: bool = False) -> str:
     if time is None:
         return ""
     try:
-        return ("~" if estimated else "") + pendulum.from_timestamp(time).diff_for_humans()
+        then = pendulum.from_timestamp(time)
     except (ValueError, OverflowError, OSError):
         return ""
+    if then.diff().in_minutes() < 1:
+        return "just now"
+    return ("about " if estimated and then.is_past() else "") + then.diff_for_humans()
 
 
 def short(message: str) -> str:

@@ -1,0 +1,59 @@
+"""What the terminal, the graph exports and the HTML page say about lineage."""
+
+from __future__ import annotations
+
+import json
+
+from ckptctl import text
+from ckptctl.lineage.attempts import Attempt, Life, Rollback
+from ckptctl.lineage.graph import Edge, Node
+from ckptctl.views import words
+
+_FATES = {**words.REMOVED_BY, "gone": "no longer there"}
+
+
+def evidence(edge: Edge) -> str:
+    """Why two runs are taken for parent and child, and what became of the parent's checkpoint."""
+    kinds = " + ".join((edge.evidence, *edge.also)).replace("content", "same content")
+    parts = [kinds, "direction is a guess" * edge.guess, _FATES.get(edge.state)]
+    return ", ".join(filter(None, parts))
+
+
+def summary(node: Node) -> str:
+    life = node.life
+    facts = [node.absent or ""]
+    if len(life.phases) > 1:
+        phases = (f"{text.name(p.name)} {p.first_step} to {p.last_step}" for p in life.phases)
+        facts.append(", then ".join(phases))
+    elif life.attempts:
+        facts.append(words.span(life.attempts[0].first_step, life.attempts[-1].last_step))
+    if len(life.attempts) > 1:
+        facts.append(text.count(len(life.attempts), "attempt"))
+    if abandoned := [step for rollback in life.rollbacks for step in rollback.abandoned]:
+        facts.append(f"abandoned {text.steps(abandoned)}")
+    return ", ".join(filter(None, facts))
+
+
+def began(attempt: Attempt, life: Life) -> str:
+    parts = [f"phase {text.name(attempt.phase)}"] if len(life.phases) > 1 else []
+    if attempt.began == "restart":
+        pause = text.duration(attempt.pause_seconds or 0)
+        parts.append(f"after a pause of {pause}, probably a restart")
+    elif attempt.began == "rollback":
+        parts.append("after a rollback")
+    return ", ".join(parts)
+
+
+def cost(rollback: Rollback) -> str:
+    lost = text.count(rollback.lost_steps, "step")
+    if rollback.lost_seconds:
+        lost += f" and {text.duration(rollback.lost_seconds)}"
+    if rollback.to_step is None:
+        return f"abandoned {text.steps(rollback.abandoned)}: lost at least {lost}"
+    return f"abandoned {text.steps(rollback.abandoned)}: lost {lost} since step {rollback.to_step}"
+
+
+def values(value: object) -> list[str]:
+    """One key of a manifest or a trial, a line for each of its values."""
+    items = value if isinstance(value, list) else [value]
+    return [i if isinstance(i, str) else json.dumps(i, ensure_ascii=False) for i in items]

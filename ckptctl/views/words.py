@@ -1,0 +1,142 @@
+"""What the terminal and the HTML page say about runs, so that both say the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ckptctl import text
+from ckptctl.analysis import overview
+from ckptctl.analysis.cadence import Cadence
+
+# In the order of a legend.
+CELLS = {
+    overview.WHOLE: "whole",
+    overview.WEIGHTS_ONLY: "weights-only",
+    overview.UNJUDGED: "unjudged",
+    overview.MISSING: "incomplete",
+    overview.BROKEN: "broken",
+    overview.ABANDONED: "abandoned",
+    overview.PRUNED: "removed",
+}
+REMOVED_BY = {"pruned": "removed by prune", "swept": "removed by the trainer"}
+NO_SPEED = "Speed is unknown: no steps have usable times."
+_CHECKS = {
+    "state": "state files only",
+    "files": "file names and sizes",
+    "index": "headers and sizes",
+    "data": "every byte",
+}
+
+
+def status(value: str) -> str:
+    """The word for a `status` of the JSON and the index, which keep their spelling."""
+    return "removed" if value in REMOVED_BY else "whole" if value == "consistent" else value
+
+
+def checked(depth: str) -> str:
+    return f"checked: {_CHECKS[depth]}"
+
+
+def facts(
+    format: str, ranks: Sequence[int], checkpoints: int, size: int, depth: str, live: bool = False
+) -> list[str]:
+    """The line under a run's name. State files alone tell no sizes."""
+    parts = [format, text.writers(ranks), text.count(checkpoints, "checkpoint")]
+    parts += ["" if depth == "state" else text.size(size), "live" if live else "", checked(depth)]
+    return [part for part in parts if part]
+
+
+def step_or_name(step: int | None, path: str) -> str:
+    return text.name(path) if step is None else str(step)
+
+
+def checkpoint(step: int | None, path: str) -> str:
+    """`step 500`, or `best.pt` where there is no step."""
+    return text.name(path) if step is None else f"step {step}"
+
+
+def span(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"
+
+
+def verdict(resume_point: str | None) -> str:
+    return f"Resume from {resume_point}" if resume_point else "Nothing to resume from"
+
+
+def problems(errors: int, warnings: int) -> str:
+    counts = [text.count(n, kind) for n, kind in ((errors, "error"), (warnings, "warning")) if n]
+    return ", ".join(counts) or "no problems"
+
+
+def runs_by_verdict(counts: Iterable[tuple[int, int]], unreadable: int) -> list[str]:
+    """`counts` holds each run's errors and warnings."""
+    levels = ["errors" if bad else "warnings" if odd else "no problems" for bad, odd in counts]
+    kinds = [kind for kind in ("errors", "warnings", "no problems") if kind in levels]
+    parts = [f"{levels.count(kind):,} with {kind}" for kind in kinds]
+    return [*parts, f"{unreadable:,} unreadable"] if unreadable else parts
+
+
+def step_list(
+    chosen: Sequence[int | None], others: Iterable[int | None], each: bool = False
+) -> str:
+    """Some of a run's checkpoints. No range covers one of the `others`; `each` makes none."""
+    known = [step for step in chosen if step is not None]
+    listed = ", ".join(map(str, known)) if each else text.spans(known, others)
+    if unnumbered := len(chosen) - len(known):
+        return f"{listed and f'{listed} and '}{text.count(unnumbered, 'checkpoint')} with no step"
+    return listed
+
+
+def time_unit(seconds: float) -> tuple[float, str]:
+    """The unit in which a step of this length reads best, and that unit in seconds."""
+    for least, length, name in ((86400, 86400, "days"), (7200, 3600, "h"), (300, 60, "min")):
+        if seconds >= least:
+            return length, name
+    return (1, "s") if seconds >= 0.01 else (0.001, "ms")
+
+
+def in_unit(number: float, unit: str) -> str:
+    words = f"{number:,.0f}" if 1000 <= number < 1e9 else f"{number:.4g}"
+    return "1 day" if (words, unit) == ("1", "days") else f"{words} {unit}"
+
+
+def per_step(seconds: float) -> str:
+    length, unit = time_unit(seconds)
+    return f"{in_unit(seconds / length, unit)} per step"
+
+
+def pace(cadence: Cadence) -> str:
+    """How often the job saves and how fast it trains, as far as that is known."""
+    parts = []
+    if len(cadence.moments) > 1:
+        every = cadence.step_interval
+        apart = f", {text.duration(cadence.save_seconds)} apart" if cadence.save_seconds else ""
+        when = f"every {every} steps" if every else "at irregular steps"
+        parts.append(f"Saves come {'at every step' if every == 1 else when}{apart}.")
+    if cadence.seconds_per_step:
+        source = ", estimated from file times" if cadence.estimated else ""
+        parts.append(f"Usually {per_step(cadence.seconds_per_step)}{source}.")
+    return " ".join(parts)
+
+
+def stalls(cadence: Cadence) -> str:
+    if not cadence.stalls:
+        return ""
+    share = 100 * cadence.stalled_seconds / cadence.elapsed_seconds
+    return (
+        f"{text.count(len(cadence.stalls), 'stall')} took {text.duration(cadence.stalled_seconds)}"
+        f" of {text.duration(cadence.elapsed_seconds)}"
+        f" ({f'{share:.0f}%' if share >= 1 else 'under 1%'})."
+    )
+
+
+def skew(cadence: Cadence) -> str:
+    if slow := cadence.slow:
+        lags = [text.duration(own.median_seconds) for own in slow]
+        who = text.writers(own.rank for own in slow).capitalize()
+        up_to = "up to " if len(set(lags)) > 1 else ""
+        return f"{who} usually finished saving {up_to}{lags[0]} after the rest."
+    if not cadence.skew:
+        return ""
+    worst = text.duration(max(own.max_seconds for own in cadence.skew))
+    return f"No rank is usually late with its save; the longest lag was {worst}."
