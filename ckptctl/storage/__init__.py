@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from ckptctl.errors import InputError
-from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage
+from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage, is_denied
 from ckptctl.storage.local import LocalStorage
 from ckptctl.storage.options import parse_options
 from ckptctl.storage.tree import Tree
@@ -19,6 +19,7 @@ __all__ = [
     "Missing",
     "Storage",
     "Tree",
+    "is_denied",
     "open_storage",
     "parse_options",
 ]

@@ -26,6 +26,11 @@ class DiskFull(StorageError):
     """No space or quota is left."""
 
 
+def is_denied(error: StorageError) -> bool:
+    """The path is closed to this user. The storage itself works."""
+    return isinstance(error.__cause__, PermissionError)
+
+
 @dataclass(frozen=True)
 class Listing:
     """The names directly inside one directory."""
@@ -34,6 +39,11 @@ class Listing:
     files: Mapping[str, File]  # a look-up may stat, and raise Missing; `in` never does
     dirs: Collection[str] = ()
     links: Mapping[str, str] = field(default_factory=dict)  # symbolic links and real targets
+
+    @property
+    def dangling(self) -> list[str]:
+        """The links that lead to no file and no directory."""
+        return [name for name in self.links if name not in self.files and name not in self.dirs]
 
 
 class Storage(ABC):

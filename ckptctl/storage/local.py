@@ -17,7 +17,15 @@ from typing import Literal
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage, parts_below
+from ckptctl.storage.base import (
+    Conflict,
+    DiskFull,
+    Listing,
+    Missing,
+    Storage,
+    is_denied,
+    parts_below,
+)
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -226,7 +234,13 @@ class LocalStorage(Storage):
                         continue
                     if entry.is_symlink():
                         links[entry.name] = os.path.realpath(entry.path)
-                        if self._stat(entry.path) is None:
+                        try:
+                            if self._stat(entry.path) is None:
+                                continue
+                        except StorageError as error:
+                            if not is_denied(error):
+                                raise
+                            names.append(entry.name)  # only what needs its size or bytes fails
                             continue
                     if entry.is_file():
                         names.append(entry.name)

@@ -134,7 +134,9 @@ def test_unusual_bundles_that_tensorflow_reads_are_whole():
         Memory.of(make.index(ENTRIES | {b"twin": ENTRIES[b"a"]}), SHARD),
         Memory.of(make.index(padded), padded_shard),
         Memory.of(make.index(big, endianness=1), big_shard),
-        Memory.of(make.index(make.layout({b"a": numeric(b"")})[0]), b""),
+        Memory.of(
+            make.index(make.layout({b"a": numeric(b""), b"b": numeric(b"1234")})[0]), b"1234"
+        ),
         Memory.of(make.table([make.block([row]) for row in rows]), SHARD),
     ):
         assert memory.problem() is None
@@ -252,7 +254,7 @@ kinds = st.sampled_from([strings, variants, lambda *parts: numeric(b"".join(part
 @given(st.lists(st.tuples(kinds, items), max_size=4), st.integers(1, 40), st.integers(0, 3))
 def test_the_verdict_does_not_depend_on_where_reads_end(content, read_size, padding):
     made = {b"%d" % n: kind(*values) for n, (kind, values) in enumerate(content)}
-    entries, shard = make.layout(made, padding)
+    entries, shard = make.layout(made | {b"w": numeric(b"1234")}, padding)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "LOCAL_READ", read_size)
         assert Memory.of(make.index(entries), shard).problem() is None

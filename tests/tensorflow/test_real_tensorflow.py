@@ -12,7 +12,7 @@ from tests.tensorflow.bundles import Memory
 from tests.tensorflow.test_state import ACCEPTED, READ_WITH_FAULT, UNREADABLE
 
 FORMS = ACCEPTED | {name: row[0] for name, row in (READ_WITH_FAULT | UNREADABLE).items()}
-BUNDLES = "dtypes empty large strings variants blocks sliced iterator shards"
+BUNDLES = "dtypes large strings variants blocks sliced iterator shards"
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,7 @@ def written(tmp_path_factory):
 
 def test_bundles_are_whole_until_a_byte_changes(written):
     assert (written / "bundles/blocks.index").stat().st_size > 3 * (256 << 10)
+    assert "no tensor" in Memory.load(written / "bundles/empty.index").problem().message
     for name in BUNDLES.split():
         for remote in (False, True):
             memory = Memory.load(written / f"bundles/{name}.index")

@@ -1,7 +1,11 @@
+import os
+
+import pytest
+
 from ckptctl.scan import load
 from ckptctl.session import Session
-from tests.jobs import write_series
-from tests.support import FIXTURES, cli
+from tests.jobs import SHARD, Job, codes, latest, steps_on_disk, write_series
+from tests.support import FIXTURES, cli, cli_json, tree
 
 
 def scan(path, **settings):
@@ -48,3 +52,63 @@ def test_the_graph_is_a_side_file():
     (save,) = scan(FIXTURES / "tf-runs/v1-saver").checkpoints[-1].saves
     assert save.bytes_by_role()["side"] == save.files[1].size
     assert save.roles == ("mixed", "side", "mixed")
+
+
+def test_every_file_has_a_role(tmp_path):
+    (save,) = scan(write_series(tmp_path, [1])).checkpoints[0].saves
+    assert save.roles == ("mixed", "mixed")
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_ranks_past_the_world_size_that_were_still_saving_are_judged(tmp_path, size):
+    job = Job(tmp_path, ranks=4).train(2000)
+    os.truncate(job.file(4, 2000, SHARD), 10)
+    world = ("--world-size", size)
+    answer = cli("latest", tmp_path, "--step", *world)
+    assert answer.stdout == "1500\n"
+    assert f"--world-size is {size}" in answer.stderr
+    assert "extra-ranks" in codes(tmp_path, *world)
+    assert cli_json("repair", tmp_path, "--stopped", "--apply", *world)["step"] == 1500
+    assert "1500" in (tmp_path / "iter_rank_03/checkpoint").read_text().splitlines()[0]
+
+
+def test_a_prune_keeps_the_resume_point_of_ranks_past_the_world_size(tmp_path):
+    job = Job(tmp_path, ranks=4).train(2000)
+    os.truncate(job.file(4, 2000, SHARD), 10)
+    before = tree(tmp_path / "iter_rank_03")
+    for _ in range(2):
+        cli("prune", tmp_path, "--keep-last", 1, "--world-size", 1, "--apply")
+        assert (steps_on_disk(tmp_path), latest(tmp_path)) == ([1500, 2000], 1500)
+        assert tree(tmp_path / "iter_rank_03") == before
+
+
+def test_a_rank_past_the_world_size_that_was_killed_in_a_save_is_judged(tmp_path):
+    job = Job(tmp_path, ranks=4).train(1500).save(2000, only=[0, 1, 2, 3])
+    assert latest(tmp_path, "--world-size", 1) == 1500
+    # Nothing tells this from a job that shrank to three, so the user's word stands.
+    answer = cli("latest", tmp_path, "--step", "--world-size", 3)
+    assert (answer.stdout, "left out" in answer.stderr) == ("2000\n", True)
+    staging = job.file(4, 2000, "_temp")
+    staging.mkdir()
+    (staging / "part-00000-of-00001.index").touch()
+    assert latest(tmp_path, "--world-size", 3) == 1500
+
+
+def test_a_rank_past_the_world_size_that_never_finished_a_save_is_missed(tmp_path):
+    Job(tmp_path, ranks=3).save(500, only=[0, 1, 2])
+    cli("latest", tmp_path, "--world-size", 1, code=4)
+
+
+def test_ranks_past_the_world_size_that_stopped_earlier_are_left_alone(tmp_path):
+    job = Job(tmp_path, ranks=4).train(1000).train(2500, only=[0, 1, 2])
+    assert codes(tmp_path, "--world-size", 2) == []
+    os.truncate(job.file(2, 2500, SHARD), 10)
+    before = tree(tmp_path / "iter_rank_03")
+    assert cli_json("repair", tmp_path, "--stopped", "--apply", "--world-size", 1)["step"] == 2000
+    assert tree(tmp_path / "iter_rank_03") == before
+
+
+def test_an_older_and_larger_attempt_that_went_further_is_left_alone(tmp_path):
+    job = Job(tmp_path, ranks=4, keep=2).train(5000).restart(0)
+    job.train(1500, only=[0, 1, 2])
+    assert latest(tmp_path, "--world-size", 2) == 1500

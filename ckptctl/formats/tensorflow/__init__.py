@@ -10,10 +10,6 @@ from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair,
 from ckptctl.storage import Listing, Storage, Tree
 
 
-def _is_v1(save: Save) -> bool:
-    return bool(save.files) and save.files[0].path != f"{save.path}.index"
-
-
 class TensorFlow(Format):
     name = discovery.NAME
 
@@ -42,10 +38,10 @@ class TensorFlow(Format):
         return loading.peek(tree, site, options)
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
-        return Verdict(Depth.index) if _is_v1(save) else bundle.check_index(storage, save)
+        return bundle.check_index(storage, save)
 
     def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
-        return () if _is_v1(save) else tensors.data_parts(storage, save)
+        return () if bundle.is_v1(save) else tensors.data_parts(storage, save)
 
     def check_part(
         self, storage: Storage, save: Save, part: Part, progress: Callable[[int], None]
@@ -53,7 +49,7 @@ class TensorFlow(Format):
         return tensors.check_part(storage, save, part, progress)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        if depth >= Depth.index and _is_v1(save):
+        if depth >= Depth.index and bundle.is_v1(save):
             return "Saves in TensorFlow's V1 format were checked by their listing only."
         return bundle.unchecked(save) if depth >= Depth.index and save.files else None
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ckptctl.formats.tensorflow.generated.bundle_pb2 import Entry, Header
 
 LIMIT = 64 << 20
+# What `tf.train.Checkpoint` writes even when it tracks nothing.
+_BOOKKEEPING = (b"_CHECKPOINTABLE_OBJECT_GRAPH", b"save_counter/.ATTRIBUTES/VARIABLE_VALUE")
 
 
 @cache
@@ -34,6 +36,10 @@ def decode_error() -> type[Exception]:
     from google.protobuf.message import DecodeError
 
     return DecodeError
+
+
+def is_v1(save: Save) -> bool:
+    return bool(save.files) and save.files[0].path != f"{save.path}.index"
 
 
 def unchecked(save: Save) -> str | None:
@@ -92,8 +98,12 @@ def index_problem(save: Save, error: Damaged, depth: Depth = Depth.index) -> Pro
 
 def check_index(storage: Storage, save: Save) -> Verdict:
     """A verdict of depth `files` means that the index is too large to check."""
+    if is_v1(save):
+        return Verdict(Depth.index)
     ends: dict[int, int] = {}
     digest = blake2b(digest_size=8)
+    # A rank may have nothing of its own to save. The model always has.
+    ignored, empty = _BOOKKEEPING if save.rank is None else (), True
     try:
         header, entries = read_index(storage, save)
         for key, entry in entries:
@@ -102,11 +112,15 @@ def check_index(storage: Storage, save: Save) -> Verdict:
             shard, end = entry.shard_id, entry.offset + entry.size
             if end > ends.get(shard, -1) and (end or not entry.slices):
                 ends[shard] = end
+            if empty and entry.size and key not in ignored:
+                empty = False
     except Damaged as error:
         return Verdict(Depth.index, index_problem(save, error))
     except TooLarge:
         return Verdict(Depth.files)
     problem = _check_shards(storage, save, ends, header.num_shards)
+    if empty and not problem:
+        problem = index_problem(save, Damaged("lists no tensor that holds any data"))
     return Verdict(Depth.index, problem, None if problem else digest.hexdigest())
 
 

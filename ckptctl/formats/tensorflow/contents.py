@@ -55,6 +55,8 @@ class Contents:
 
 def roles(files: tuple[File, ...]) -> tuple[Role, ...]:
     """A bundle holds the model and the optimizer alike. `.meta` is the graph."""
+    if len(files) == 2 and files[0].path.endswith(".index") and files[1].path[-1].isdigit():
+        return ("mixed", "mixed")  # one tuple for the tens of thousands that a run can have
     return tuple(["side" if file.path.endswith(".meta") else "mixed" for file in files])
 
 

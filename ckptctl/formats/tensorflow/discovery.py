@@ -6,17 +6,10 @@ from posixpath import split
 
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.tensorflow import names
+from ckptctl.formats.tensorflow.ownership import is_series
 from ckptctl.storage import Listing, Tree
 
 NAME = "tensorflow"
-
-
-def is_series(listing: Listing) -> bool:
-    if names.STATE in listing.files or (
-        names.STATE in listing.links and names.STATE not in listing.dirs
-    ):
-        return True
-    return any(names.is_save(*bundle) for bundle in names.bundles(listing.files).items())
 
 
 def _rank_directories(tree: Tree, listing: Listing, shared: bool, options: Options) -> list[str]:
@@ -32,7 +25,7 @@ def _rank_directories(tree: Tree, listing: Listing, shared: bool, options: Optio
         path = f"{listing.path}/{name}"
         if options.resume_only and tree.stat(f"{path}/{names.STATE}"):
             return True
-        return is_series(tree.list(path))
+        return is_series(tree.storage, tree.list(path))
 
     order = sorted(named)
     real = {n for n, yes in zip(order, tree.storage.each(holds_series, order), strict=True) if yes}
@@ -65,7 +58,7 @@ def detect(
     tree: Tree, path: str, options: Options, state_file: str | None = None
 ) -> RunLocation | None:
     listing = tree.list(path)
-    shared = state_file is not None or is_series(listing)
+    shared = state_file is not None or is_series(tree.storage, listing)
     members = _rank_directories(tree, listing, shared, options)
     if not shared and not members:
         return None

@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from posixpath import basename
 
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.formats.tensorflow import contents, discovery, matching, names, notes, reading, worlds
+from ckptctl.formats.tensorflow import (
+    contents,
+    discovery,
+    matching,
+    names,
+    notes,
+    ownership,
+    reading,
+    worlds,
+)
 from ckptctl.formats.tensorflow.drafts import SeriesDraft, StateFile
 from ckptctl.formats.tensorflow.entries import on_same_storage
-from ckptctl.model import Cut, Depth, Moment, Run, Series
+from ckptctl.model import Cut, Depth, Finding, Leftover, Moment, Run, Series
 from ckptctl.storage import Listing, Tree
 
 _TAIL = 6
 _CLOSE_SECONDS = 10.0
 
 
+def _ranked(site: RunLocation, options: Options) -> list[tuple[int, str]]:
+    named = ((names.rank_of(name, options.rank_pattern), name) for name in site.members)
+    return sorted((rank[1], f"{site.path}/{name}") for rank, name in named if rank)
+
+
 def _directories(tree: Tree, site: RunLocation, options: Options) -> list[tuple[str, int | None]]:
-    ranked = []
-    for name in site.members:
-        named = names.rank_of(name, options.rank_pattern)
-        if named and (options.world_size is None or named[1] < options.world_size):
-            ranked.append((named[1], f"{site.path}/{name}"))
     top = tree.list(site.path)
     # Temporary files alone show a shared series that was killed in its first save.
     shared = (
         site.state_file
         or not site.members
-        or discovery.is_series(top)
+        or ownership.is_series(tree.storage, top)
         or contents.leftovers(tree, top)
     )
-    return [*([(site.path, None)] if shared else []), *((p, r) for r, p in sorted(ranked))]
+    return [*([(site.path, None)] if shared else []), *((p, r) for r, p in _ranked(site, options))]
 
 
 def _pointer_name(ledger: StateFile) -> str:
@@ -76,15 +85,36 @@ def load(
 
     directories = _directories(tree, site, options)
     seen = tree.storage.each(look, [directory for directory, _ in directories])
-    tracks: list[SeriesDraft] = []
-    vacant = set()
-    for (_, rank), (ledger, listing) in zip(directories, seen, strict=True):
-        if rank is not None and ledger.parsed is None and not discovery.is_series(listing):
-            vacant.add(rank)
-            continue
-        for track in reading.read_tracks(tree, listing, ledger, rank, len(tracks), options, cut):
-            if (track.rank or 0) < (options.world_size or float("inf")):
-                tracks.append(track)
+    vacant = {
+        rank
+        for (_, rank), (ledger, listing) in zip(directories, seen, strict=True)
+        if rank is not None
+        and ledger.parsed is None
+        and not ownership.is_series(tree.storage, listing)
+    }
+
+    def read(left_out: Collection[int]) -> list[SeriesDraft]:
+        tracks: list[SeriesDraft] = []
+        for (_, rank), (ledger, listing) in zip(directories, seen, strict=True):
+            if rank not in vacant and rank not in left_out:
+                own = reading.read_tracks(tree, listing, ledger, rank, len(tracks), options, cut)
+                tracks += [track for track in own if track.rank not in left_out]
+        return tracks
+
+    def leftovers(wanted: Callable[[int | None], bool]) -> Iterator[tuple[int | None, Leftover]]:
+        for (_, rank), (_, listing) in zip(directories, seen, strict=True):
+            if wanted(rank):
+                yield from ((rank, item) for item in contents.leftovers(tree, listing))
+
+    tracks, size = read(()), options.world_size or sys.maxsize
+    beyond = {rank for rank in (*vacant, *(t.rank for t in tracks)) if rank and rank >= size}
+    joined, remarks = set[int](), list[Finding]()
+    if beyond:
+        # Matching marks the drafts, so they are read again for the ranks that count.
+        everyone = matching.match(tracks, (), False, past)
+        joined, remarks = worlds.beyond(everyone, size, beyond, leftovers(beyond.__contains__))
+        tracks = read(beyond - joined)
+        vacant -= beyond - joined
 
     alone = not site.members and len(tracks) == 1 and tracks[0].rank is None
     if alone:
@@ -96,6 +126,9 @@ def load(
     absent = tuple(sorted(vacant | set(range(world)).difference(ranks)))
     checkpoints = matching.match(tracks, ranks, bool(absent), past)
     series = tuple(map(_series, tracks))
+    checkpoints = worlds.mark_smaller(checkpoints, series, past)
+    if joined and options.for_prune:
+        checkpoints = worlds.out_of_reach(tree.storage, checkpoints, joined)
     ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
     refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
     unseen = options.depth is Depth.state or options.resume_only
@@ -103,13 +136,11 @@ def load(
         path=site.path,
         format=discovery.NAME,
         series=series,
-        checkpoints=tuple(worlds.mark_smaller(checkpoints, series, past)),
+        checkpoints=tuple(checkpoints),
         ranks=ranks,
         absent_ranks=absent,
-        leftovers=()
-        if unseen
-        else tuple(x for _, at in seen for x in contents.leftovers(tree, at)),
-        findings=tuple(notes.findings(site.path, tracks, options.depth)),
+        leftovers=() if unseen else tuple(x for _, x in leftovers(lambda r: r not in beyond)),
+        findings=(*notes.findings(site.path, tracks, options.depth), *remarks),
         needs_repair=notes.needs_repair(ledgers),
         over_limit=notes.describe(refused) if refused else None,
         origin=tracks[0].origin if tracks else None,
@@ -145,6 +176,8 @@ def _series(track: SeriesDraft) -> Series:
 
 def peek(tree: Tree, site: RunLocation, options: Options) -> Run | None:
     """The run as far as its pointers go, if they all name one checkpoint beyond doubt."""
+    if any(rank >= (options.world_size or sys.maxsize) for rank, _ in _ranked(site, options)):
+        return None  # whether those ranks were still saving shows only in their whole listings
     for tail in (_TAIL, sys.maxsize) if site.members else ():
         run = load(tree, site, options, {}, (), tail)
         last = run.checkpoints[-1].saves if run.checkpoints else ()

@@ -57,11 +57,8 @@ def bundles(names: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def is_save(prefix: str, suffixes: Collection[str]) -> bool:
-    """Other programs write `.index` and `.meta` files too."""
-    if "index" in suffixes and prefix[-1:].isdigit() and prefix.rstrip("0123456789")[-1:] == "-":
-        return True
-    return any(map(shard, suffixes))
+def is_numbered(prefix: str) -> bool:
+    return prefix[-1:].isdigit() and prefix.rstrip("0123456789")[-1:] == "-"
 
 
 def natural(name: str) -> str:

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from posixpath import basename
 
 from ckptctl import text
+from ckptctl.errors import StorageError
 from ckptctl.formats.base import Options
-from ckptctl.formats.tensorflow import names, state
+from ckptctl.formats.tensorflow import names, ownership, state
 from ckptctl.formats.tensorflow.contents import Contents, roles
 from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft, StateFile
 from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
 from ckptctl.formats.tensorflow.steps import read_steps
 from ckptctl.model import Cut, Depth, Save
-from ckptctl.storage import Listing, Missing, Tree
+from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 _LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
 _OTHER_STATE_BYTES = 1 << 20
@@ -68,7 +69,12 @@ class _Reader:
             if names.is_temporary(name) or name.endswith(".ckptctl-tmp"):
                 continue
             if files[name].size <= _OTHER_STATE_BYTES:
-                data = self.tree.storage.read(path)
+                try:
+                    data = self.tree.storage.read(path)
+                except StorageError as error:
+                    if names.STATE in name or not is_denied(error):
+                        raise
+                    continue  # someone's private notes
                 likely = b"model_checkpoint_path" in data[:4096].replace(b"\0", b"")
                 other = state.parse(data).state if likely else None
                 if other and other.pointer:
@@ -107,7 +113,12 @@ def read_tracks(
     pointer = f"{places[-1].directory}/{places[-1].name}" if content.pointer else None
     found = dict(listed)
     on_disk = reader.own.bundles
-    unlisted = [n for n in on_disk if f"{here}/{n}" not in listed and names.is_save(n, on_disk[n])]
+    unlisted = [
+        name
+        for name in on_disk
+        if f"{here}/{name}" not in listed
+        and ownership.is_save(tree.storage, listing, name, on_disk[name])
+    ]
     for name in sorted(unlisted, key=names.natural):
         found[f"{here}/{name}"] = (Place(here, name), None, None)
 
@@ -138,10 +149,10 @@ def read_tracks(
             files, problem = ((), None) if shallow else there.judge(place.name)
             save = Save(
                 path, first + len(tracks), writer, step, files, entry, time, is_listed,
-                "present", problem, outside, held.get(path),
+                "present", problem, outside, held.get(path), roles=roles(files),
             )  # fmt: skip
-            if "meta" in there.bundles.get(place.name, ()):
-                save = save._replace(roles=roles(files))
+            if options.for_prune and "side" in save.roles:
+                save = _without_foreign_graph(tree, save)
             item = Item(save, f"{place.directory}/{stem}" if outside else stem, step, time, ordered)
             track.items.append(item)
             if path == pointer:
@@ -153,6 +164,14 @@ def read_tracks(
             _mark_cut(track, cut)
         tracks.append(track)
     return tracks
+
+
+def _without_foreign_graph(tree: Tree, save: Save) -> Save:
+    meta = save.files[save.roles.index("side")]
+    if ownership.is_graph(tree.storage, meta.path):
+        return save
+    own = tuple(file for file in save.files if file is not meta)
+    return save._replace(files=own, roles=roles(own), user_files=(meta,))
 
 
 def _prefix_ranks(stems: set[str], options: Options) -> dict[str, int]:

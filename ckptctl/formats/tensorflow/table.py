@@ -10,7 +10,7 @@ EXPANDED_LIMIT = 256 << 20  # compression and shared prefixes let a small file c
 RECORD_LIMIT = 1_000_000
 
 _FOOTER = 48
-_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _TRAILER = 5  # after each block: its type and its checksum
 _SNAPPY_RATIO = 22  # the densest Snappy element makes 64 bytes from 3
 
@@ -47,9 +47,9 @@ def blocks(data: bytes) -> Iterator[Records]:
     """Each data block's keys and values, in order. Raises Damaged or TooLarge."""
     if not data:
         raise Damaged("is empty")
-    if len(data) < _FOOTER or not data.endswith(_MAGIC):
+    if len(data) < _FOOTER or not data.endswith(MAGIC):
         raise Damaged("is cut short or is not an index: it has no footer")
-    footer = data[-_FOOTER : -len(_MAGIC)]
+    footer = data[-_FOOTER : -len(MAGIC)]
     room, count, done = EXPANDED_LIMIT, 0, 0
     try:
         # TensorFlow never reads the metaindex block, whose handle comes first.

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from ckptctl.model import Checkpoint, Moment, Series
+from ckptctl import text
+from ckptctl.formats.tensorflow import bundle
+from ckptctl.model import Checkpoint, Finding, Leftover, Moment, Series
+from ckptctl.storage import Storage
 
 
 def mark_smaller(
@@ -40,3 +43,79 @@ def mark_smaller(
         ):
             marked[n] = replace(checkpoint, smaller_world=True)
     return marked
+
+
+def beyond(
+    checkpoints: Sequence[Checkpoint],
+    size: int,
+    ranks: set[int],
+    leftovers: Iterable[tuple[int | None, Leftover]],
+) -> tuple[set[int], list[Finding]]:
+    """Which of these ranks, all past `--world-size`, were still saving with the others.
+
+    If one of them took part in the newest checkpoint, the job had not shrunk to that size. Then
+    those that got only as far as the checkpoint before were interrupted, and count too.
+    """
+    current = [c for c in checkpoints if not c.abandoned and not c.barred]
+    within = [{s.series for s in c.saves if s.rank not in ranks and s.whole} for c in current]
+    writers = set[int]().union(*within)
+    if not writers:
+        return set(), []
+    full = [n for n, have in enumerate(within) if have == writers]
+    at = full[-1] if full else max(n for n, have in enumerate(within) if have)
+    newest = current[at]
+    # An older attempt that went further sorts last too, once the others have dropped its steps.
+    since = [c for n, c in enumerate(current[at:], at) if within[n] or _is_later(c, newest)]
+    saving = _among(since, ranks)
+    written = min(save.mtime or float("inf") for save in newest.saves)
+    for rank, leftover in leftovers:
+        if rank is not None and any(file.mtime >= written for file in leftover.files):
+            saving.add(rank)
+    before = _among(current[at - 1 : at], ranks) if at else ranks - _among(checkpoints, ranks)
+    if saving:
+        saving |= before
+        what = "still saving with the others, so they are judged with them"
+        hint = "Check the number: it counts the ranks that save, not nodes or Slurm tasks."
+    elif before and at:
+        what = f"saving until just before {text.steps([newest.step])}, and are left out"
+        hint = "That is right if the job shrank there. If not, leave out --world-size."
+    else:
+        return set(), []
+    named = saving or before
+    message = (
+        f"--world-size is {size}, but there are more ranks ({text.ranges(named)}). "
+        f"They were {what}."
+    )
+    return saving, [Finding("extra-ranks", "warning", message, hint, tuple(sorted(named)))]
+
+
+def _among(checkpoints: Iterable[Checkpoint], ranks: set[int]) -> set[int]:
+    return ranks.intersection(save.rank for c in checkpoints for save in c.saves)
+
+
+def _is_later(one: Checkpoint, other: Checkpoint) -> bool:
+    return one.time is None or other.time is None or one.time >= other.time
+
+
+def out_of_reach(
+    storage: Storage, checkpoints: Sequence[Checkpoint], ranks: Collection[int]
+) -> list[Checkpoint]:
+    """The checkpoints as a prune sees them, which deletes nothing of ranks past `--world-size`.
+
+    Those ranks' saves still decide where the job resumes, so they are held down to that point.
+    """
+    hold = f"{text.writers(ranks)}, past --world-size, saved it too: check that number"
+    seen, found = [], False
+    for checkpoint in reversed(checkpoints):
+        if found:
+            saves = [save for save in checkpoint.saves if save.rank not in ranks]
+        else:
+            saves = [s._replace(hold=hold) if s.rank in ranks else s for s in checkpoint.saves]
+            found = (
+                checkpoint.consistent
+                and not (checkpoint.abandoned or checkpoint.barred or checkpoint.last_resort)
+                and not any(s.files and bundle.check_index(storage, s).problem for s in saves)
+            )
+        if saves:
+            seen.append(replace(checkpoint, saves=tuple(saves)))
+    return seen[::-1]
