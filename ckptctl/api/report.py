@@ -75,7 +75,7 @@ def _index_first(session: Session, paths: Sequence[str]) -> None:
             for survey in surveys(first, paths):
                 scan = survey.scan
                 if not scan.records_error:
-                    evidence.remember(first, survey.storage, scan.run.path, scan.records.lineage)
+                    evidence.index_links(first, survey.storage, scan.run.path, scan.records.lineage)
 
 
 class _Previewer:

@@ -130,23 +130,25 @@ def _descendants(
     for edge in declared:
         if edge.parent == root and edge.step is not None:
             yield edge.step, f"parent of {edge.child}{absent(edge.child, 'lineage unlink')}"
-    for edge in known.listers(run.path, (series.path for series in run.series)):
+    for edge in known.listing_children(run.path, (series.path for series in run.series)):
         if edge.step is not None:
             yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"
 
     # Only the last checkpoint that two runs share is kept, so a backup holds back one, not all.
-    own = known.holder(scan)
+    own = known.fingerprints(scan)
     parents = {edge.parent for edge in declared if edge.child == root}
-    for kin in known.kin(storage, own):
-        is_parent = kin.parent is own
-        other, save = (kin.child, kin.theirs) if is_parent else (kin.parent, kin.ours)
-        if evidence.real(other.path) in parents or not (is_parent or kin.toss_up):
+    for match in known.content_matches(storage, own):
+        is_parent = match.parent is own
+        other, save = (
+            (match.child, match.parent_save) if is_parent else (match.parent, match.child_save)
+        )
+        if evidence.real(other.path) in parents or not (is_parent or match.either_way):
             continue
-        if kin.toss_up:
+        if match.either_way:
             what = "the last checkpoint shared with"
         else:
-            what = "the last checkpoint copied to" if kin.bare else "parent of"
-        how = "same content; the direction is a guess" if kin.guess else "same content"
+            what = "the last checkpoint copied to" if match.copy_only else "parent of"
+        how = "same content; the direction is a guess" if match.guess else "same content"
         yield save.path, f"{what} {other.path} ({how}){absent(other.path, 'index --forget')}"
 
 

@@ -9,10 +9,11 @@ from ckptctl import text
 from ckptctl.analysis import timeline
 from ckptctl.errors import StorageError
 from ckptctl.records.lock import Lock
-from ckptctl.scan import discover
+from ckptctl.scan import checks, discover
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
+from ckptctl.survey import survey
 
 
 @contextmanager
@@ -44,3 +45,12 @@ def may_be_live(session: Session, scan: Scan) -> bool:
         return False
     line = timeline.whole_life(scan.run, scan.history)
     return timeline.is_live(scan.run, line, session.now()) is not False
+
+
+def scan_and_index(session: Session, found: Found) -> Scan:
+    """A run whose records are about to change, which must therefore be readable."""
+    memory = session.recall(found.site)
+    scan = checks.everything(found, session.options, memory.results())
+    require_records(scan)
+    survey.analyse(session, found.tree.storage, scan, memory)
+    return scan

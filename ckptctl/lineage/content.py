@@ -14,7 +14,7 @@ from ckptctl import text
 _SAME_TIME = 0.01
 
 
-class Seen(NamedTuple):
+class SaveContent(NamedTuple):
     """One save, now or as the index remembers it."""
 
     path: str
@@ -29,34 +29,34 @@ class Seen(NamedTuple):
 class RunFingerprints:
     """A run's weights, oldest first: ranks beside a shared series hold only their iterators."""
 
-    def __init__(self, path: str, order: float, saves: Iterable[Seen]) -> None:
+    def __init__(self, path: str, order: float, saves: Iterable[SaveContent]) -> None:
         self.path = path
         self.order = order  # lower for a run that was indexed earlier
         self.saves = list(saves)
 
     @cached_property
-    def line(self) -> list[Seen]:
+    def checkpoints(self) -> list[SaveContent]:
         line = [save for save in self.saves if save.rank is None] or _across_ranks(self.saves)
         if all(save.timestamp is not None for save in line):
             return sorted(line, key=lambda save: (save.timestamp, save.step or 0))
         return sorted(line, key=lambda save: (save.phase, save.step or 0, save.path))
 
     @cached_property
-    def at(self) -> dict[str, int]:
+    def positions(self) -> dict[str, int]:
         """The first position of each content."""
-        pairs = reversed(list(enumerate(self.line)))
+        pairs = reversed(list(enumerate(self.checkpoints)))
         return {save.fingerprint: n for n, save in pairs if save.fingerprint}
 
     @cached_property
-    def everything(self) -> frozenset[tuple[str | None, int | None]]:
-        return frozenset((save.fingerprint, save.step) for save in self.line)
+    def contents(self) -> frozenset[tuple[str | None, int | None]]:
+        return frozenset((save.fingerprint, save.step) for save in self.checkpoints)
 
 
-def _across_ranks(saves: Sequence[Seen]) -> list[Seen]:
+def _across_ranks(saves: Sequence[SaveContent]) -> list[SaveContent]:
     """With no shared series, a checkpoint is the same only if every rank's save is."""
     if len({save.rank for save in saves}) == 1:
         return list(saves)
-    steps: dict[tuple[str, int | None], list[Seen]] = {}
+    steps: dict[tuple[str, int | None], list[SaveContent]] = {}
     for save in sorted(saves, key=lambda save: save.rank or 0):
         steps.setdefault((save.phase, save.step), []).append(save)
     found = []
@@ -71,44 +71,46 @@ def _across_ranks(saves: Sequence[Seen]) -> list[Seen]:
 class ContentMatch(NamedTuple):
     parent: RunFingerprints
     child: RunFingerprints
-    theirs: Seen  # the parent's save of the last checkpoint that both hold
-    ours: Seen  # the child's
+    parent_save: SaveContent  # of the last checkpoint that both hold
+    child_save: SaveContent
     note: str
     guess: bool
-    toss_up: bool  # as likely the other way round
-    bare: bool  # the child has nothing of its own
+    either_way: bool  # as likely the other way round
+    copy_only: bool  # the child has nothing of its own
 
 
 def _shared(a: RunFingerprints, b: RunFingerprints) -> list[str]:
     def untrained(key: str) -> bool:
         # One seed gives a whole sweep the same first save. Counters of saves begin at 1.
-        steps = {a.line[a.at[key]].step, b.line[b.at[key]].step}
-        return steps == {0} or (steps <= {0, 1} and a.at[key] == b.at[key] == 0)
+        steps = {a.checkpoints[a.positions[key]].step, b.checkpoints[b.positions[key]].step}
+        return steps == {0} or (steps <= {0, 1} and a.positions[key] == b.positions[key] == 0)
 
     return sorted(
-        (key for key in a.at.keys() & b.at.keys() if not untrained(key)),
-        key=lambda key: (a.at[key] + b.at[key], key),
+        (key for key in a.positions.keys() & b.positions.keys() if not untrained(key)),
+        key=lambda key: (a.positions[key] + b.positions[key], key),
     )
 
 
-def _lead(a: Seen, b: Seen) -> float:
+def _seconds_before(a: SaveContent, b: SaveContent) -> float:
     """Seconds by which `a` was saved before `b`; 0 if not known."""
     if a.timestamp is None or b.timestamp is None or abs(a.timestamp - b.timestamp) < _SAME_TIME:
         return 0.0
     return b.timestamp - a.timestamp
 
 
-def _claim(a: RunFingerprints, b: RunFingerprints, shared: Sequence[str]) -> tuple[bool, ...]:
+def _case_for_parent(
+    a: RunFingerprints, b: RunFingerprints, shared: Sequence[str]
+) -> tuple[bool, ...]:
     """What speaks for `a` as the parent, strongest first. The last two are mere tie-breaks."""
     first = shared[0]
-    ours, theirs = a.line[a.at[first]], b.line[b.at[first]]
-    after = [h.line[h.at[shared[-1]] + 1 :][:1] for h in (a, b)]
+    ours, theirs = a.checkpoints[a.positions[first]], b.checkpoints[b.positions[first]]
+    after = [h.checkpoints[h.positions[shared[-1]] + 1 :][:1] for h in (a, b)]
     return (
         theirs.step == 0 and bool(ours.step),
-        len(b.at) == len(shared) < len(a.at),
-        b.at[first] == 0 < a.at[first],
-        _lead(ours, theirs) > 0,
-        all(after) and _lead(after[0][0], after[1][0]) > 0,
+        len(b.positions) == len(shared) < len(a.positions),
+        b.positions[first] == 0 < a.positions[first],
+        _seconds_before(ours, theirs) > 0,
+        all(after) and _seconds_before(after[0][0], after[1][0]) > 0,
         (a.order, a.path) < (b.order, b.path),
     )
 
@@ -117,41 +119,48 @@ def relate(a: RunFingerprints, b: RunFingerprints) -> ContentMatch | None:
     shared = _shared(a, b)
     if not shared:
         return None
-    pairs = [(a.line[a.at[key]], b.line[b.at[key]]) for key in shared]
+    pairs = [(a.checkpoints[a.positions[key]], b.checkpoints[b.positions[key]]) for key in shared]
     # From their first saves on, each wrote them at its own time: one seed, trained twice.
-    if a.at[shared[0]] == b.at[shared[0]] and sum(bool(_lead(*pair)) for pair in pairs) > 1:
+    if (
+        a.positions[shared[0]] == b.positions[shared[0]]
+        and sum(bool(_seconds_before(*pair)) for pair in pairs) > 1
+    ):
         return None
-    parent, child = (a, b) if _claim(a, b, shared) > _claim(b, a, shared) else (b, a)
-    renumbered, superset, earlier, dated, *_ = _claim(parent, child, shared)
+    parent, child = (
+        (a, b) if _case_for_parent(a, b, shared) > _case_for_parent(b, a, shared) else (b, a)
+    )
+    renumbered, superset, earlier, dated, *_ = _case_for_parent(parent, child, shared)
     keys = set(shared)
-    last = next(save.fingerprint for save in reversed(parent.line) if save.fingerprint in keys)
+    last = next(
+        save.fingerprint for save in reversed(parent.checkpoints) if save.fingerprint in keys
+    )
     # Frozen weights repeat within a run: take the newest, at the child's step if there is one.
-    ours = next(save for save in reversed(child.line) if save.fingerprint == last)
-    equal = [save for save in reversed(parent.line) if save.fingerprint == last]
+    ours = next(save for save in reversed(child.checkpoints) if save.fingerprint == last)
+    equal = [save for save in reversed(parent.checkpoints) if save.fingerprint == last]
     theirs = next((save for save in equal if save.step == ours.step), equal[0])
-    bare = len(child.at) == len(shared)
+    copy_only = len(child.positions) == len(shared)
     if len(shared) == 1:
         note = f"the same checkpoint as the child's {text.name(ours.path)}"
-    elif bare:
+    elif copy_only:
         note = f"a copy of {text.count(len(shared), 'checkpoint')}, with none of its own"
     else:
         note = f"the last of {text.count(len(shared), 'checkpoint')} that both hold"
     proven = renumbered or (earlier and dated)
-    toss_up = not (renumbered or superset or earlier or dated)
-    return ContentMatch(parent, child, theirs, ours, note, not proven, toss_up, bare)
+    either_way = not (renumbered or superset or earlier or dated)
+    return ContentMatch(parent, child, theirs, ours, note, not proven, either_way, copy_only)
 
 
 def relatives(run: RunFingerprints, others: Sequence[RunFingerprints]) -> list[ContentMatch]:
     """Two runs that both start from a third one's checkpoint are siblings, and get no edge."""
     # Many whole copies hang from the first that was indexed, not each from every other.
-    twins = [other for other in others if other.everything == run.everything]
-    first = min([run, *twins], key=lambda holder: (holder.order, holder.path))
+    twins = [other for other in others if other.contents == run.contents]
+    first = min([run, *twins], key=lambda own: (own.order, own.path))
     if first is not run:
-        others = [o for o in others if o is first or o.everything != run.everything]
-    trained = {key for holder in (run, *others) for key, n in holder.at.items() if n}
+        others = [o for o in others if o is first or o.contents != run.contents]
+    trained = {key for own in (run, *others) for key, n in own.positions.items() if n}
 
-    def siblings(kin: ContentMatch) -> bool:
-        key = kin.theirs.fingerprint
-        return key == kin.parent.line[0].fingerprint and key in trained
+    def siblings(match: ContentMatch) -> bool:
+        key = match.parent_save.fingerprint
+        return key == match.parent.checkpoints[0].fingerprint and key in trained
 
-    return [kin for other in others if (kin := relate(run, other)) and not siblings(kin)]
+    return [match for other in others if (match := relate(run, other)) and not siblings(match)]

@@ -13,9 +13,9 @@ from functools import cache, cached_property
 from ckptctl import text
 from ckptctl.errors import CkptctlError, StorageError
 from ckptctl.lineage import content, indexed_runs
-from ckptctl.lineage.content import ContentMatch, RunFingerprints, Seen
+from ckptctl.lineage.content import ContentMatch, RunFingerprints, SaveContent
 from ckptctl.lineage.graph import Edge
-from ckptctl.lineage.indexed_runs import Declared, Listed
+from ckptctl.lineage.indexed_runs import DeclaredLink, ListedSave
 from ckptctl.records import links
 from ckptctl.records.links import Link
 from ckptctl.scan.discover import Finder
@@ -46,7 +46,7 @@ def declared_edges(storage: Storage, root: str, records: Iterable[Link]) -> list
     return found
 
 
-def remember(session: Session, storage: Storage, root: str, records: Iterable[Link]) -> None:
+def index_links(session: Session, storage: Storage, root: str, records: Iterable[Link]) -> None:
     """Tell the index of a run's declared parents."""
     edges = declared_edges(storage, root, (link for link in records if link.role == "parent"))
     session.try_index(
@@ -59,7 +59,7 @@ class Evidence:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._holders: dict[int, RunFingerprints] = {}
+        self._fingerprints: dict[int, RunFingerprints] = {}
         self._real = cache(real)
 
     @cached_property
@@ -67,16 +67,16 @@ class Evidence:
         return self._session.try_index(indexed_runs.run_ids) or {}
 
     @cached_property
-    def _declared(self) -> list[Declared]:
+    def _declared(self) -> list[DeclaredLink]:
         return self._session.try_index(indexed_runs.declared) or []
 
     @cached_property
-    def _listed(self) -> dict[str, list[Listed]]:
+    def _listed(self) -> dict[str, list[ListedSave]]:
         """By the directory of the save."""
-        found: dict[str, list[Listed]] = {}
+        found: dict[str, list[ListedSave]] = {}
         for item in self._session.try_index(indexed_runs.listed) or ():
             found.setdefault(item.path.rpartition("/")[0], []).append(item)
-        by_real: dict[str, list[Listed]] = {}
+        by_real: dict[str, list[ListedSave]] = {}
         for directory, items in found.items():
             by_real.setdefault(real(directory), []).extend(items)
         return by_real
@@ -86,20 +86,22 @@ class Evidence:
         """Each run's path and format as the index spells them, by real path."""
         return {real(path): (path, format) for path, format in self._ids}
 
-    def _holder(self, run_id: int, path: str) -> RunFingerprints:
-        if run_id not in self._holders:
-            found = self._session.try_index(indexed_runs.holder, run_id, path)
-            self._holders[run_id] = found or RunFingerprints(path, run_id, ())
-        return self._holders[run_id]
+    def _of_indexed_run(self, run_id: int, path: str) -> RunFingerprints:
+        if run_id not in self._fingerprints:
+            found = self._session.try_index(indexed_runs.fingerprints, run_id, path)
+            self._fingerprints[run_id] = found or RunFingerprints(path, run_id, ())
+        return self._fingerprints[run_id]
 
     def remembered(self, path: str, format: str | None = None) -> RunFingerprints:
         key = (path, format or "")
         run_id = self._ids.get(key) or self._ids.get(key := self.indexed.get(real(path), key))
         return (
-            RunFingerprints(path, math.inf, ()) if run_id is None else self._holder(run_id, key[0])
+            RunFingerprints(path, math.inf, ())
+            if run_id is None
+            else self._of_indexed_run(run_id, key[0])
         )
 
-    def holder(self, scan: Scan) -> RunFingerprints:
+    def fingerprints(self, scan: Scan) -> RunFingerprints:
         """The run as it is now, and what only the index remembers of it."""
         run = scan.run
         before = self.remembered(run.path, run.format)
@@ -112,7 +114,7 @@ class Evidence:
                     continue
                 known = scan.results.get(save.path)
                 old = seen[save.path].fingerprint if save.path in seen else None
-                seen[save.path] = Seen(
+                seen[save.path] = SaveContent(
                     save.path,
                     checkpoint.phase,
                     save.step,
@@ -123,25 +125,27 @@ class Evidence:
                 )
         return RunFingerprints(run.path, before.order, seen.values())
 
-    def kin(self, storage: Storage | None, own: RunFingerprints) -> list[ContentMatch]:
+    def content_matches(self, storage: Storage | None, own: RunFingerprints) -> list[ContentMatch]:
         """Only runs that were indexed when the command began count, so a plan is its preview."""
         if not self._ids:
             return []
-        prints = {part for key in own.at for part in key.split("+")}
+        prints = {part for key in own.positions for part in key.split("+")}
         found = self._session.try_index(indexed_runs.holding, prints) or {}
         root, newest = real(own.path), max(self._ids.values())
         others = [
-            self._holder(run_id, path)
+            self._of_indexed_run(run_id, path)
             for run_id, path in found.items()
             if run_id <= newest and self._real(path) != root
         ]
 
         def moved_here(other: RunFingerprints) -> bool:
-            same = other.at.keys() <= own.at.keys() and len(other.at) >= min(2, len(own.at))
+            same = other.positions.keys() <= own.positions.keys() and len(other.positions) >= min(
+                2, len(own.positions)
+            )
             return same and storage is not None and is_missing(storage, root, other.path)
 
-        kin = content.relatives(own, others)
-        return [k for k in kin if not moved_here(k.child if k.parent is own else k.parent)]
+        matches = content.relatives(own, others)
+        return [m for m in matches if not moved_here(m.child if m.parent is own else m.parent)]
 
     def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
         """The run's own records, and links to it that only the other run could record."""
@@ -150,28 +154,32 @@ class Evidence:
         for link in self._declared:
             if link in own or root not in (link.parent, link.child):
                 continue
-            if storage is None or (link.parent == root and _stands(storage, link)):
+            if storage is None or (link.parent == root and _still_recorded(storage, link)):
                 found.append(Edge(link.parent, link.child, link.step, "declared"))
         return found
 
-    def listers(self, root: str, directories: Iterable[str]) -> list[Edge]:
+    def listing_children(self, root: str, directories: Iterable[str]) -> list[Edge]:
         """The runs that list, or listed, saves in these directories."""
-        by_run: dict[str, list[Listed]] = {}
+        by_run: dict[str, list[ListedSave]] = {}
         for directory in dict.fromkeys(map(real, directories)):
             for item in self._listed.get(directory, ()):
                 by_run.setdefault(real(item.run), []).append(item)
         by_run.pop(real(root), None)
         return [_listed_edge(real(root), child, items) for child, items in by_run.items()]
 
-    def listed_by(self, storage: Storage | None, root: str, scan: Scan | None) -> Iterator[Edge]:
+    def listed_parents(
+        self, storage: Storage | None, root: str, scan: Scan | None
+    ) -> Iterator[Edge]:
         """The runs whose saves this one lists, or listed."""
         root = real(root)
         items = [i for own in self._listed.values() for i in own if real(i.run) == root]
         for checkpoint in scan.run.checkpoints if scan else ():
-            items += [Listed(root, s.path, s.step, s.rank) for s in checkpoint.saves if s.outside]
+            items += [
+                ListedSave(root, s.path, s.step, s.rank) for s in checkpoint.saves if s.outside
+            ]
         # One series tells as much as all of them.
         lowest = min((item.rank for item in items), key=lambda r: (r is not None, r), default=None)
-        by_directory: dict[str, list[Listed]] = {}
+        by_directory: dict[str, list[ListedSave]] = {}
         for item in (item for item in items if item.rank == lowest):
             by_directory.setdefault(item.path.rpartition("/")[0], []).append(item)
         for parent, own in by_directory.items():
@@ -183,7 +191,7 @@ class Evidence:
                 yield _listed_edge(real(parent), root, own)
 
 
-def _stands(storage: Storage, link: Declared) -> bool:
+def _still_recorded(storage: Storage, link: DeclaredLink) -> bool:
     """False once the child's own records show that it was unlinked."""
     with suppress(StorageError):
         if links.same_store(link.parent, link.child) and storage.kind(link.child):
@@ -192,13 +200,13 @@ def _stands(storage: Storage, link: Declared) -> bool:
     return True
 
 
-def _listed_edge(parent: str, child: str, items: Iterable[Listed]) -> Edge:
+def _listed_edge(parent: str, child: str, items: Iterable[ListedSave]) -> Edge:
     """A job goes on from the last save that it inherited."""
     steps = sorted({item.step for item in items if item.step is not None})
     note = f"the child's state file names {text.steps(steps)}"
     return Edge(parent, child, steps[-1] if steps else None, "listed", note=note)
 
 
-def content_edge(kin: ContentMatch) -> Edge:
-    parent, child = real(kin.parent.path), real(kin.child.path)
-    return Edge(parent, child, kin.theirs.step, "content", kin.guess, kin.note)
+def content_edge(match: ContentMatch) -> Edge:
+    parent, child = real(match.parent.path), real(match.child.path)
+    return Edge(parent, child, match.parent_save.step, "content", match.guess, match.note)

@@ -25,7 +25,7 @@ _NOT_THERE = "not found"
 
 
 @dataclass(frozen=True)
-class Member:
+class Relative:
     node: Node
     edges: list[Edge]
     weights: RunFingerprints
@@ -34,9 +34,9 @@ class Member:
 
 def _steps(scan: Scan | None, weights: RunFingerprints) -> dict[int | None, State]:
     if scan is None:
-        return {save.step: "pruned" for save in weights.line if save.status == "pruned"}
+        return {save.step: "pruned" for save in weights.checkpoints if save.status == "pruned"}
     states: dict[int | None, State] = {
-        save.step: "pruned" if save.status == "pruned" else "swept" for save in weights.line
+        save.step: "pruned" if save.status == "pruned" else "swept" for save in weights.checkpoints
     }
     pruned = (e for change in scan.changes if change.kind.removes_saves for e in change.saves)
     states.update({entry.step: "pruned" for entry in pruned})
@@ -55,46 +55,46 @@ class Family:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._evidence = evidence.Evidence(session)
-        self._members: dict[str, Member] = {}
+        self._relatives: dict[str, Relative] = {}
         self._stores: dict[str, Storage] = {}  # those of the paths that the user named
 
     def add(
         self, storage: Storage, root: str, scan: Scan | None, own: Iterable[Link] = ()
-    ) -> Member:
+    ) -> Relative:
         """A run that the user named, and that has been scanned."""
         if "://" in root:
             self._stores[root.partition("://")[0]] = storage
-        member = self._members[evidence.real(root)] = self._member(storage, root, scan, own)
-        return member
+        relative = self._relatives[evidence.real(root)] = self._relative(storage, root, scan, own)
+        return relative
 
-    def member(self, path: str) -> Member:
-        if path not in self._members:
+    def relative(self, path: str) -> Relative:
+        if path not in self._relatives:
             try:
-                self._members[path] = self._look(path)
+                self._relatives[path] = self._read(path)
             except CkptctlError as error:
                 self._session.observer.warn(f"{path} could not be looked at: {error}")
-                self._members[path] = self._member(None, path, None, (), "could not be read")
-        return self._members[path]
+                self._relatives[path] = self._relative(None, path, None, (), "could not be read")
+        return self._relatives[path]
 
-    def _look(self, path: str) -> Member:
+    def _read(self, path: str) -> Relative:
         session, storage = self._session, self._stores.get(path.partition("://")[0])
         if storage is None:
             # Anyone can write a URL in a state file or a record: go only where the user has.
             if not path.startswith("/") and path not in self._evidence.indexed:
-                return self._member(None, path, None, (), "on another store; index it to follow")
+                return self._relative(None, path, None, (), "on another store; index it to follow")
             storage = session.open(path)[0]
         if storage.kind(path) != "dir":
-            return self._member(None, path, None, (), _NOT_THERE)
+            return self._relative(None, path, None, (), _NOT_THERE)
         # The user's world size and patterns describe the run that they named.
         options = Options(Depth.files)
         sites = Finder(storage, path, options).at_top
         if not sites:
-            return self._member(storage, path, None, records.read(storage, path).lineage)
+            return self._relative(storage, path, None, records.read(storage, path).lineage)
         found = Found(sites[0], Tree(storage))
         scan = checks.retry_if_files_vanish(found, options, lambda found: load.scan(found, options))
         if scan.records_error:
             session.observer.warn(f"{scan.records_error} Its links are not shown.")
-        return self._member(storage, path, scan, ())
+        return self._relative(storage, path, scan, ())
 
     def _life(self, path: str, scan: Scan | None) -> attempts.Life:
         spelled = self._evidence.indexed.get(evidence.real(path))
@@ -107,27 +107,27 @@ class Family:
             run, line = scan.run, timeline.whole_life(scan.run, [*scan.history, *past])
         return attempts.life(run, cadence.measure(run, line))
 
-    def _member(
+    def _relative(
         self,
         storage: Storage | None,
         path: str,
         scan: Scan | None,
         own: Iterable[Link],
         absent: str | None = None,
-    ) -> Member:
+    ) -> Relative:
         known = self._evidence
-        weights = known.holder(scan) if scan else known.remembered(path)
+        weights = known.fingerprints(scan) if scan else known.remembered(path)
         edges = [
             *known.declared(storage, path, scan.records.lineage if scan else own),
-            *known.listed_by(storage, path, scan),
-            *known.listers(path, [s.path for s in scan.run.series] if scan else [path]),
-            *map(evidence.content_edge, known.kin(storage, weights)),
+            *known.listed_parents(storage, path, scan),
+            *known.listing_children(path, [s.path for s in scan.run.series] if scan else [path]),
+            *map(evidence.content_edge, known.content_matches(storage, weights)),
         ]
         node = Node(evidence.real(path), self._life(path, scan), absent)
-        return Member(node, graph.merged(edges), weights, _steps(scan, weights))
+        return Relative(node, graph.merged(edges), weights, _steps(scan, weights))
 
-    def _judged(self, edge: Edge) -> Edge:
-        parent = self.member(edge.parent)
+    def _with_state(self, edge: Edge) -> Edge:
+        parent = self.relative(edge.parent)
         absent = parent.node.absent
         otherwise: State = "missing" if absent == _NOT_THERE else "unknown" if absent else "gone"
         state, note = parent.steps.get(edge.step, otherwise), edge.note
@@ -143,11 +143,11 @@ class Family:
         found, seen, pending = [], {start}, deque([start])
         while pending:
             path = pending.popleft()
-            for edge in self.member(path).edges:
+            for edge in self.relative(path).edges:
                 near, far = (edge.child, edge.parent) if up else (edge.parent, edge.child)
                 if near != path or far == start or not follow(edge):
                     continue
-                found.append(self._judged(edge))
+                found.append(self._with_state(edge))
                 if far not in seen:
                     seen.add(far)
                     pending.append(far)

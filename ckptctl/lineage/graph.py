@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ckptctl.lineage.attempts import Life
 
-Evidence = Literal["declared", "listed", "content"]
+EvidenceKind = Literal["declared", "listed", "content"]
 State = Literal["present", "pruned", "swept", "gone", "missing", "unknown"]
 
 _STRENGTH = ("declared", "listed", "content")
@@ -19,10 +19,10 @@ class Edge:
     parent: str
     child: str
     step: int | None  # the parent's
-    evidence: Evidence
+    evidence: EvidenceKind
     guess: bool = False  # which of the two came first is not proven
     note: str = ""
-    also: tuple[Evidence, ...] = ()  # weaker evidence for the same step
+    also: tuple[EvidenceKind, ...] = ()  # weaker evidence for the same step
     state: State = "unknown"  # of the parent's checkpoint
     fingerprint: str | None = None
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ckptctl.database.connection import Index
-from ckptctl.lineage.content import RunFingerprints, Seen
+from ckptctl.lineage.content import RunFingerprints, SaveContent
 
-_SEEN = "saves.path, phase, step, rank, timestamp, status, fingerprint"
+_COLUMNS = "saves.path, phase, step, rank, timestamp, status, fingerprint"
 
 
-class Listed(NamedTuple):
+class ListedSave(NamedTuple):
     """A save that a run's state file names, or once named, outside that run."""
 
     run: str
@@ -21,7 +21,7 @@ class Listed(NamedTuple):
     rank: int | None
 
 
-class Declared(NamedTuple):
+class DeclaredLink(NamedTuple):
     child: str
     parent: str
     step: int
@@ -38,17 +38,17 @@ def run_ids(index: Index) -> dict[tuple[str, str], int]:
         return {(p, f): id for p, f, id in index.db.execute("SELECT path, format, id FROM runs")}
 
 
-def _seen(root: str, path: str, *rest: Any) -> Seen:
-    return Seen(f"{root}/{path}", *rest)
+def _save(root: str, path: str, *rest: Any) -> SaveContent:
+    return SaveContent(f"{root}/{path}", *rest)
 
 
-def holder(index: Index, run_id: int, root: str) -> RunFingerprints:
+def fingerprints(index: Index, run_id: int, root: str) -> RunFingerprints:
     """Leaves out the ranks beside a shared series: they can be a thousand times as many."""
-    query = f"SELECT {_SEEN} FROM saves WHERE run_id = ? AND NOT outside"
+    query = f"SELECT {_COLUMNS} FROM saves WHERE run_id = ? AND NOT outside"
     with index.reading():
         rows = index.db.execute(f"{query} AND rank IS NULL", [run_id]).fetchall()
         rows = rows or index.db.execute(query, [run_id]).fetchall()
-        return RunFingerprints(root, run_id, [_seen(root, *row) for row in rows])
+        return RunFingerprints(root, run_id, [_save(root, *row) for row in rows])
 
 
 def holding(index: Index, fingerprints: Collection[str]) -> dict[int, str]:
@@ -59,24 +59,24 @@ def holding(index: Index, fingerprints: Collection[str]) -> dict[int, str]:
         return dict(index.db.execute(query, [json.dumps(list(fingerprints))]).fetchall())
 
 
-def matching(index: Index, fingerprint: str) -> list[tuple[str, Seen]]:
+def matching(index: Index, fingerprint: str) -> list[tuple[str, SaveContent]]:
     """Each save of this content, with its run."""
-    query = f"""SELECT runs.path, {_SEEN} FROM saves JOIN runs ON runs.id = run_id
+    query = f"""SELECT runs.path, {_COLUMNS} FROM saves JOIN runs ON runs.id = run_id
         WHERE fingerprint = ? AND NOT outside ORDER BY run_id, step, rank"""
     with index.reading():
-        return [(row[0], _seen(*row)) for row in index.db.execute(query, [fingerprint])]
+        return [(row[0], _save(*row)) for row in index.db.execute(query, [fingerprint])]
 
 
-def listed(index: Index) -> list[Listed]:
+def listed(index: Index) -> list[ListedSave]:
     query = """SELECT runs.path, saves.path, step, rank FROM saves JOIN runs ON runs.id = run_id
         WHERE outside"""
     with index.reading():
-        return [Listed(*row) for row in index.db.execute(query)]
+        return [ListedSave(*row) for row in index.db.execute(query)]
 
 
-def declared(index: Index) -> list[Declared]:
+def declared(index: Index) -> list[DeclaredLink]:
     with index.reading():
-        return [Declared(*row) for row in index.db.execute("SELECT * FROM links")]
+        return [DeclaredLink(*row) for row in index.db.execute("SELECT * FROM links")]
 
 
 def set_parents(index: Index, child: str, parents: Iterable[tuple[str, int]]) -> None:
@@ -90,7 +90,7 @@ def set_parents(index: Index, child: str, parents: Iterable[tuple[str, int]]) ->
         index.db.conn.executemany("INSERT INTO links VALUES (?, ?, ?)", rows)
 
 
-def drop(index: Index, links: Iterable[Declared]) -> None:
+def drop(index: Index, links: Iterable[DeclaredLink]) -> None:
     query = "DELETE FROM links WHERE child = ? AND parent = ? AND step = ?"
     with index.writing():
         index.db.conn.executemany(query, links)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckptctl.database.connection import Index
-from ckptctl.lineage.joins import Key, Matcher
+from ckptctl.lineage.evidence import real
+from ckptctl.lineage.joins import RowKey, RowMatcher
 from ckptctl.lineage.tables import Table
 
 _TABLES = ("trial_keys", "trials", "trial_tables")
@@ -26,7 +27,7 @@ def _drop(index: Index, source: str) -> None:
         index.db.execute(f"DELETE FROM {table} WHERE source = ?", [source])
 
 
-def store(index: Index, source: str, table: Table, keys: Mapping[str, Sequence[Key]]) -> bool:
+def store(index: Index, source: str, table: Table, keys: Mapping[str, Sequence[RowKey]]) -> bool:
     """Replace what this file gave before, and any table of the same rows. False if no change."""
     column = next(iter(keys))
     rows = [(source, row.line, row.cells[column], json.dumps(row.cells)) for row in table.rows]
@@ -60,10 +61,10 @@ def sources(index: Index) -> dict[str, str]:
         return dict(index.db.execute("SELECT source, key FROM trial_tables ORDER BY 1").fetchall())
 
 
-def matcher(index: Index) -> Matcher:
+def matcher(index: Index) -> RowMatcher:
     with index.reading():
         found = index.db.execute("SELECT source, kind, value, line FROM trial_keys")
-        return Matcher((source, Key(*key)) for source, *key in found)
+        return RowMatcher((source, RowKey(*key)) for source, *key in found)
 
 
 def one(index: Index, source: str, line: int) -> Trial:
@@ -78,3 +79,12 @@ def every(index: Index) -> list[Trial]:
     with index.reading():
         found = index.db.execute("SELECT * FROM trials ORDER BY source, line")
         return [Trial(source, line, name, json.loads(cells)) for source, line, name, cells in found]
+
+
+def runs_by_row(matcher: RowMatcher, runs: Iterable[Mapping[str, Any]]) -> dict[Any, list[Any]]:
+    """Each row's runs, with the directory that it named."""
+    found: dict[Any, list[Any]] = {}
+    for run in {(real(run["path"]), run["format"]): run for run in runs}.values():
+        for hit in matcher.hits(run["path"], real(run["path"])):
+            found.setdefault((hit.source, hit.line), []).append((run, real(hit.directory)))
+    return found

@@ -28,7 +28,7 @@ _OTHERS = re.compile(
 Mounts = Sequence[tuple[str, str]]
 
 
-class Key(NamedTuple):
+class RowKey(NamedTuple):
     """One way to a row."""
 
     kind: Literal["name", "path"]  # directories anywhere in a run's path, or at its start
@@ -36,21 +36,21 @@ class Key(NamedTuple):
     line: int
 
 
-class Hit(NamedTuple):
+class RowMatch(NamedTuple):
     source: str
     line: int
     directory: str  # the one that the row names: the run, or one above it
 
 
-class Matcher:
-    def __init__(self, keys: Iterable[tuple[str, Key]]) -> None:
+class RowMatcher:
+    def __init__(self, keys: Iterable[tuple[str, RowKey]]) -> None:
         """Each key comes with its table."""
         self._rows: dict[tuple[str, str], list[tuple[str, int]]] = {}
         for source, key in keys:
             self._rows.setdefault((key.kind, key.value), []).append((source, key.line))
         self._lengths = {value.count("/") + 1 for kind, value in self._rows if kind == "name"}
 
-    def hits(self, *spellings: str) -> list[Hit]:
+    def hits(self, *spellings: str) -> list[RowMatch]:
         """Each row once, for a run with these paths."""
         found: dict[tuple[str, int], str] = {}
         for path in spellings:
@@ -61,7 +61,7 @@ class Matcher:
                 for key in (("path", directory), *(("name", name) for name in names)):
                     for row in self._rows.get(key, ()):
                         found.setdefault(row, directory)
-        return [Hit(*row, directory) for row, directory in found.items()]
+        return [RowMatch(*row, directory) for row, directory in found.items()]
 
 
 def mounts(given: Iterable[str] | Mapping[str, str]) -> Mounts:
@@ -84,14 +84,14 @@ def _place(cell: str, moved: Mounts) -> str:
     return protocol + mark + posixpath.normpath(rest)
 
 
-def keys(table: Table, column: str, moved: Mounts) -> list[Key]:
+def keys(table: Table, column: str, moved: Mounts) -> list[RowKey]:
     cells = {row.line: row.cells[column] for row in table.rows}
     distinct = {
         cell: _place(cell, moved) for cell in {*cells.values()} if not values.is_empty(cell)
     }
     places = {line: distinct[cell] for line, cell in cells.items() if cell in distinct}
     if not any("/" in place for place in distinct.values()):
-        return [Key("name", place, line) for line, place in places.items()]
+        return [RowKey("name", place, line) for line, place in places.items()]
     # A trial's log or result file stands for its directory, if no other trial's is there too.
     folders = Counter(posixpath.dirname(place) for place in places.values())
     found = []
@@ -99,17 +99,19 @@ def keys(table: Table, column: str, moved: Mounts) -> list[Key]:
         folder, name = posixpath.split(place)
         if folder.strip("/") and folders[folder] == 1 and _FILE.fullmatch(name):
             place = folder
-        found.append(Key("path" if _ROOTED.match(place) else "name", place, line))
+        found.append(RowKey("path" if _ROOTED.match(place) else "name", place, line))
     return found
 
 
-def _repeated(found: Sequence[Key]) -> list[Key]:
+def _repeated(found: Sequence[RowKey]) -> list[RowKey]:
     counts = Counter(key.value for key in found)
     value = next((key.value for key in found if counts[key.value] > 1), None)
     return [key for key in found if key.value == value]
 
 
-def _not_unique(where: str, column: str, twins: Sequence[Key], others: Sequence[str]) -> InputError:
+def _not_unique(
+    where: str, column: str, twins: Sequence[RowKey], others: Sequence[str]
+) -> InputError:
     instead = f", such as {text.some(others, 3)}" if others else ""
     return InputError(
         f"{where}: the column {column} is not unique: lines {text.some([k.line for k in twins])} "
@@ -120,7 +122,7 @@ def _not_unique(where: str, column: str, twins: Sequence[Key], others: Sequence[
 
 def choose(
     table: Table, key: str | None, moved: Mounts, runs: Sequence[Sequence[str]], where: str
-) -> dict[str, list[Key]]:
+) -> dict[str, list[RowKey]]:
     """The columns to join by, with their keys. `runs` holds each indexed run's spellings.
 
     Without a run to show which column is meant, all the likely ones are kept for later runs.
@@ -134,7 +136,7 @@ def choose(
         return bool(_KEY_NAME.fullmatch(values.plain(column).replace(".", "_")))
 
     def matched(column: str) -> int:
-        matcher = Matcher(("", key) for key in every[column])
+        matcher = RowMatcher(("", key) for key in every[column])
         return len({hit.line for run in runs for hit in matcher.hits(*run)})
 
     # A seed or a GPU count equals some directory's name by chance.

@@ -13,6 +13,7 @@ from ckptctl.errors import InputError
 from ckptctl.lineage import secrets, values
 from ckptctl.model import Finding, Run
 
+MOST_BYTES = 1 << 20
 _DEEPEST = 20
 _PAIR = re.compile(r"(?:export +|declare -x +)?([^\s=:#][^=:]{0,199}?)\s*(=|:(?=\s|$))\s*(.*)")
 _LAUNCH_KEY = re.compile(

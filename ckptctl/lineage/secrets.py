@@ -56,8 +56,8 @@ def in_text(content: str) -> str:
         content = _URL_TOKEN.sub(rf"\1{MASK}", _URL_PASSWORD.sub(rf"\1{MASK}", content))
     pieces, done = [], 0
     for named in _NAMED.finditer(content):
-        name, bare = named[1], not named[2].strip()
-        if named.start() < done or (bare and name[0] != "-") or not _suspicion(name):
+        name, copy_only = named[1], not named[2].strip()
+        if named.start() < done or (copy_only and name[0] != "-") or not _suspicion(name):
             continue
         value = _AFTER.match(content, named.end())
         if value and is_secret(name, value[0]):

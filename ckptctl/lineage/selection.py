@@ -11,7 +11,7 @@ from ckptctl.errors import InputError, StorageError
 from ckptctl.formats.base import RunLocation
 from ckptctl.lineage import conditions, indexed_trials, manifests, values
 from ckptctl.lineage.conditions import Condition
-from ckptctl.lineage.joins import Hit
+from ckptctl.lineage.joins import RowMatch
 from ckptctl.model import Finding
 from ckptctl.records import manifest
 from ckptctl.scan.load import Scan
@@ -24,7 +24,7 @@ def manifest_findings(scan: Scan) -> list[Finding]:
     return [] if scan.site.part_of else manifests.findings(scan.run, scan.records.provenance)
 
 
-class Judge:
+class Filter:
     """Applies the conditions to one run or row after another."""
 
     def __init__(self, session: Session, where: Sequence[str]) -> None:
@@ -79,8 +79,8 @@ class Selection:
 
     def __init__(self, session: Session, where: Sequence[str]) -> None:
         self._session = session
-        self._judge = Judge(session, where)
-        self._matcher = indexed_trials.matcher(session.index()) if self._judge.conditions else None
+        self._filter = Filter(session, where)
+        self._matcher = indexed_trials.matcher(session.index()) if self._filter.conditions else None
         self._directories: dict[tuple[str, int], set[str]] = {}  # that each row names
         self._selected: dict[tuple[str, int], list[str]] = {}
         self._seen = 0
@@ -98,20 +98,20 @@ class Selection:
         except StorageError as error:
             self._session.observer.warn(f"{root} was not selected. {error}")
             return False
-        if not self._judge.accepts(root, [attached, *map(self._cells, hits)]):
+        if not self._filter.accepts(root, [attached, *map(self._cells, hits)]):
             return False
         for hit in hits:
             self._selected.setdefault(hit[:2], []).append(root)
         return True
 
-    def _cells(self, hit: Hit) -> Mapping[str, str]:
+    def _cells(self, hit: RowMatch) -> Mapping[str, str]:
         return indexed_trials.one(self._session.index(), hit.source, hit.line).cells
 
     def close(self) -> None:
         """Raises InputError for a key that no run has, or a row that may be another run's."""
         if not self._seen:
             return
-        self._judge.close("run here")
+        self._filter.close("run here")
         for (source, line), runs in self._selected.items():
             row = f"Line {line} of {source}"
             if len(places := sorted(self._directories[source, line])) > 1:

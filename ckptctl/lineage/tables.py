@@ -13,6 +13,7 @@ from ckptctl import csvfile, text
 from ckptctl.errors import InputError
 from ckptctl.lineage import secrets, values
 
+MOST_BYTES = 64 << 20
 MOST_ROWS = 200_000
 _LIST_NAME = re.compile(r"(^|_)(gpus?|devices?|cuda|cpus|ranks|nodes|ids|layers|seeds)(_|$)")
 

@@ -153,7 +153,7 @@ def analyse(
     if not scan.site.part_of and (run.checkpoints or not memory.saves):
         session.try_index(scans.store, scan, latest, measured, found, memory, inherit)
         if scan.records.lineage:  # so that a link holds though its parent could not be written
-            evidence.remember(session, storage, run.path, scan.records.lineage)
+            evidence.index_links(session, storage, run.path, scan.records.lineage)
     return AnalysedRun(storage, scan, latest, measured, found, live)
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ckptctl import text
-from ckptctl.api.lineage.identifying import Identity
-from ckptctl.api.lineage.linking import Linked, Unlinked
+from ckptctl.api.lineage import Identity, Linked, Unlinked
 from ckptctl.lineage.attempts import Life
 from ckptctl.lineage.graph import Edge, Lineage
 from ckptctl.views import lineage_words, words

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ckptctl import text
-from ckptctl.api.lineage.provenance import Attached, Imported, Trials
+from ckptctl.api.lineage import Attached, Imported, Trials
 from ckptctl.errors import InputError
 from ckptctl.lineage.values import plain
 from ckptctl.views.terminal.screen import Piece, Screen

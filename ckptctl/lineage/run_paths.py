@@ -8,15 +8,20 @@ from typing import NamedTuple
 
 from ckptctl import records
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint
+from ckptctl.lineage import evidence
 from ckptctl.scan.discover import Found
 from ckptctl.session import Path, Session
 from ckptctl.storage import Storage
 
 
-class Place(NamedTuple):
+class RunDirectory(NamedTuple):
     storage: Storage
     root: str
     found: Found | None  # None for a directory where nothing that we read has been saved
+
+    @property
+    def real(self) -> str:
+        return evidence.real(self.root)
 
 
 def with_step(session: Session, given: Path, step: int | None) -> tuple[str, int | None]:
@@ -36,7 +41,7 @@ def with_step(session: Session, given: Path, step: int | None) -> tuple[str, int
     return path, None
 
 
-def place(session: Session, path: Path) -> Place:
+def place(session: Session, path: Path) -> RunDirectory:
     """A job can be described before its first save, so an empty directory will do."""
     finder = session.finder(path)
     try:
@@ -44,11 +49,11 @@ def place(session: Session, path: Path) -> Place:
     except (NothingSaved, NoUsableCheckpoint):
         if finder.storage.kind(finder.path) != "dir":
             raise
-        return Place(finder.storage, finder.path, None)
-    return Place(finder.storage, found.site.path, found)
+        return RunDirectory(finder.storage, finder.path, None)
+    return RunDirectory(finder.storage, found.site.path, found)
 
 
-def for_writing(session: Session, path: Path) -> Place:
+def for_writing(session: Session, path: Path) -> RunDirectory:
     found = place(session, path)
     if found.found is None:
         session.observer.warn(
