@@ -27,7 +27,7 @@ def findings(
         )
     settled = [c for position, c in enumerate(run.checkpoints) if position not in saving]
     yield from _broken(run, settled, chosen)
-    yield from _not_for_resume(run, settled, chosen)
+    yield from _weights_only(settled)
     yield from _rank_gaps(run)
     yield from _mixed(run, settled)
     yield from _stray(run, settled, busy)
@@ -84,9 +84,7 @@ def _broken(run: Run, checkpoints: list[Checkpoint], chosen: int | None) -> Iter
         )
 
 
-def _not_for_resume(
-    run: Run, checkpoints: list[Checkpoint], chosen: int | None
-) -> Iterator[Finding]:
+def _weights_only(checkpoints: list[Checkpoint]) -> Iterator[Finding]:
     if steps := numbers(c.step for c in checkpoints if c.weights_only):
         yield Finding(
             "weights-only",
@@ -95,8 +93,6 @@ def _not_for_resume(
             "The model can be loaded from there, but training cannot resume.",
             steps=steps,
         )
-    if chosen is not None and (warning := resume.unjudged_warning(run.checkpoints[chosen])):
-        yield warning
 
 
 def _rank_gaps(run: Run) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.timeline import series_intervals
-from ckptctl.model import Checkpoint, Finding, Run, Save
+from ckptctl.model import Checkpoint, Run, Save
 
 
 class Skipped(NamedTuple):
@@ -32,19 +32,6 @@ def latest(run: Run) -> int | None:
 
 def is_trainers_pick(run: Run, checkpoint: Checkpoint) -> bool:
     return all(run.series[save.series].pointer == save.path for save in checkpoint.saves)
-
-
-def unjudged_warning(chosen: Checkpoint) -> Finding | None:
-    if not chosen.unjudged:
-        return None
-    return Finding(
-        "unjudged",
-        "warning",
-        f"The checkpoint at {text.steps([chosen.step])} holds {chosen.unjudged},"
-        " which ckptctl cannot judge.",
-        "It is the resume point only because the trainer itself would load it.",
-        steps=() if chosen.step is None else (chosen.step,),
-    )
 
 
 def status(checkpoint: Checkpoint) -> str:

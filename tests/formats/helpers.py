@@ -72,6 +72,11 @@ def flip(path, at):
     rewrite(path, data)
 
 
+def rot(path):
+    """Change a byte of the first pickle in a file of `torch.save`."""
+    flip(path, path.read_bytes().index(b"\x80\x02") + 2)
+
+
 def remove(directory, *patterns):
     for pattern in patterns:
         found = list(directory.glob(pattern))

@@ -38,3 +38,16 @@ def test_the_trainer_resumes_after_a_repair_and_after_a_prune(name, file, tmp_pa
     assert [h.step_of(save) for save in h.saves(path)] == [50]
     assert resume(path, 60) == (50, 50)
     assert cli_json("verify", path)["runs"][0]["latest"]["step"] == 60
+
+
+@pytest.mark.parametrize(("size", "latest"), [(0, 1), (1, 2)])
+def test_a_distributed_checkpoint_of_empty_tensors_is_not_whole(size, latest, tmp_path):
+    need("torch")
+    script = (
+        "import sys, torch, torch.distributed.checkpoint as dcp\n"
+        f"for step, size in (1, 4), (2, {size}):\n"
+        "    state = {'weight': torch.ones(size), 'step': step}\n"
+        "    dcp.save(state, checkpoint_id=f'{sys.argv[1]}/step-{step}')"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, capture_output=True)
+    assert cli_json("latest", tmp_path)["step"] == latest

@@ -42,7 +42,7 @@ def toy(tmp_path, monkeypatch):
 
 def test_a_new_trainer_is_one_class_and_one_row(toy):
     h.cut(toy / "snap-5/net.pt")
-    h.flip(toy / "snap-4/adam.pt", 100)
+    h.rot(toy / "snap-4/adam.pt")
     (toy / "snap-2/adam.pt").unlink()
     assert cli("latest", toy).stdout.strip() == str(toy / "snap-4")
     assert cli("latest", toy, "--check", "data").stdout.strip() == str(toy / "snap-3")

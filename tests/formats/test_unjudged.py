@@ -71,7 +71,7 @@ def test_another_backends_save_is_no_leftover_of_rotation(state, tmp_path):
         (".metadata", h.Path.unlink, Depth.files),
         ("__1_0.distcp", h.Path.unlink, Depth.index),
         ("__1_0.distcp", h.cut, Depth.index),
-        ("__1_0.distcp", lambda file: h.flip(file, 100), Depth.data),
+        ("__1_0.distcp", h.rot, Depth.data),
     ],
 )
 def test_a_nested_distributed_checkpoint_is_checked(name, file, damage, depth, tmp_path):

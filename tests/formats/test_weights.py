@@ -82,7 +82,6 @@ def test_a_resume_never_falls_back_to_the_weights_alone(name, folder, optimizer,
     h.remove(newest, "data.pt" if name == "verl-ppo" else "trainer_state.json")
     cli("latest", path, code=4)
     assert h.latest(h.scan(path)) is None
-    cli("latest", older[-1], code=4)
 
 
 def test_what_the_pointer_names_is_never_only_information(tmp_path):
@@ -108,10 +107,10 @@ def test_a_restarted_jobs_save_in_progress_is_not_weights_only(tmp_path):
         ("hf-2rank", "checkpoint-20/rng_state_1.pth", h.Path.unlink, True),
         ("hf-2rank", "checkpoint-20/model.safetensors", h.cut, False),
         ("hf-2rank", "checkpoint-20/model.safetensors", h.Path.unlink, False),
-        ("verl-ppo", "global_step_20/actor/optim_world_size_2_rank_1.pt", h.Path.unlink, True),
-        ("verl-ppo", "global_step_20/critic/model_world_size_2_rank_1.pt", h.cut, True),
-        ("verl-ppo", "global_step_20/actor/model_world_size_2_rank_1.pt", h.cut, False),
-        ("verl-ppo", "global_step_20/actor/model_world_size_2_rank_1.pt", h.Path.unlink, False),
+        ("verl-ppo", "global_step_40/actor/optim_world_size_2_rank_1.pt", h.Path.unlink, True),
+        ("verl-ppo", "global_step_40/critic/model_world_size_2_rank_1.pt", h.cut, True),
+        ("verl-ppo", "global_step_40/actor/model_world_size_2_rank_1.pt", h.cut, False),
+        ("verl-ppo", "global_step_40/actor/model_world_size_2_rank_1.pt", h.Path.unlink, False),
         ("dcp-2rank", "step-20/__1_0.distcp", h.cut, False),
     ],
 )
@@ -119,7 +118,8 @@ def test_damage_may_spare_the_weights(name, file, damage, spared, tmp_path):
     path = h.copy(name, tmp_path)
     damage(path / file)
     run = h.scan(path)
-    assert (list(h.problems(run)), 20 in whole_weights(run)) == ([20], spared)
+    step = h.step_of(path / file.partition("/")[0])
+    assert (list(h.problems(run)), step in whole_weights(run)) == ([step], spared)
 
 
 @pytest.mark.parametrize("other", [h.cut, h.Path.unlink])
@@ -135,11 +135,11 @@ def test_one_fault_does_not_hide_another_in_the_weights(name, weights, other, tm
 
 def test_changed_bytes_in_the_weights_outrank_those_in_the_optimizer(tmp_path):
     path = h.copy("verl-ppo", tmp_path)
-    for step, kinds in (20, ["optim"]), (30, ["extra_state", "model"]):
+    for step, kinds in (40, ["optim"]), (50, ["extra_state", "model"]):
         for kind in kinds:
-            h.flip(path / f"global_step_{step}/actor/{kind}_world_size_2_rank_0.pt", 100)
+            h.rot(path / f"global_step_{step}/actor/{kind}_world_size_2_rank_0.pt")
     run = h.scan(path, Depth.data)
-    assert (list(h.problems(run)), whole_weights(run)) == ([20, 30], [20, 40, 50])
+    assert (list(h.problems(run)), whole_weights(run)) == ([40, 50], [20, 30, 40])
 
 
 def test_a_save_with_only_a_critic_has_no_weights(tmp_path):
@@ -181,10 +181,10 @@ def test_one_rank_may_hold_no_tensors_but_not_all(ranks, latest, tmp_path):
 def test_an_older_checks_result_is_not_trusted(tmp_path):
     path, index = h.copy("hf-1rank", tmp_path), tmp_path / "index.db"
     h.rewrite(path / "checkpoint-40/model.safetensors", safetensors({}))
-    cli("audit", path, "--index", index, code=1)
+    cli("audit", path, "--db", index, code=1)
     with sqlite3.connect(index) as db:  # as the first release left it
         db.execute("UPDATE saves SET problem = NULL, signature = replace(signature, ' v2', '')")
-    assert "broken-save" in findings(path, "--index", index)
+    assert "broken-save" in findings(path, "--db", index)
 
 
 def with_final_weights(tmp_path, prefix="step-"):

@@ -120,8 +120,11 @@ class StepFormat(Layout, Format):
         return fault and replace(fault, spares_weights=not self.holds_model(part.spec.name))
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        if save.unjudged and depth > Depth.state:
-            return f"ckptctl cannot tell whether {save.unjudged} is whole. Prune keeps such saves."
+        if save.unjudged:
+            return (
+                f"ckptctl cannot tell whether {save.unjudged} is whole."
+                " It never deletes such a save, and names one only if the trainer would load it."
+            )
         if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
             return "safetensors files have no checksums, so a changed weight cannot be seen."
         return None

@@ -106,6 +106,9 @@ class Layout(ABC):
         distributed.need_nested(folder)
         if folder.unjudged:
             folder.also_checked += folder.other_state
+            for name in folder.other_state:
+                if name.endswith(_ARCHIVES) and not folder.file(name).size:
+                    folder.fail(name, "is empty")
         elif folder.finished and not folder.has_model and folder.other_state:
             other = text.printable(folder.other_state[0])
             folder.keep(f"its weights may be in {other}", guess=True)
