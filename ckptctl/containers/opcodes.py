@@ -37,4 +37,4 @@ def values(raw: bytes) -> Iterator[object]:
                 last = argument if name in _LITERALS else _CONSTANTS.get(name, OTHER)
                 yield last
     except (ValueError, DeprecationWarning):  # the warning: a bad escape, under -W error
-        raise Damage("is cut or corrupt: its pickle does not parse") from None
+        raise Damage("is truncated or corrupt: its pickle does not parse") from None

@@ -27,7 +27,7 @@ class Reader:
 
     def read(self, start: int, end: int) -> bytes:
         if not 0 <= start <= end <= self.end:
-            raise Damage("is cut or corrupt: it refers to bytes that it does not have")
+            raise Damage("is truncated or corrupt: it refers to bytes that it does not have")
         if start < self._start or end > self._start + len(self._held):
             stop = min(max(end, start + self._ahead), self.end)
             self._start = start
@@ -57,7 +57,7 @@ def json_object(raw: bytes) -> dict[str, Any]:
     try:
         value = json.loads(raw.decode())  # as text, so that a BOM fails as it does in a trainer
     except (ValueError, RecursionError):
-        raise Damage("is cut or corrupt: its JSON does not parse") from None
+        raise Damage("is truncated or corrupt: its JSON does not parse") from None
     if not isinstance(value, dict):
         raise Damage("is corrupt: its JSON is not an object")
     return value

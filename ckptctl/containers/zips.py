@@ -76,7 +76,7 @@ def _locate(reader: Reader, start: int, end: int) -> tuple[int, int, int]:
     tail = reader.read(base, end)
     at = tail.rfind(END, 0, max(0, len(tail) - _END.size + len(END)))
     if at < 0:
-        raise Damage("is cut: its zip directory is missing")
+        raise Damage("is truncated: its zip directory is missing")
     _, count, size, offset, _ = _END.unpack_from(tail, at)
     if at >= _LOCATOR_SIZE + _END64.size and tail.startswith(_LOCATOR, at - _LOCATOR_SIZE):
         at -= _LOCATOR_SIZE + _END64.size
@@ -84,7 +84,7 @@ def _locate(reader: Reader, start: int, end: int) -> tuple[int, int, int]:
         if magic != b"PK\x06\x06":
             raise Damage(_BAD_DIRECTORY)
     if start + offset + size != base + at or size > _DIRECTORY_LIMIT:
-        raise Damage("is cut or corrupt: its zip directory is not where it says")
+        raise Damage("is truncated or corrupt: its zip directory is not where it says")
     return count, start + offset, size
 
 

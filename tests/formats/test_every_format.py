@@ -143,6 +143,15 @@ def test_a_save_partly_written_again_warns_and_keeps_the_one_before(name, tmp_pa
     assert h.codes(run) == ["mixed-attempts"] and list(h.holds(run)) == [h.step_of(previous)]
 
 
+def test_thinning_a_run_does_not_hide_a_rewritten_save(tmp_path):
+    path = h.copy("hf-1rank", tmp_path)
+    for old, step in (30, 300), (40, 600):
+        h.date(path / f"checkpoint-{old}", h.START + 60 * step)
+        (path / f"checkpoint-{old}").rename(path / f"checkpoint-{step}")
+    h.date(path / "checkpoint-20/optimizer.pt", h.START + 60 * 35)
+    assert list(h.holds(h.scan(path))) == [10]
+
+
 @every_format
 def test_a_fingerprint_follows_a_renamed_copy_and_no_other_step(name, tmp_path):
     def fingerprints(path):

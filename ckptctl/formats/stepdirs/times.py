@@ -44,14 +44,16 @@ def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
 
 def suspect_overwrite(folders: Sequence[Folder]) -> list[Finding]:
     """Trainers save a step again in place, under the marker that the first attempt left."""
-    finished = [folder for folder in folders if folder.finished and not folder.problem]
+    finished = [folder for folder in folders if folder.finished and folder.usable]
     marked = [folder.file(folder.own[0]).mtime for folder in finished]
     gaps = sorted(abs(b - a) for a, b in pairwise(marked))
     # Reaching a step again takes an interval of training, which a slow rank or copy does not.
-    limit = max(LONG, gaps[len(gaps) // 2]) if gaps else float("inf")
+    usual = gaps[len(gaps) // 2] if gaps else float("inf")
     torn = []
     for at, folder in enumerate(finished):
-        if (folder.time or 0) - marked[at] > limit:
+        # A prune widens the usual interval, but not the one to the save that this keeps.
+        interval = min(usual, abs(marked[at] - marked[at - 1])) if at else usual
+        if (folder.time or 0) - marked[at] > max(LONG, interval):
             torn.append(folder)
             if at:
                 reason = f"file times suggest that {folder.name} is partly rewritten"
