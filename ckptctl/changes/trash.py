@@ -63,7 +63,7 @@ def run(session: Session, found: Found, neighbours: Neighbours, apply: bool) -> 
         trash = list(_read(storage, scan))
         known = facts.gather(session, storage, scan, latest, neighbours if trash else None, trash)
         verified = facts.as_verified(known, scan, session.recall(scan.site)) if trash else None
-        plan = gate.empty_trash(verified or known)
+        plan = gate.empty_trash(known, verified)
         if lock:
             carry_out(LockedRun(storage, scan, lock, session.now(), session.observer.advance), plan)
     return plan

@@ -160,8 +160,8 @@ def repair(
     return RepairPlan(_SEAL, run, target, wanted, facts.live or writing, tuple(warnings))
 
 
-def empty_trash(facts: Facts) -> TrashPlan:
-    reasons = _against(list(protections(facts, Permissions())), Stops.EMPTYING)
+def empty_trash(facts: Facts, verified: Facts | None = None) -> TrashPlan:
+    reasons = _against(list(protections(verified or facts, Permissions())), Stops.EMPTYING)
     spared = [trashed for trashed in facts.trash if trashed.path in reasons]
     going = [trashed for trashed in facts.trash if trashed.path not in reasons]
     notes = []
