@@ -8,13 +8,15 @@ from ckptctl import text
 from ckptctl.changes import locking
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, StorageError
+from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth, Edit
+from ckptctl.records import files, journal
 from ckptctl.records.journal import Change
 from ckptctl.scan import checks, load
-from ckptctl.scan.discover import Finder
+from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import Storage
+from ckptctl.storage import Storage, Tree
 from ckptctl.storage.base import parts_below
 
 
@@ -89,10 +91,19 @@ def _refuse_clashes(scan: Scan, change: Change, returning: set[str]) -> None:
             )
 
 
+def _find(finder: Finder) -> Found:
+    """A run whose last saves are in its trash is known only by its records."""
+    storage, path = finder.storage, finder.path
+    if not finder.at_top and storage.kind(files.path(path, journal.TRASH)):
+        for change in journal.read(storage, path)[-1:]:
+            return Found(RunLocation(path, change.format), Tree(storage))
+    return finder.one()
+
+
 def run(session: Session, finder: Finder, apply: bool) -> tuple[str, Undoing]:
     """The run's path, and what comes back."""
     storage, options = finder.storage, replace(session.options, depth=Depth.files)
-    with locking.locked(session, finder.one(), apply) as (found, lock):
+    with locking.locked(session, _find(finder), apply) as (found, lock):
         scan = checks.retry_if_files_vanish(found, options, lambda f: load.scan(f, options))
         locking.require_records(scan, undoing=True)
         undoing = prepare(storage, scan, apply and locking.may_be_live(session, scan))

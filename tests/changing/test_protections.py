@@ -49,7 +49,7 @@ def test_saves_without_their_optimizer_are_counted_and_pruned(name, optimizer, t
         remove(run, f"*[-_]{step}/{optimizer}")
     prune(run, last=10)
     assert with_weights(run) == steps
-    prune(run, last=2)
+    prune(run, "--include-doubtful", last=2)
     assert with_weights(run) == steps[-2:]
 
 
@@ -148,6 +148,16 @@ def test_the_only_whole_checkpoint_outlives_empty_trash_and_comes_back(name, tmp
     assert "no checkpoint that is known to be whole" in cli("empty-trash", run).stderr
     cli("undo", run, "--apply")
     assert cli_json("latest", run)["step"] == 30
+
+
+@pytest.mark.parametrize("name", ["tensorflow", "dcp-2rank", "hf-1rank", "verl-ppo"])
+def test_the_trash_comes_back_when_nothing_else_is_left(name, tmp_path):
+    run = write_series(tmp_path / "run", [30, 40]) if name == "tensorflow" else copy(name, tmp_path)
+    prune(run, "--trash")
+    remove(run, "[!.]*")
+    cli("empty-trash", run, code=None)
+    cli("undo", run, "--apply")
+    assert cli_json("ls", run)["runs"] and tree(run) and not in_trash(run)
 
 
 def test_the_trash_stays_if_verify_found_the_rest_corrupt(tmp_path):
