@@ -226,3 +226,19 @@ def test_a_long_run_that_ends_with_two_saves_of_the_weights(tmp_path):
 def test_a_lone_save_of_the_weights_warns(tmp_path):
     shutil.copytree(h.RUNS / "dcp-empty-shard/step-20", tmp_path / "run/step-20")
     assert "names no optimizer state" in cli("latest", tmp_path / "run").stderr
+
+
+def test_a_copy_is_identified_after_its_original_lost_its_optimizer(tmp_path):
+    path = h.copy("verl-ppo", tmp_path)
+    copy = shutil.copytree(path / "global_step_30", tmp_path / "copy")
+    cli("audit", path)
+    h.remove(path, "global_step_30/*/optim_*")
+    cli("audit", path)
+    assert "global_step_30" in cli("lineage", "identify", copy, "--json").stdout
+
+
+def test_the_weights_with_which_a_job_ended_can_be_identified(tmp_path):
+    path = with_final_weights(tmp_path)
+    copy = shutil.copytree(path / "step-50", tmp_path / "copy")
+    cli("audit", path)
+    assert "step-50" in cli("lineage", "identify", copy, "--json").stdout

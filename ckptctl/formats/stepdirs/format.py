@@ -88,7 +88,9 @@ class StepFormat(Layout, Format):
         inspection = Inspection(storage, save, self.holds_model)
         try:
             self.inspect(inspection)
-            named = inspection.distinct and save.whole and not save.weights_only
+            # A save that has lost files is still known by the fingerprint that it had.
+            as_written = save.whole and (not save.weights_only or "mixed" in save.roles)
+            named = inspection.distinct and as_written
             fingerprint = inspection.digest.hexdigest()[:32] if named else None
             others = inspection.others.keys() - inspection.has_data.keys()
             if save.unjudged:  # its model may be a placeholder for state that is not read
