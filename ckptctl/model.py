@@ -133,7 +133,9 @@ class Checkpoint:
     abandoned: bool = False
     cut: bool = False  # abandoned on purpose, by a repair
     mixed: bool = False  # other series saved this step in another attempt
-    barred: str | None = None  # why a resume must pass it over: "comes after the pointer"
+    barred: str | None = (
+        None  # why a resume must pass it over: "is newer than the trainer's pointer"
+    )
     last_resort: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)  # recorded by the trainer
     smaller_world: bool = False  # not `complete`, but it has every rank that the job had then

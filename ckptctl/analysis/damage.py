@@ -21,7 +21,7 @@ def findings(
         yield Finding(
             "missing-rank",
             "error",
-            f"No series for {text.writers(run.absent_ranks)}, so no checkpoint is consistent.",
+            f"No saves from {text.writers(run.absent_ranks)}, so no checkpoint is whole.",
             "Restore what is missing, or pass --world-size if the job has fewer ranks.",
             run.absent_ranks,
         )
@@ -163,9 +163,9 @@ def _stray(run: Run, checkpoints: list[Checkpoint], saving: bool) -> Iterator[Fi
             "info",
             f"{text.count(len(unlisted), 'save')} ({text.size(sum(s.bytes for s in unlisted))}) "
             f"on disk that no state file lists, at {text.steps(s.step for s in unlisted)}.",
-            "A repair cut saves off; prune keeps them unless --include-abandoned."
+            "A repair abandoned them. Prune keeps them without --include-abandoned."
             if cut
-            else "Trainers keep some on purpose; prune keeps them unless --include-unlisted.",
+            else "Trainers keep some on purpose. Prune keeps them without --include-unlisted.",
             numbers(save.rank for save in unlisted),
             numbers(save.step for save in unlisted),
         )

@@ -64,7 +64,7 @@ def _limits(run: Run, chosen: int, cadence: Cadence, given: Circumstances) -> It
                 "stale", "warning", message, "Give a duration, and --check files or more."
             )
         elif given.now - time > amount * unit:
-            source = ", by its files' times" if latest.estimated or not latest.time else ""
+            source = ", going by file times" if latest.estimated or not latest.time else ""
             message = (
                 f"The latest checkpoint is {text.duration(given.now - time)} old{source}; "
                 f"the limit is {text.duration(amount * unit)}."

@@ -73,15 +73,15 @@ def of_cadence(path: str, cadence: Cadence) -> Iterator[Finding]:
     for gap in cadence.gaps:
         message = (
             f"{text.count(gap.missing, 'save')} due between steps {gap.after} and {gap.before} "
-            f"{'are' if gap.missing > 1 else 'is'} in no series."
+            f"{'are' if gap.missing > 1 else 'is'} missing."
         )
         yield Finding("gap", "warning", message, drift, (), (gap.after, gap.before))
     for step in cadence.off_cadence:
-        message = f"Step {step} was saved off the usual grid, as when a job is stopped."
+        message = f"Step {step} was saved between the usual steps, as when a job is stopped."
         yield Finding("off-cadence", "warning", message, drift, (), (step,))
     for change in cadence.changes:
         message = (
-            f"The grid shifted at step {change.step}; saves are still {change.new} steps apart."
+            f"Saves shifted to other steps at {change.step}, and are still {change.new} apart."
             if change.old == change.new
             else f"From step {change.step}, saves are {change.new} steps apart, not {change.old}."
         )
@@ -127,6 +127,6 @@ def _clocks(run: Run, cadence: Cadence, now: float) -> Iterator[Finding]:
             amount = text.duration(median(skew.median_seconds for skew in side))
             message = (
                 f"The clock of {text.writers(ranks)} is {amount} "
-                f"{'ahead of' if ahead else 'behind'} the others'. That was allowed for."
+                f"{'ahead of' if ahead else 'behind'} the others'. ckptctl corrects for it."
             )
             yield Finding("clock", "warning", message, hint, numbers(ranks))

@@ -124,7 +124,7 @@ def verify(paths: Paths, *, step: int | None = None, **settings: Unpack[Settings
         if step is None:
             return _result(session, runs)
         if not runs and not session.failures:
-            raise InputError(f"No run there has step {step}. `ckptctl ls` shows the steps.")
+            raise InputError(f"No run found has step {step}. `ckptctl ls` shows the steps.")
         return _result(session, [_only(run, step) for run in runs])
 
 

@@ -163,7 +163,7 @@ def link(
         new.write(scan)
         if locking.may_be_live(session, scan):
             session.observer.warn(
-                "The parent may still be training. A link binds ckptctl only, and cannot stop "
+                "The parent may still be training. Only ckptctl obeys a link: it cannot stop "
                 "the trainer's own rotation (max_to_keep, save_total_limit)."
             )
         return Linked(new.child.real, new.parent.real, new.step, new.unwritable is None)

@@ -38,7 +38,7 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
         if not any(checkpoint.consistent for checkpoint in there):
             session.observer.warn(f"Step {step} is not whole: {resume.why_not(run, there[-1])}.")
         session.observer.warn(
-            "A pin binds ckptctl only. It cannot stop the trainer's own rotation (max_to_keep, "
+            "Only ckptctl obeys a pin. It cannot stop the trainer's own rotation (max_to_keep, "
             "save_total_limit): copy the checkpoint elsewhere if the job will go on."
         )
         return run.path

@@ -59,7 +59,7 @@ def _destination(session: Session, output: Path) -> tuple[Storage, str]:
     other = file and file.size and not path.lower().endswith((".html", ".htm"))
     if other and storage.read(path, 0, len(html.START)) != html.START:
         raise InputError(
-            f"{given} exists and is no HTML page, so it was left alone. "
+            f"{given} exists and is not an HTML page, so it was left alone. "
             "Name another file, such as -o report.html."
         )
     return storage, path

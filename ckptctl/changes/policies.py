@@ -18,7 +18,7 @@ PolicySource = Policy | Path
 
 _POLICY_LIMIT = 1 << 20
 _METRICS_LIMIT = 256 << 20
-_NO_RULE = "so it would delete all it may. Add one, such as --keep-last 3."
+_NO_RULE = "so it would delete nearly everything. Add one, such as --keep-last 3."
 
 
 class Policies:

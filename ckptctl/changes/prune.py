@@ -130,7 +130,7 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
         error = Unfinished if remover.touched or adopted.saves else StorageError
         raise error(
             f"{text.count(len(remover.failed), 'file')} could not be removed, such as {path}: "
-            f"{cause.rstrip('.')}. Mend that, then run the same command again."
+            f"{cause.rstrip('.')}. Fix that, then run the same command again."
         )
     return outcome
 

@@ -105,4 +105,4 @@ def carry_out(job: LockedRun, plan: gate.TrashPlan) -> None:
         remove_directories(job, directories)
         close()
     for path, cause in failed.items():
-        raise Unfinished(f"Cannot delete {path}: {cause}. Mend that, then run the command again.")
+        raise Unfinished(f"Cannot delete {path}: {cause}. Fix that, then run the command again.")

@@ -64,7 +64,8 @@ def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
             f"{left[0]} has been written since the repair, and undoing would lose its entries. "
             f"To resume from another checkpoint: ckptctl repair {text.quote(root)} --to STEP"
         )
-    notes = [f"{text.count(len(left), 'state file')} moved on, so the saves come back unlisted."]
+    changed = text.count(len(left), "state file")
+    notes = [f"The trainer has rewritten {changed} since, so the saves come back unlisted."]
 
     trash = change.trash(root)
     found, links, _ = contents(storage, trash)

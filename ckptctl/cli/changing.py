@@ -14,9 +14,11 @@ from ckptctl.cli.shell import calling, finish, print_json
 @click.command()
 @options.stack(options.paths, options.keep_rules, options.where, options.apply)
 @click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
-@click.option("--include-unlisted", is_flag=True, help="Let saves that no state file lists go.")
-@click.option("--include-abandoned", is_flag=True, help="Let abandoned saves above the latest go.")
-@click.option("--include-doubtful", is_flag=True, help="Let saves that stay on a guess go.")
+@click.option("--include-unlisted", is_flag=True, help="Also remove saves no state file lists.")
+@click.option(
+    "--include-abandoned", is_flag=True, help="Also remove abandoned saves above the latest."
+)
+@click.option("--include-doubtful", is_flag=True, help="Also remove saves kept only on a guess.")
 @click.option("--leftovers", is_flag=True, help="Remove what interrupted saves left.")
 @click.option(
     "--grace",
@@ -53,7 +55,9 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
 
 @click.command()
 @options.path
-@click.option("--to", type=options.STEP, metavar="STEP", help="This checkpoint, not the latest.")
+@click.option(
+    "--to", type=options.STEP, metavar="STEP", help="Resume from this step, not the latest."
+)
 @options.stack(options.apply, options.check, options.stopped, options.scheduler, options.common)
 def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
     """Make the trainer's own resume load the latest checkpoint.

@@ -128,9 +128,13 @@ def attach(run: str, file: str, **given: Any) -> None:
 
 @lineage.command("import")
 @click.argument("file", type=_PATH)
-@click.option("--key", metavar="COLUMN", help="The column that names each run. Default: found.")
+@click.option("--key", metavar="COLUMN", help="The column that names each run. Default: detected.")
 @click.option(
-    "--map", "mounts", metavar="OLD=NEW", multiple=True, help="Translate a mount. Repeatable."
+    "--map",
+    "mounts",
+    metavar="OLD=NEW",
+    multiple=True,
+    help="Read the table's path OLD as NEW. Repeatable.",
 )
 @click.option("--forget", is_flag=True, help="Drop what FILE gave from the index instead.")
 @options.common
@@ -157,7 +161,9 @@ def import_(
 @click.option(
     "--where", metavar="KEY=VALUE", multiple=True, help="Only these; also != ~ < >. Repeatable."
 )
-@click.option("--column", "columns", metavar="KEY", multiple=True, help="Show it too. Repeatable.")
+@click.option(
+    "--column", "columns", metavar="KEY", multiple=True, help="Show this column too. Repeatable."
+)
 @options.common
 def trials(where: tuple[str, ...], columns: tuple[str, ...], **given: Any) -> None:
     """The imported trials, with their checkpoints and bytes.

@@ -66,8 +66,8 @@ def take_format(given: dict[str, Any]) -> str:
 
 layout = stack(
     click.option("--world-size", type=int, metavar="N", help="The job has ranks 0 to N-1."),
-    click.option("--rank-pattern", metavar="REGEX", help="Its group is the rank in a name."),
-    click.option("--step-pattern", metavar="REGEX", help="Its group is the step in a save's name."),
+    click.option("--rank-pattern", metavar="REGEX", help="Its group captures the rank in a name."),
+    click.option("--step-pattern", metavar="REGEX", help="Its group captures the step in a name."),
 )
 common = stack(
     layout,
@@ -116,7 +116,7 @@ keep_rules = stack(
     _count("--keep-hourly", "Keep the newest of each of the last N UTC hours that have one."),
     _count("--keep-daily", "The same for days."),
     _count("--keep-weekly", "The same for weeks."),
-    _text("--keep-within", "DURATION", "Keep those this close to the latest: 6h, 7d."),
+    _text("--keep-within", "DURATION", "Keep those saved this soon before the latest: 6h, 7d."),
     click.option(
         "--keep-step", type=STEP, metavar="STEP", multiple=True, help="Keep this step. Repeatable."
     ),

@@ -99,7 +99,7 @@ def latest(path: str, rank: int | None, step_only: bool, **given: Any) -> None:
 
 @click.command()
 @options.paths
-@click.option("--gpus", type=int, metavar="N", help="Price the stalls in GPU-hours.")
+@click.option("--gpus", type=int, metavar="N", help="The job's GPUs, to show stalls in GPU-hours.")
 @options.stack(options.formats("csv"), options.show_all)
 @options.stack(options.check, options.stopped, options.scheduler, options.common)
 def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any) -> None:

@@ -125,8 +125,8 @@ class Dcp(StepFormat):
         if depth < Depth.data or save.unjudged:
             return super().unchecked(save, depth)
         return (
-            ".metadata has no checksum, and none ties a shard to its save:"
-            " a whole shard of the same size from another step passes."
+            ".metadata has no checksum, and a shard of the same size"
+            " copied from another step would go unnoticed."
         )
 
 

@@ -44,7 +44,7 @@ def _json(content: str, where: str) -> dict[str, Any]:
     try:
         found = json.loads(content, parse_constant=str)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} starts like JSON and is not: {error}. Mend it.") from None
+        raise InputError(f"{where} starts like JSON and is not: {error}. Fix it.") from None
     if not isinstance(found, dict):
         raise InputError(f"{where} is a JSON list. A manifest is one object, for one run.")
     level: list[Any] = [found]

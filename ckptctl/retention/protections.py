@@ -196,7 +196,7 @@ def _unlisted(
     if not (checkpoint.cut or allowed.unlisted or (remnant and allowed.leftovers)):
         yield Protection(n, "unlisted (see --include-unlisted)")
     elif checkpoint.step is None and not remnant:
-        yield Protection(n, "unlisted, with no step to place it by")
+        yield Protection(n, "unlisted, and has no step in its name")
     elif now - (save.mtime or now) < allowed.grace:
         yield Protection(n, f"unlisted, and {_recent(allowed)}")
 

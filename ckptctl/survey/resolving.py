@@ -66,7 +66,7 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
     elif not any(save.files for c in run.checkpoints for save in c.saves) and scan.depth:
         cause = "Saves are listed, and none has any file here (--check state reads the list alone)."
     elif run.absent_ranks:
-        cause = f"There is no series for {text.writers(run.absent_ranks)}; see --world-size."
+        cause = f"There are no saves from {text.writers(run.absent_ranks)}; see --world-size."
     else:
         cause = f"For the causes: ckptctl audit {text.quote(run.path)}"
     raise NoUsableCheckpoint(f"No checkpoint in {run.path} can be resumed from. {cause}", skipped)

@@ -148,9 +148,9 @@ def test_saves_with_no_step_go_by_name(tmp_path, out):
 @pytest.mark.parametrize(
     ("output", "cause"),
     [
-        ("run/checkpoint", "is no HTML page"),
-        ("run/ckpt-500.index", "is no HTML page"),
-        ("link.html", "is no HTML page"),
+        ("run/checkpoint", "is not an HTML page"),
+        ("run/ckpt-500.index", "is not an HTML page"),
+        ("link.html", "is not an HTML page"),
         ("run", "not a regular file"),
         ("nowhere/report.html", "does not exist"),
         ("-", "goes to a file"),

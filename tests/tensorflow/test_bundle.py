@@ -99,7 +99,7 @@ def test_a_changed_index_is_caught_or_means_the_same():
     ("data", "fault"),
     [
         (b"", "is empty"),
-        (SHARD[:-1], f"is cut short: it has {len(SHARD) - 1} of {len(SHARD)} bytes"),
+        (SHARD[:-1], f"is truncated: it has {len(SHARD) - 1} of {len(SHARD)} bytes"),
         (LFS, "is a Git LFS pointer, not the file itself"),
     ],
 )
@@ -200,7 +200,7 @@ def test_files_that_change_after_the_listing(tmp_path):
     (shard := tmp_path / f"a{DATA}").write_bytes(SHARD)
     storage, save = on_disk(tmp_path / "a", ".index", DATA)
     shard.write_bytes(SHARD[:20])
-    assert data_problem(storage, save).message == f"a{DATA} is cut short inside tensor b"
+    assert data_problem(storage, save).message == f"a{DATA} is truncated inside tensor b"
     shard.unlink()
     with pytest.raises(Missing):
         data_problem(storage, save)

@@ -54,9 +54,9 @@ UNREADABLE = {
     "blank": (b" \n", "is empty"),
     "lfs": (LFS, "Git LFS pointer"),
     "merge": (b"<<<<<<< HEAD\n%b=======\n%b>>>>>>> theirs\n" % (PLAIN, PLAIN), "merge conflict"),
-    "cut-in-string": (PLAIN[:64], "cut short on line 2"),
-    "cut-in-field": (PLAIN[:40], "cut short on line 2"),
-    "cut-in-character": (PLAIN[:64] + "模".encode()[:2], "cut short"),
+    "cut-in-string": (PLAIN[:64], "truncated on line 2"),
+    "cut-in-field": (PLAIN[:40], "truncated on line 2"),
+    "cut-in-character": (PLAIN[:64] + "模".encode()[:2], "truncated"),
     "zeroed": (bytes(200), "NUL bytes"),
     "zeroed-tail": (PLAIN + bytes(50), "NUL bytes"),
     "zip": (b"PK\x03\x04\x00\x00\x08\x08\xff\x80" * 9, "binary file"),
@@ -125,7 +125,7 @@ def test_every_cut_is_noticed_or_loses_no_second():
     for length in range(len(PLAIN)):
         got, fault, _, cut = parse(PLAIN[:length])
         if fault:
-            assert "cut short" in fault or length == 0, (length, fault)
+            assert "truncated" in fault or length == 0, (length, fault)
         elif not cut:
             assert got.timestamps in ((), STATE.timestamps), length
             assert int(got.last_preserved) in (0, int(STATE.last_preserved)), length

@@ -83,7 +83,7 @@ def load_lone(layout: Layout, tree: Tree, path: str, options: Options) -> Run:
 def _single(layout: Layout, draft: Draft) -> Run:
     draft.pointer = draft.path
     for folder in draft.folders:
-        folder.keep("it was named on its own")
+        folder.keep("the path names this save, not its run")
     return _run(layout, draft)
 
 

@@ -59,11 +59,11 @@ def read_index(storage: Storage, save: Save) -> tuple[Header, Iterator[tuple[byt
     records = chain.from_iterable(table.blocks(data))
     key, value = next(records, (None, b""))
     if key != b"":
-        raise Damaged("is damaged: it has no header")
+        raise Damaged("is corrupt: it has no header")
     try:
         header = messages().Header.FromString(value)
     except decode_error():
-        raise Damaged("is damaged: its header cannot be parsed") from None
+        raise Damaged("is corrupt: its header cannot be parsed") from None
     return header, _entries(records, header.num_shards)
 
 
@@ -75,7 +75,7 @@ def _entries(records: Iterator[tuple[bytes, bytes]], shards: int) -> Iterator[tu
         except decode_error():
             entry = None
         if entry is None or not 0 <= entry.shard_id < shards or entry.offset | entry.size < 0:
-            raise Damaged(f"is damaged: the entry for {describe(key)} is not valid")
+            raise Damaged(f"is corrupt: the entry for {describe(key)} is not valid")
         yield key, entry
 
 
@@ -143,6 +143,6 @@ def _check_shards(
         elif size == 0:
             fault = "is empty"
         else:
-            fault = f"is cut short: it has {size:,} of {needed:,} bytes"
+            fault = f"is truncated: it has {size:,} of {needed:,} bytes"
         return Problem(f"{text.name(path)} {fault}", Depth.index)
     return None

@@ -48,7 +48,7 @@ class Contents:
         if "index" not in suffixes:
             return files, Problem(f"{name}.index is missing", unfinished=True)
         if files[0].size < _FOOTER_BYTES:
-            state = f"is cut to {files[0].size} bytes" if files[0].size else "is empty"
+            state = f"is truncated to {files[0].size} bytes" if files[0].size else "is empty"
             return files, Problem(f"{name}.index {state}", unfinished=True)
         return files, _shard_problem(name, order)
 

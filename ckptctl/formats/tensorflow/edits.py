@@ -100,7 +100,7 @@ def _summary(ledger: StateFile, old: state.State, new: state.State, save: Save) 
     if not old.pointer or _path(ledger.places[-1]) != save.path:
         parts.append(f"point at {text.steps([save.step])}")
     if dropped := len(set(map(_path, ledger.places)) | {save.path}) - len(set(new.paths)):
-        parts.append(f"cut {text.count(dropped, 'later save')} off the list")
+        parts.append(f"take {text.count(dropped, 'later save')} off the list")
     if any(place.moved for place in ledger.places):
         parts.append("make its paths relative")
     if ledger.parsed and ledger.parsed.fault:

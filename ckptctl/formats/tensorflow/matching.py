@@ -40,7 +40,7 @@ def match(
         beyond = any(item.beyond for item in members)
         barred = next((item.barred for item in members if item.barred), None)
         if beyond and not barred and pointers.isdisjoint(members):
-            barred = "is not listed, and no pointer names it"
+            barred = "is not in any state file"
         cut = first.cut_after is not None
         checkpoints.append(
             Checkpoint(
@@ -77,13 +77,13 @@ def _bar_unlisted(track: SeriesDraft) -> None:
     earlier = {item.phase for item in listed[: listed.index(pointer)]} - {pointer.phase}
     for item in unlisted:
         if item.step is None or pointer.step is None:
-            item.barred = "is not listed, and no step places it"
+            item.barred = "is not in the state file, and has no step in its name"
         elif item.phase in earlier or item.step < pointer.step:
             continue
         elif pointer is listed[-1] and item.phase == pointer.phase:
             item.beyond = True
         else:
-            item.barred = "is not listed, and comes after the pointer"
+            item.barred = "is not in the state file, and is newer than its pointer"
 
 
 def _rough_place(item: Item) -> float:

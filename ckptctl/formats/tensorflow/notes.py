@@ -47,7 +47,7 @@ def findings(root: str, tracks: Sequence[SeriesDraft], depth: Depth) -> Iterator
         yield Finding("no-state", "warning", message, repair, _ranks(lost))
 
     if cut := [t for t in tracks if (p := t.ledger.parsed) and p.cut and not p.fault]:
-        message = f"{_files(root, cut)} looks cut short: its timestamps end early."
+        message = f"{_files(root, cut)} looks truncated: its timestamps end early."
         hint = "TensorFlow still reads it. Copy it again if there is an original."
         yield Finding("cut-state", "warning", message, hint, _ranks(cut))
 

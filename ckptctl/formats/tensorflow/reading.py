@@ -198,7 +198,7 @@ def _follow_pointer(track: SeriesDraft, unlisted_pointer: bool) -> None:
         items.insert(lower[-1] if lower else kin[0][0] if kin else last, pointer)
     for item in items[items.index(pointer) + 1 :]:
         if item.ordered:
-            item.barred = "comes after the pointer, which was set back"
+            item.barred = "is newer than the state file's pointer, which was set back"
 
 
 def _mark_swept(track: SeriesDraft) -> None:

@@ -99,9 +99,9 @@ def _decode(data: bytes) -> tuple[str, str | None]:
             raise Unreadable(_BINARY, RENAME)
         at = text.index("\ufffd")
         if at == len(text) - 1:
-            raise Unreadable(f"is cut short inside a character, {_FAILS}")
+            raise Unreadable(f"is truncated inside a character, {_FAILS}")
         if wide:
-            raise Unreadable(f"is in {encoding[:6].upper()} and damaged, {_FAILS}")
+            raise Unreadable(f"is in {encoding[:6].upper()} and corrupt, {_FAILS}")
         line = text.count("\n", 0, at) + 1
         raise Unreadable(f"has bytes that are not UTF-8 on line {line}, {_FAILS}")
     if wide:
@@ -147,7 +147,7 @@ def _diagnose(text: str, refusal: _Refused) -> Unreadable:
     number = min(refusal.line or len(lines), len(lines))
     line = lines[number - 1].strip()
     if number == len(lines) and _is_start_of_line(line, ended=text.endswith("\n")):
-        return Unreadable(f"is cut short on line {number}, {_IGNORED}")
+        return Unreadable(f"is truncated on line {number}, {_IGNORED}")
     if refusal.line is None:
         return Unreadable(f"is not in protobuf's text format, {_FAILS}")
     return Unreadable(f"has {_mistake(line, refusal.reason)} on line {number}, {_IGNORED}")

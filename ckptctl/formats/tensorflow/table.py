@@ -48,7 +48,7 @@ def blocks(data: bytes) -> Iterator[Records]:
     if not data:
         raise Damaged("is empty")
     if len(data) < _FOOTER or not data.endswith(MAGIC):
-        raise Damaged("is cut short or is not an index: it has no footer")
+        raise Damaged("is truncated or is not an index: it has no footer")
     footer = data[-_FOOTER : -len(MAGIC)]
     room, count, done = EXPANDED_LIMIT, 0, 0
     try:
@@ -57,7 +57,7 @@ def blocks(data: bytes) -> Iterator[Records]:
         for _, handle in _records(_block(data, start, size), room)[0]:
             start, size, _ = _handle(handle, 0)
             if start < done:
-                raise Damaged("is damaged: its blocks overlap")
+                raise Damaged("is corrupt: its blocks overlap")
             done = start + size + _TRAILER
             records, room = _records(_block(data, start, size), room)
             count += len(records)
@@ -65,7 +65,7 @@ def blocks(data: bytes) -> Iterator[Records]:
                 raise TooLarge
             yield records
     except IndexError:
-        raise Damaged("is damaged: a length in it is not valid") from None
+        raise Damaged("is corrupt: a length in it is not valid") from None
 
 
 def _handle(data: bytes, position: int) -> tuple[int, int, int]:
@@ -77,11 +77,11 @@ def _handle(data: bytes, position: int) -> tuple[int, int, int]:
 def _block(data: bytes, start: int, size: int) -> bytes:
     end = start + size
     if end + _TRAILER > len(data):
-        raise Damaged("is damaged: a block lies past its end")
+        raise Damaged("is corrupt: a block lies past its end")
     if mask(crc32c(data[start : end + 1])) != int.from_bytes(data[end + 1 : end + 5], "little"):
-        raise Damaged(f"is damaged: the block at byte {start:,} fails its checksum")
+        raise Damaged(f"is corrupt: the block at byte {start:,} fails its checksum")
     if data[end] > 1:
-        raise Damaged(f"is damaged: the block at byte {start:,} has an unknown compression")
+        raise Damaged(f"is corrupt: the block at byte {start:,} has an unknown compression")
     return _unsnap(data[start:end]) if data[end] else data[start:end]
 
 
@@ -96,7 +96,7 @@ def _unsnap(block: bytes) -> bytes:
             return bytes(cramjam.snappy.decompress_raw(block))
         except cramjam.DecompressionError:
             pass
-    raise Damaged("is damaged: a block is not valid Snappy data")
+    raise Damaged("is corrupt: a block is not valid Snappy data")
 
 
 def _records(block: bytes, room: int) -> tuple[Records, int]:

@@ -83,7 +83,7 @@ def _spans(storage: Storage, save: Save) -> Iterator[_Span]:
             if group and tensor.offset < group[-1].offset + group[-1].size:
                 if tensor[:-1] == group[-1][:-1]:  # the same bytes under a second name
                     continue
-                raise Damaged(f"is damaged: {bundle.describe(tensor.key)} overlaps another")
+                raise Damaged(f"is corrupt: {bundle.describe(tensor.key)} overlaps another")
             if group and tensor.offset + tensor.size - group[0].offset > PART_BYTES:
                 yield _Span(path, order, tuple(group))
                 group = []
@@ -100,7 +100,7 @@ def _elements(key: bytes, shape: bytes, size: int) -> int:
     for length in sizes:
         count *= length
         if not 0 <= count <= size:  # each element takes a byte at least
-            raise Damaged(f"is damaged: the shape of {bundle.describe(key)} is not valid")
+            raise Damaged(f"is corrupt: the shape of {bundle.describe(key)} is not valid")
     return count
 
 
@@ -118,7 +118,7 @@ def check_part(
                 continue
             fault = f"is corrupt: {bundle.describe(tensor.key)} fails its checksum"
         except _Short:
-            fault = f"is cut short inside {bundle.describe(tensor.key)}"
+            fault = f"is truncated inside {bundle.describe(tensor.key)}"
         return Problem(f"{text.name(span.path)} {fault}", Depth.data)
     return None
 

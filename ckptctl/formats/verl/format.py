@@ -129,7 +129,7 @@ class Verl(StepFormat):
         draft.findings += neighbours.compare(current, lambda *_: None)
         neighbours.compare(beyond, lambda *_: None)
         for folder in beyond:
-            folder.barred = "comes after the pointer"
+            folder.barred = "is newer than the trainer's pointer"
         # The pointer is written last of all, so it is what says that a save has finished.
         for folder in draft.folders if pointed is not None else ():
             if folder.problem:
