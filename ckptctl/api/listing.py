@@ -134,7 +134,8 @@ class _Remarks:
 def _listing(survey: AnalysedRun) -> RunListing:
     run, rows = survey.scan.run, []
     for position, c in enumerate(run.checkpoints):
-        usable = c.consistent and not (c.abandoned or c.barred)
+        passed_by = c.abandoned or c.barred or (c.unjudged and position != survey.latest)
+        usable = c.consistent and not passed_by
         status = resume.status(c)
         saves = (
             SaveRow(

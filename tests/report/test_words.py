@@ -52,6 +52,11 @@ def test_one_word_for_one_state(tmp_path, state):
     run, page = STATES[state](tmp_path), tmp_path / "report.html"
     rows = cli("ls", run).stdout.splitlines()[2:]
     assert {row.split()[2] for row in rows} == {"whole", state}
+    assert all(
+        row["reason"]
+        for row in cli_json("ls", run)["runs"][0]["checkpoints"]
+        if row["status"] == state
+    )
     legend = next(
         line for line in cli("audit", run, code=None).stdout.split("\n") if " whole  " in line
     )

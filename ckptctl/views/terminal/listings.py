@@ -19,7 +19,7 @@ def _row(row: CheckpointRow, sized: bool) -> Sequence[Piece]:
     unlisted = not all(save.listed for save in row.saves)
     tags = {"resume point": row.latest, "pinned": row.pinned, "unlisted": unlisted}
     status = words.status(row.status)
-    why = words.REMOVED_BY.get(row.status, "").removeprefix("removed ") or row.reason
+    why = words.REMOVED_BY.get(row.status, row.reason or "").removeprefix(f"{status} ")
     notes = [*(tag for tag, on in tags.items() if on), *filter(None, [why])]
     return (
         "" if row.step is None else str(row.step),
