@@ -1,5 +1,7 @@
 """One exception per exit code. A message names the file, the cause and the next step."""
 
+from collections.abc import Iterable
+
 
 class CkptctlError(Exception):
     """Base of every error that ckptctl raises on purpose."""
@@ -20,13 +22,22 @@ class NothingSaved(CkptctlError):
 
 
 class NoUsableCheckpoint(CkptctlError):
-    """Saves exist and none is usable. `skipped` holds each step tried, with its reason."""
+    """Saves exist and none is usable, or they may be of a format that is not read.
+
+    `skipped` holds each step tried, with its reason, and `unread` each such file's path and bytes.
+    """
 
     exit_code = 4
 
-    def __init__(self, message: str, skipped: tuple[tuple[int | None, str], ...] = ()) -> None:
+    def __init__(
+        self,
+        message: str,
+        skipped: tuple[tuple[int | None, str], ...] = (),
+        unread: Iterable[tuple[str, int]] = (),
+    ) -> None:
         super().__init__(message)
         self.skipped = skipped
+        self.unread = tuple(unread)
 
 
 class StorageError(CkptctlError):

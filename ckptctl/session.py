@@ -13,6 +13,7 @@ from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth
 from ckptctl.scan.discover import Finder, Found, Unreadable
+from ckptctl.scan.exclusion import Exclusion
 from ckptctl.storage import Storage, open_storage
 
 if TYPE_CHECKING:
@@ -118,6 +119,7 @@ class Session(ExitStack):
         self.stopped = settings.get("stopped", False)
         self.observer: Observer = settings.get("observer") or _Logger()
         self.failures: list[Failure] = []
+        self.finders: list[Finder] = []
         self.needs_index = False
         self._index: Index | None = None
         self._index_failed = False
@@ -131,7 +133,13 @@ class Session(ExitStack):
         return open_storage(os.fspath(path), self.settings.get("storage_options"))
 
     def finder(self, path: Path) -> Finder:
-        return Finder(*self.open(path), self.options, self.exclude)
+        self.finders.append(Finder(*self.open(path), self.options, self.exclude))
+        return self.finders[-1]
+
+    def exclusion(self, site: RunLocation) -> Exclusion:
+        """What is left out under the PATH that holds this run."""
+        above = (f for f in self.finders if f"{site.path}/".startswith(f"{f.path.rstrip('/')}/"))
+        return next((finder.exclusion for finder in above), Exclusion(self.exclude, site.path))
 
     def runs(self, finders: Iterable[Finder]) -> Iterator[Found]:
         """Each run once. What cannot be listed goes to `failures`."""

@@ -11,13 +11,9 @@ from ckptctl.analysis import pointers, resume
 from ckptctl.analysis.resume import Skipped
 from ckptctl.errors import InputError
 from ckptctl.formats import registry
-from ckptctl.model import Depth, Run
-from ckptctl.records import DIRECTORY
-from ckptctl.scan.discover import Found
-from ckptctl.scan.load import Scan
+from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Path, Session, Settings
-from ckptctl.storage import Missing
-from ckptctl.survey import resolving
+from ckptctl.survey import passed_over, resolving
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,7 @@ class Latest:
     ranks: Mapping[int, str]
     checked: str
     skipped: tuple[Skipped, ...]
+    unread: tuple[Unread, ...] = ()  # files that may be newer saves
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -35,34 +32,8 @@ class Latest:
             "ranks": {str(rank): path for rank, path in self.ranks.items()},
             "checked": self.checked,
             "skipped": [item._asdict() for item in self.skipped],
+            "unread": [item._asdict() for item in self.unread],
         }
-
-
-def _trainers_pick(run: Run) -> int | None:
-    last = len(run.checkpoints) - 1
-    return last if resume.latest(run) == last else None
-
-
-def _shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
-    """When every pointer names one whole checkpoint, no other save need be looked at."""
-    options, (site, tree) = session.options, found
-    if options.depth is Depth.data:  # listing is nothing beside reading the bytes twice
-        return None
-    try:
-        run = registry.get(site.format).peek(tree, site, options)
-        if run is None or not run.checkpoints:
-            return None
-        # Where saves were pruned, it takes the records to tell a slow writer from a restart.
-        times = [save.timestamp or 0 for save in run.checkpoints[-1].saves]
-        if DIRECTORY in tree.list(site.path).dirs and max(times) - min(times) >= 1:
-            return None
-        scan = Scan(site, run, options.depth)
-        settled = resolving.check_until_usable(
-            session, tree.storage, scan, options.depth, _trainers_pick
-        )
-    except Missing:
-        return None
-    return None if settled[1] is None else settled
 
 
 def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings]) -> Latest:
@@ -73,10 +44,13 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
     with Session(settings, resume_only=True) as session:
         found = session.finder(path).one()
         depth = session.options.depth
-        scan, chosen = _shortcut(session, found) or resolving.resolve(session, found, depth)
+        scan, chosen = resolving.shortcut(session, found) or resolving.resolve(
+            session, found, depth
+        )
         position = resolving.require(session, scan, chosen)
         run = scan.run
         checkpoint = run.checkpoints[position]
+        newer = sizes(passed_over.newer(session, scan, checkpoint))
         remarks = [f for f in run.findings if f.severity != "info"]
         remarks += pointers.findings(run, position, (), True)
         for finding in remarks:
@@ -94,5 +68,5 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
         raise InputError(f"{run.path} has no rank {rank}: it has {has}. Check --rank.")
     skipped = tuple(resume.skipped(run, position))
     return Latest(
-        checkpoint.step, first if rank is None else ranks[rank], ranks, depth.name, skipped
+        checkpoint.step, first if rank is None else ranks[rank], ranks, depth.name, skipped, newer
     )

@@ -13,10 +13,12 @@ from ckptctl.database import scans
 from ckptctl.errors import InputError
 from ckptctl.formats.base import RunLocation
 from ckptctl.lineage.selection import Selection
+from ckptctl.model import File
+from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Paths, Session, Settings
+from ckptctl.survey import passed_over
+from ckptctl.survey.remarks import with_remarks
 from ckptctl.survey.survey import AnalysedRun, surveys
-
-_WORTH_SAYING = ("bad-state", "no-state", "cut-state", "bad-record", "part-of-run")
 
 
 class SaveRow(NamedTuple):
@@ -88,10 +90,14 @@ class RunDrift:
 class Listing:
     runs: tuple[RunListing, ...]
     failures: tuple[Failure, ...] = ()
+    unread: tuple[Unread, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        failures = [failure._asdict() for failure in self.failures]
-        return {"runs": [run.to_json() for run in self.runs], "failures": failures}
+        return {
+            "runs": [run.to_json() for run in self.runs],
+            "failures": [failure._asdict() for failure in self.failures],
+            "unread": [item._asdict() for item in self.unread],
+        }
 
 
 @dataclass(frozen=True)
@@ -102,33 +108,6 @@ class Drift:
     def to_json(self) -> dict[str, Any]:
         failures = [failure._asdict() for failure in self.failures]
         return {"runs": [run.to_json() for run in self.runs], "failures": failures}
-
-
-class _Remarks:
-    """These commands show no findings, so what limits their answer is said aside."""
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.unreadable: list[str] = []
-        self.shown = 0
-
-    def take(self, survey: AnalysedRun) -> AnalysedRun:
-        run = survey.scan.run
-        remarks = [f for f in survey.findings if f.code in _WORTH_SAYING]
-        lines = [f"{run.path}: {f.aside}" for f in remarks]
-        if run.checkpoints or not remarks:
-            self.shown += 1
-            for line in lines:
-                self.session.observer.warn(line)
-        else:
-            self.unreadable.append(lines[0])
-        return survey
-
-    def close(self) -> None:
-        if self.unreadable and not self.shown:
-            raise InputError(self.unreadable[0])
-        for line in self.unreadable:
-            self.session.observer.warn(line)
 
 
 def _listing(survey: AnalysedRun) -> RunListing:
@@ -169,10 +148,12 @@ def _listing(survey: AnalysedRun) -> RunListing:
 def ls(paths: Paths, *, where: Sequence[str] = (), **settings: Unpack[Settings]) -> Listing:
     """Each run's checkpoints, oldest first."""
     with Session(settings) as session:
-        remarks = _Remarks(session)
-        runs = [_listing(remarks.take(survey)) for survey in surveys(session, paths, where=where)]
-        remarks.close()
-        return Listing(tuple(runs), tuple(session.failures))
+        runs, inside = [], list[File]()
+        for survey in with_remarks(session, surveys(session, paths, where=where)):
+            runs.append(_listing(survey))
+            inside += survey.scan.passed_over.unread
+        unread = sizes(passed_over.everything(session, inside))
+        return Listing(tuple(runs), tuple(session.failures), unread)
 
 
 def indexed_runs(
@@ -201,10 +182,8 @@ def drift(paths: Paths, *, gpus: int | None = None, **settings: Unpack[Settings]
     if gpus is not None and gpus < 1:
         raise InputError(f"--gpus must be 1 or more, not {gpus}.")
     with Session(settings) as session:
-        remarks = _Remarks(session)
         runs = [
             RunDrift(survey.scan.run.path, survey.scan.depth.name, survey.cadence, gpus)
-            for survey in map(remarks.take, surveys(session, paths))
+            for survey in with_remarks(session, surveys(session, paths))
         ]
-        remarks.close()
         return Drift(tuple(runs), tuple(session.failures))

@@ -16,9 +16,10 @@ from ckptctl.lineage.selection import Selection
 from ckptctl.model import Depth
 from ckptctl.retention.gate import PrunePlan
 from ckptctl.retention.protections import Permissions
+from ckptctl.scan.discover import nothing_in
 from ckptctl.scan.load import Scan
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
-from ckptctl.survey import survey
+from ckptctl.survey import passed_over, survey
 
 
 class Kept(NamedTuple):
@@ -146,7 +147,9 @@ def prune(
         if not targets and session.failures:
             raise StorageError(session.failures[0].message)
         if not targets:
-            raise finders[0].nothing()
+            raise nothing_in(finders)
+        for line in passed_over.outside_runs(session):
+            session.observer.warn(line)
         selection, found = Selection(session, where), len(targets)
         targets = [target for target in targets if selection.accepts(*target)]
         selection.close()

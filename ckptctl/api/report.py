@@ -11,7 +11,6 @@ from typing import Any, Unpack
 
 from ckptctl import __version__
 from ckptctl.api import lineage
-from ckptctl.api.audit import RunAudit, max_age_limit, summarise
 from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.changes.pruner import Pruner
 from ckptctl.errors import CkptctlError, InputError
@@ -23,6 +22,7 @@ from ckptctl.scan import discover
 from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list
 from ckptctl.storage import Storage
 from ckptctl.survey import resolving
+from ckptctl.survey.summary import RunAudit, max_age_limit, summarise
 from ckptctl.survey.survey import AnalysedRun, surveys
 from ckptctl.views import html
 from ckptctl.views.html import retention, sections

@@ -28,7 +28,7 @@ def read(session: Session, found: Found) -> tuple[Scan, int | None]:
 
     def once(found: Found) -> tuple[Scan, int | None]:
         scan = checks.everything(found, session.options, {})
-        storage = found.tree.storage
+        scan, storage = resolving.look_around(session, found, scan), found.tree.storage
         return resolving.check_until_usable(session, storage, scan, trusted_depth(session))
 
     return checks.retry_if_files_vanish(found, session.options, once)

@@ -10,7 +10,7 @@ import click
 
 from ckptctl import text
 from ckptctl.cli import options
-from ckptctl.cli.shell import calling, finish, print_json, say_skipped
+from ckptctl.cli.shell import calling, finish, print_json, say, say_skipped
 from ckptctl.errors import CkptctlError, InputError
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 def _judge(result: Audit, fail_on: str) -> NoReturn:
     counted = ("error", "warning") if fail_on == "warning" else ("error",)
     found = any(run.count(severity) for run in result.runs for severity in counted)
+    found = found or (fail_on == "warning" and bool(result.unread))
     finish(5 if result.failures else int(found), result.failures)
 
 
@@ -56,6 +57,11 @@ def audit(
         from ckptctl.views.terminal import audits
 
         audits.show(result, show_all)
+    for line in result._outside:
+        if form == "text":
+            click.echo(text.printable(f"\n! warning unread: {line}"))
+        elif not given["quiet"]:
+            say(f"note: {line}")
     _judge(result, fail_on)
 
 

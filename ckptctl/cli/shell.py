@@ -111,7 +111,9 @@ def calling(
         yield settings
     except (NothingSaved, NoUsableCheckpoint) as error:
         if given.get("as_json"):
-            print_json({**(empty(error) if empty else {"runs": []}), "error": str(error)})
+            unread = [{"path": p, "bytes": size} for p, size in getattr(error, "unread", ())]
+            content = empty(error) if empty else {"runs": []}
+            print_json({**content, "unread": unread, "error": str(error)})
         raise
     finally:
         observer.close()

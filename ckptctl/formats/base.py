@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -68,6 +68,10 @@ class Format(ABC):
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         """Whether a subdirectory holds this trainer's files and yet no run."""
         return False
+
+    def not_own(self, names: Iterable[str]) -> Iterable[str]:
+        """Of the files in a run's own directories, those that are no part of this format."""
+        return names
 
     @abstractmethod
     def load(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,14 +9,14 @@ from ckptctl import text
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.records import DIRECTORY
+from ckptctl.model import File
+from ckptctl.records import DIRECTORY, journal
+from ckptctl.scan import suspects, unread
 from ckptctl.scan.exclusion import Exclusion
-from ckptctl.storage import Listing, Storage, Tree
+from ckptctl.scan.suspects import Owner
+from ckptctl.storage import Listing, Storage, Tree, is_denied
 
-_SKIPPED = {DIRECTORY, ".git", ".snapshot", ".snapshots", ".zfs", "lost+found"}
-_UNKNOWN_SAVE = re.compile(
-    r".*\.(ckpt|pt|pth|safetensors|keras|h5|hdf5|distcp|msgpack)|_CHECKPOINT_METADATA"
-)
+BEFORE_A_FRESH_START = "Look before you start afresh; --exclude vouches for what is no save."
 
 
 class Found(NamedTuple):
@@ -30,6 +29,13 @@ class Unreadable(NamedTuple):
     error: StorageError
 
 
+class _Place(NamedTuple):
+    path: str
+    owner: Owner = "user"
+    in_run: bool = False  # what is unread here is reported with that run
+    scratch: bool = False  # a trainer's files, and no run
+
+
 class Finder:
     def __init__(
         self, storage: Storage, path: str, options: Options, exclude: Sequence[str] = ()
@@ -37,7 +43,7 @@ class Finder:
         self.storage, self.path, self.options = storage, path, options
         self.exclusion = Exclusion(exclude, path)
         self.links: dict[str, str] = {}  # every symbolic link met
-        self.unknown_save: str | None = None  # a file that may be another trainer's checkpoint
+        self._search = unread.Search(storage, path, self.exclusion, in_run=False)
         self._tree = Tree(storage)
         self._named = self._resolve()
         self.at_top = [self._named] if self._named else registry.detect(self._tree, path, options)
@@ -67,44 +73,67 @@ class Finder:
         top = self.storage.real(self.path)
         seen: set[str] = set()
         # Links wait until last, so that a run with two names goes by its real one.
-        pending, linked = [self.path], list[str]()
+        pending, linked = [_Place(self.path)], list[_Place]()
         while pending or linked:
-            path = pending.pop() if pending else linked.pop(0)
-            real = self.storage.real(path)
+            place = pending.pop() if pending else linked.pop(0)
+            path, real = place.path, self.storage.real(place.path)
             if real in seen or (real != top and f"{top}/".startswith(f"{real.rstrip('/')}/")):
                 continue
             seen.add(real)
             tree = self._tree if path == self.path else Tree(self.storage)
             try:
-                sites = (
-                    self.at_top if path == self.path else registry.detect(tree, path, self.options)
-                )
                 listing = tree.list(path)
+                sites = self._detect(tree, place)
                 members = {name for site in sites for name in site.members}
-                below = self._below(tree, listing, members)
+                place = place._replace(in_run=place.in_run or bool(sites))
+                below = self._below(tree, listing, place, members)
+                if not place.in_run:
+                    self._look(tree, listing, place.owner)
             except StorageError as error:
-                yield Unreadable(path, error)
+                name = text.name(path)
+                harmless = is_denied(error) and suspects.holds_saves(name, place.owner) is False
+                if not harmless or path == self.path or tree.has(path):
+                    yield Unreadable(path, error)
                 continue
             for site in sites:
                 yield Found(site, tree)
             seen.update(self.storage.real(f"{path}/{name}") for name in members)
             self.links.update(tree.links())
-            if not sites and self.unknown_save is None:
-                name = next(filter(_UNKNOWN_SAVE.fullmatch, listing.files), None)
-                self.unknown_save = name and f"{path}/{name}"
-            base = path.rstrip("/")
-            pending += [f"{base}/{name}" for name in reversed(below) if name not in listing.links]
-            linked += [f"{base}/{name}" for name in below if name in listing.links]
+            pending += [p for p in reversed(below) if text.name(p.path) not in listing.links]
+            linked += [p for p in below if text.name(p.path) in listing.links]
+        for item in self._search.result().unreachable:
+            yield Unreadable(item.path, item.error)
 
-    def _below(self, tree: Tree, listing: Listing, members: set[str]) -> list[str]:
-        return [
-            name
-            for name in sorted(listing.dirs)
+    def _detect(self, tree: Tree, place: _Place) -> list[RunLocation]:
+        if place.path == self.path:
+            return self.at_top
+        return [] if place.scratch else registry.detect(tree, place.path, self.options)
+
+    def _below(self, tree: Tree, listing: Listing, at: _Place, members: set[str]) -> list[_Place]:
+        places = (
+            _Place(
+                f"{listing.path.rstrip('/')}/{name}",
+                suspects.owner_below(at.owner, name),
+                at.in_run,
+                at.scratch or registry.is_scratch(tree, listing, name),
+            )
+            for name in self._search.below(listing)
             if name not in members
-            and name not in _SKIPPED
-            and not self.exclusion.matches(f"{listing.path}/{name}")
-            and not registry.is_scratch(tree, listing, name)
-        ]
+        )
+        return [place for place in places if not (place.scratch and place.in_run)]
+
+    def _look(self, tree: Tree, listing: Listing, owner: Owner) -> None:
+        self._search.files(listing, listing.files, owner)
+        self._search.dangling(listing, owner)
+        if DIRECTORY in listing.dirs:  # the trash can outlive a run's last save
+            for inner in tree.walk(f"{listing.path}/{DIRECTORY}/{journal.TRASH}"):
+                if not self.exclusion.covers(inner.path):
+                    self._search.files(inner, inner.files, owner)
+
+    @property
+    def unread(self) -> tuple[File, ...]:
+        """The files that the walk met outside any run, and that may be saves."""
+        return self._search.result().unread
 
     def one(self) -> Found:
         """The run that the path is, or the only one that it holds."""
@@ -123,12 +152,21 @@ class Finder:
         return found[0]
 
     def nothing(self) -> NothingSaved | NoUsableCheckpoint:
-        if self.unknown_save:
-            return NoUsableCheckpoint(
-                f"{self.path} holds no run that ckptctl reads, but {self.unknown_save} may be a "
-                "checkpoint in another format. Look at it before you start afresh."
-            )
-        return NothingSaved(f"Nothing has been saved in {self.path}.")
+        return nothing_in([self])
+
+
+def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
+    """The error for walks that found no run. Only proof allows a fresh start."""
+    lines = [
+        f"{finder.path} holds no run that ckptctl reads, but there is data in another format: "
+        f"{unread.describe(finder.unread, finder.path)}."
+        for finder in finders
+        if finder.unread
+    ]
+    if not lines:
+        return NothingSaved(f"Nothing has been saved in {text.some([f.path for f in finders])}.")
+    files = unread.sizes(file for finder in finders for file in finder.unread)
+    return NoUsableCheckpoint(f"{' '.join(lines)} {BEFORE_A_FRESH_START}", unread=files)
 
 
 def require_whole(site: RunLocation) -> None:

@@ -13,6 +13,7 @@ from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth, Moment, Run, Save, Verdict
 from ckptctl.records import Records, journal
 from ckptctl.scan.discover import Found
+from ckptctl.scan.unread import PassedOver
 
 
 class Result(NamedTuple):
@@ -31,6 +32,7 @@ class Scan:
     records_error: str | None = None
     results: Mapping[str, Result] = field(default_factory=dict)  # by save path
     links: Mapping[str, str] = field(default_factory=dict)
+    passed_over: PassedOver = field(default_factory=PassedOver)  # once it has been looked for
 
     @property
     def changes(self) -> list[journal.Change]:

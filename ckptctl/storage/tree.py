@@ -20,6 +20,9 @@ class Tree:
             self.refresh(path)
         return self._listings[path]
 
+    def has(self, path: str) -> bool:
+        return path in self._listings
+
     def refresh(self, path: str) -> Listing:
         listing = self._listings[path] = self.storage.list(path)
         return listing

@@ -8,12 +8,15 @@ from dataclasses import replace
 from ckptctl import text
 from ckptctl.analysis import resume
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint
-from ckptctl.model import Depth, Run, Save
-from ckptctl.scan import checks, load
-from ckptctl.scan.discover import Found
+from ckptctl.formats import registry
+from ckptctl.model import Checkpoint, Depth, Run, Save
+from ckptctl.records import DIRECTORY
+from ckptctl.scan import checks, load, unread
+from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import Storage
+from ckptctl.storage import Missing, Storage
+from ckptctl.survey import passed_over
 
 Pick = Callable[[Run], int | None]
 
@@ -37,11 +40,53 @@ def check_until_usable(
     return checks.check_until_usable(storage, scan, pick, depth, read_data)
 
 
+def _trainers_pick(run: Run) -> int | None:
+    last = len(run.checkpoints) - 1
+    return last if resume.latest(run) == last else None
+
+
+def shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
+    """When every pointer names one whole checkpoint, no other save need be looked at."""
+    options, (site, tree) = session.options, found
+    if options.depth is Depth.data:  # listing is nothing beside reading the bytes twice
+        return None
+    try:
+        run = registry.get(site.format).peek(tree, site, options)
+        if run is None or not run.checkpoints:
+            return None
+        # Where saves were pruned, it takes the records to tell a slow writer from a restart.
+        times = [save.timestamp or 0 for save in run.checkpoints[-1].saves]
+        if DIRECTORY in tree.list(site.path).dirs and max(times) - min(times) >= 1:
+            return None
+        scan = Scan(site, run, options.depth)
+        scan, position = check_until_usable(
+            session, tree.storage, scan, options.depth, _trainers_pick
+        )
+    except Missing:
+        return None
+    if position is None:
+        return None
+    return look_around(session, found, scan, quick=True, partial=True), position
+
+
+def look_around(
+    session: Session, found: Found, scan: Scan, quick: bool = False, partial: bool = False
+) -> Scan:
+    """The scan with what it passed over. Proof of an empty run takes a full search."""
+    quick = quick and bool(scan.run.checkpoints)
+    exclusion = session.exclusion(found.site)
+    rest = unread.in_run(
+        found.tree, found.site, scan.run, session.options, exclusion, quick, partial
+    )
+    return replace(scan, passed_over=rest)
+
+
 def resolve(
     session: Session, found: Found, depth: Depth, pick: Pick = resume.latest
 ) -> tuple[Scan, int | None]:
     def once(found: Found) -> tuple[Scan, int | None]:
         scan = load.scan(found, replace(session.options, depth=depth))
+        scan = look_around(session, found, scan, quick=True)
         return check_until_usable(session, found.tree.storage, scan, depth, pick)
 
     return checks.retry_if_files_vanish(found, session.options, once)
@@ -55,11 +100,20 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
     if unsure := doubt(session, run):
         raise NoUsableCheckpoint(f"{run.path}: {unsure}")
     if position is not None:
+        _mind_the_rest(session, scan, run.checkpoints[position])
         return position
+    for item in scan.passed_over.unreachable:
+        if item.named_like_saves or not run.checkpoints:
+            raise item.error
+    others = passed_over.everything(session, scan.passed_over.unread)
+    also = f" Not read: {unread.describe(others, run.path)}." if others else ""
     skipped = tuple(resume.skipped(run, None))
     if not run.checkpoints and not any(f.code == "bad-state" for f in run.findings):
         if run.ranks or not run.leftovers:
             raise NoUsableCheckpoint(f"{run.path} has no save for this --world-size. Check it.")
+        if others:
+            message = f"No save was ever finished in {run.path}.{also} {BEFORE_A_FRESH_START}"
+            raise NoUsableCheckpoint(message, unread=unread.sizes(others))
         raise NothingSaved(f"No save was ever finished in {run.path}.")
     if not run.checkpoints:
         cause = run.needs_repair or ""
@@ -69,4 +123,19 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
         cause = f"There are no saves from {text.writers(run.absent_ranks)}; see --world-size."
     else:
         cause = f"For the causes: ckptctl audit {text.quote(run.path)}"
-    raise NoUsableCheckpoint(f"No checkpoint in {run.path} can be resumed from. {cause}", skipped)
+    message = f"No checkpoint in {run.path} can be resumed from.{also} {cause}"
+    raise NoUsableCheckpoint(message, skipped, unread.sizes(others))
+
+
+def _mind_the_rest(session: Session, scan: Scan, checkpoint: Checkpoint) -> None:
+    unreachable = scan.passed_over.unreachable
+    for item in reversed(unreachable):
+        if passed_over.could_be_newer(item, checkpoint):
+            raise item.error
+    if unreachable:
+        session.observer.warn(str(unreachable[-1].error))
+    if newer := passed_over.newer(session, scan, checkpoint):
+        session.observer.warn(
+            f"Not read, and perhaps newer than {text.steps([checkpoint.step])}: "
+            f"{unread.describe(newer)}."
+        )

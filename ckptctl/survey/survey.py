@@ -18,12 +18,13 @@ from ckptctl.formats.base import Options, RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
-from ckptctl.scan import checks, data, load
-from ckptctl.scan.discover import Found
+from ckptctl.scan import checks, data, load, unread
+from ckptctl.scan.discover import Found, nothing_in
+from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
 from ckptctl.session import Failure, Paths, Session, as_list
 from ckptctl.storage import Storage, Tree
-from ckptctl.survey import resolving
+from ckptctl.survey import passed_over, resolving
 
 _SAVE_PROGRESS_SECONDS = 0.25
 
@@ -43,14 +44,19 @@ class _Task(NamedTuple):
     site: RunLocation
     options: Options
     known: Mapping[str, Result]
+    exclusion: Exclusion
 
 
 def _scan(task: _Task, tree: Tree | None = None) -> Scan | StorageError:
-    storage, site, options, known = task
+    storage, site, options, known, exclusion = task
     try:
         if tree is None and storage.kind(site.path) is None:
             raise StorageError(f"A worker cannot see {site.path}. Mount it on every worker.")
-        return checks.everything(Found(site, tree or Tree(storage)), options, known)
+        tree = tree or Tree(storage)
+        scan = checks.everything(Found(site, tree), options, known)
+        return replace(
+            scan, passed_over=unread.in_run(tree, scan.site, scan.run, options, exclusion)
+        )
     except StorageError as error:
         return error
 
@@ -63,7 +69,7 @@ def _scans(session: Session, found: Iterable[Found]) -> Iterator[tuple[Storage, 
     def task(item: Found) -> _Task:
         memory = memories[item.site] = session.recall(item.site)
         known = {} if session.options.depth is Depth.data else memory.results()
-        return _Task(item.tree.storage, item.site, options, known)
+        return _Task(item.tree.storage, item.site, options, known, session.exclusion(item.site))
 
     outcomes: Iterable[tuple[_Task, Scan | StorageError]]
     if spread:
@@ -124,6 +130,7 @@ def _about_the_scan(scan: Scan) -> Iterator[Finding]:
         if what := change.unfinished:
             message = f"A ckptctl {what} is under way here, or was interrupted."
             yield Finding("unfinished", "warning", message, f"Run the same {what} of {path} again.")
+    yield from passed_over.findings(scan)
     yield from manifest_findings(scan)
     fmt = registry.get(run.format)
     firsts = (checkpoint.saves[0] for checkpoint in run.checkpoints)
@@ -167,20 +174,24 @@ def surveys(
     max_age: tuple[float, bool] | None = None,
     step: int | None = None,
     where: Sequence[str] = (),
+    shows_unread: bool = False,
 ) -> Iterator[AnalysedRun]:
-    """One run at a time. Raises when there is none to show; else see `session.failures`."""
+    """One run at a time. Raises when there is none to show; else see `session.failures`.
+
+    Unread files outside the runs get a note, unless the caller shows them itself.
+    """
     finders = [session.finder(path) for path in as_list(paths)]
     if not finders:
         raise InputError("No path was given. Name a run, a folder of runs or a state file.")
     session.observer.start("Scanning", None, "run")
-    selection, passed_over = Selection(session, where), []
+    selection, unselected = Selection(session, where), []
 
     def selected() -> Iterator[Found]:
         for found in session.runs(finders):
             if selection.accepts(found.tree.storage, found.site):
                 yield found
             else:
-                passed_over.append(found.site.path)
+                unselected.append(found.site.path)
         selection.close()
 
     scanned = _scans(session, selected())
@@ -189,12 +200,12 @@ def surveys(
         first += islice(scanned, 1)
         if len(first) == 1:
             raise InputError(first[0][1].run.over_limit)
-    if not first and passed_over:
-        return session.observer.warn(none_selected(len(passed_over)))
+    if not first and unselected:
+        return session.observer.warn(none_selected(len(unselected)))
     if not first:
         if session.failures:
             raise StorageError(session.failures[0].message)
-        raise next((f for f in finders if f.unknown_save), finders[0]).nothing()
+        raise nothing_in(finders)
 
     verified: list[tuple[str, str | None]] = []
     for storage, scan, memory in chain((first.pop(0) for _ in range(len(first))), scanned):
@@ -212,6 +223,8 @@ def surveys(
         else:
             session.observer.advance(1)
         yield analyse(session, storage, scan, memory, max_age)
+    for line in () if shows_unread else passed_over.outside_runs(session):
+        session.observer.warn(line)
     # Bytes rot with no change of size or time, so a finished verify leaves nothing to skip.
     if verified:
         session.try_index(scans.clear_verified, verified)

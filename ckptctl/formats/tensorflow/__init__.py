@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ckptctl.formats.base import Format, Options, Part, RunLocation
 from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, tensors
+from ckptctl.formats.tensorflow.names import not_own
 from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
@@ -23,6 +24,9 @@ class TensorFlow(Format):
 
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         return discovery.is_scratch(tree, parent, name)
+
+    def not_own(self, names: Iterable[str]) -> Iterable[str]:
+        return not_own(names)
 
     def load(
         self,

@@ -57,6 +57,15 @@ def bundles(names: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
+def not_own(names: Iterable[str]) -> list[str]:
+    return [
+        name
+        for name in names
+        if not name.endswith((".index", ".meta", "-of-00001"))
+        and not (name == STATE or shard(name.rpartition(".")[2]))
+    ]
+
+
 def is_numbered(prefix: str) -> bool:
     return prefix[-1:].isdigit() and prefix.rstrip("0123456789")[-1:] == "-"
 

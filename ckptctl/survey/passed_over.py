@@ -1,0 +1,63 @@
+"""Say what a scan did not read, and whether that could change the resume point."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ckptctl import text
+from ckptctl.model import Checkpoint, File, Finding, Severity
+from ckptctl.scan import unread
+from ckptctl.scan.load import Scan
+from ckptctl.scan.unread import Unreachable
+from ckptctl.session import Session
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,18})(\.\D.*)?")
+_STEP = re.compile(r"(?:checkpoint|ckpt|step|iter)[-_=]?(\d{1,18})", re.IGNORECASE)
+
+
+def findings(scan: Scan) -> Iterator[Finding]:
+    files, unreachable = scan.passed_over
+    if files:
+        message = f"Not read: {unread.describe(files, scan.run.path)}."
+        yield Finding("unread", "warning", message, unread.UNREAD_HINT)
+    for likely in (True, False):
+        if paths := [item for item in unreachable if item.named_like_saves is likely]:
+            more = f" So could {text.count(len(paths) - 1, 'more path')}." if paths[1:] else ""
+            message = f"{paths[-1].message}{more}"
+            severity: Severity = "error" if likely else "warning"
+            yield Finding("unreachable", severity, message, unread.UNREACHABLE_HINT)
+
+
+def outside_runs(session: Session) -> Iterator[str]:
+    """One line for each PATH that has unread files in no run."""
+    for finder in session.finders:
+        if files := finder.unread:
+            yield f"Not read in {finder.path}: {unread.describe(files, finder.path)}."
+
+
+def everything(session: Session, inside: Iterable[File]) -> list[File]:
+    """The unread files of these runs, and those that the search for runs met on its way."""
+    beside = (file for finder in session.finders for file in finder.unread)
+    return sorted({file.path: file for file in (*inside, *beside)}.values())
+
+
+def newer(session: Session, scan: Scan, checkpoint: Checkpoint) -> list[File]:
+    """By time or, since a copy loses times, by a step in the name."""
+    saved = min((t for s in checkpoint.saves if (t := s.mtime or s.timestamp)), default=0.0)
+
+    def is_newer(file: File) -> bool:
+        steps = _STEP.findall(file.path.removeprefix(scan.run.path))
+        return file.mtime >= saved or any(int(step) > (checkpoint.step or 0) for step in steps)
+
+    return [*filter(is_newer, everything(session, scan.passed_over.unread))]
+
+
+def could_be_newer(item: Unreachable, checkpoint: Checkpoint) -> bool:
+    """Anything named like saves could, except an earlier step under the run's own naming."""
+    if not item.named_like_saves:
+        return False
+    match = _NUMBERED.fullmatch(text.name(item.path))
+    if not match or checkpoint.step is None or int(match[2]) >= checkpoint.step:
+        return True
+    return all(text.name(save.path).rstrip("0123456789") != match[1] for save in checkpoint.saves)
