@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 from ckptctl.database import scans
 from ckptctl.errors import InputError
+from ckptctl.model import Finding
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
 from ckptctl.survey import passed_over
@@ -22,7 +23,7 @@ class Audit:
     runs: tuple[RunAudit, ...]
     failures: tuple[Failure, ...] = ()  # what could not be read
     unread: tuple[Unread, ...] = ()  # in the runs and outside them
-    _outside: tuple[str, ...] = field(default=(), repr=False)  # for each PATH, those in no run
+    _outside: tuple[Finding, ...] = field(default=(), repr=False)  # of the unread in no run
 
     @property
     def ok(self) -> bool:
@@ -62,7 +63,7 @@ def audit(
 def verify(paths: Paths, *, step: int | None = None, **settings: Unpack[Settings]) -> Audit:
     """Check every byte, or with `step` those of one checkpoint. Goes on where it was stopped."""
     with Session({**settings, "check": "data"}) as session:
-        runs = [summarise(survey) for survey in surveys(session, paths, step=step)]
+        runs = [summarise(s) for s in surveys(session, paths, step=step, shows_unread=step is None)]
         if step is None:
             return _result(session, runs)
         if not runs and not session.failures:

@@ -148,8 +148,8 @@ def prune(
             raise StorageError(session.failures[0].message)
         if not targets:
             raise nothing_in(finders)
-        for line in passed_over.outside_runs(session):
-            session.observer.warn(line)
+        for finding in passed_over.outside_runs(session):
+            session.observer.warn(finding.message)
         selection, found = Selection(session, where), len(targets)
         targets = [target for target in targets if selection.accepts(*target)]
         selection.close()

@@ -19,9 +19,10 @@ from ckptctl.model import Depth
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
+from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list
 from ckptctl.storage import Storage
-from ckptctl.survey import resolving
+from ckptctl.survey import passed_over, resolving
 from ckptctl.survey.summary import RunAudit, max_age_limit, summarise
 from ckptctl.survey.survey import AnalysedRun, surveys
 from ckptctl.views import html
@@ -34,6 +35,7 @@ class Report:
     bytes: int  # of the page
     runs: tuple[RunAudit, ...]
     failures: tuple[Failure, ...] = ()  # what could not be read; the page lists them too
+    unread: tuple[Unread, ...] = ()  # in the runs and outside them
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -41,6 +43,7 @@ class Report:
             "bytes": self.bytes,
             "runs": [run.to_json() for run in self.runs],
             "failures": [failure._asdict() for failure in self.failures],
+            "unread": [item._asdict() for item in self.unread],
         }
 
 
@@ -72,7 +75,7 @@ def _index_first(session: Session, paths: Sequence[str]) -> None:
     with Session({**session.settings, "check": depth}) as first, suppress(CkptctlError):
         several = len(list(islice(first.runs(map(first.finder, paths)), 2))) > 1
         if several and session.try_index(lambda _: True):
-            for survey in surveys(first, paths):
+            for survey in surveys(first, paths, shows_unread=True):
                 scan = survey.scan
                 if not scan.records_error:
                     evidence.index_links(first, survey.storage, scan.run.path, scan.records.lineage)
@@ -130,7 +133,7 @@ def report(
         _index_first(session, given)
         audits, drawn = [], []
         # Only the drawings are kept: a survey holds every file of its run.
-        for survey in surveys(session, given, limit):
+        for survey in surveys(session, given, limit, shows_unread=True):
             audits.append(summarise(survey))
             drawn.append(
                 sections.draw(
@@ -147,8 +150,12 @@ def report(
             )
         unreadable = [(failure.path, failure.message) for failure in session.failures]
         rules = previewer.options if previewer else None
-        content = html.render(drawn, unreadable, session.now(), rules, __version__)
+        outside = list(passed_over.outside_runs(session))
+        content = html.render(drawn, unreadable, outside, session.now(), rules, __version__)
         storage.write(path.rpartition("/")[0] or "/", path, content)
         for _, message in unreadable:
             session.observer.warn(message)
-        return Report(path, len(content), tuple(audits), tuple(session.failures))
+        for finding in outside:
+            session.observer.warn(finding.message)
+        unread = passed_over.everything(session, (file for run in audits for file in run._unread))
+        return Report(path, len(content), tuple(audits), tuple(session.failures), sizes(unread))

@@ -57,11 +57,8 @@ def audit(
         from ckptctl.views.terminal import audits
 
         audits.show(result, show_all)
-    for line in result._outside:
-        if form == "text":
-            click.echo(text.printable(f"\n! warning unread: {line}"))
-        elif not given["quiet"]:
-            say(f"note: {line}")
+    for finding in () if form == "text" or given["quiet"] else result._outside:
+        say(f"note: {finding.message}")
     _judge(result, fail_on)
 
 

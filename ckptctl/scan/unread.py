@@ -20,7 +20,7 @@ from ckptctl.scan.suspects import Owner
 from ckptctl.storage import Listing, Missing, Storage, Tree, is_denied
 
 NOT_SEARCHED = {DIRECTORY, ".git", ".snapshot", ".snapshots", ".zfs", "lost+found"}
-UNREAD_HINT = "Such files are never resumed from or deleted. If they are no saves, pass --exclude."
+UNREAD_HINT = "Such files are never resumed from or deleted. If they are not saves, pass --exclude."
 UNREACHABLE_HINT = "Check the mount and the permissions. If it holds no save, pass --exclude."
 _SAMPLE = 4  # of small files whose names differ only in digits, this many from each end are opened
 _QUICK_DIRECTORIES = 100

@@ -29,11 +29,12 @@ def findings(scan: Scan) -> Iterator[Finding]:
             yield Finding("unreachable", severity, message, unread.UNREACHABLE_HINT)
 
 
-def outside_runs(session: Session) -> Iterator[str]:
-    """One line for each PATH that has unread files in no run."""
+def outside_runs(session: Session) -> Iterator[Finding]:
+    """One for each PATH that has unread files in no run."""
     for finder in session.finders:
         if files := finder.unread:
-            yield f"Not read in {finder.path}: {unread.describe(files, finder.path)}."
+            message = f"Not read in {finder.path}: {unread.describe(files, finder.path)}."
+            yield Finding("unread", "warning", message, unread.UNREAD_HINT)
 
 
 def everything(session: Session, inside: Iterable[File]) -> list[File]:

@@ -223,8 +223,8 @@ def surveys(
         else:
             session.observer.advance(1)
         yield analyse(session, storage, scan, memory, max_age)
-    for line in () if shows_unread else passed_over.outside_runs(session):
-        session.observer.warn(line)
+    for finding in () if shows_unread else passed_over.outside_runs(session):
+        session.observer.warn(finding.message)
     # Bytes rot with no change of size or time, so a finished verify leaves nothing to skip.
     if verified:
         session.try_index(scans.clear_verified, verified)

@@ -29,6 +29,7 @@ _METRICS = {
     "live": "1 if the job may still be writing, going by its newest save.",
     "unreadable": "1 for each run or directory that could not be read.",
     "unreadable_runs": "Runs or directories that could not be read.",
+    "unread_bytes": "Size of the files that may be saves, in no format that is read.",
     "audit_timestamp_seconds": "When the audit ended, as Unix time.",
 }
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -82,6 +83,7 @@ def prometheus(result: Audit) -> str:
     for label in unreadable:
         add("unreadable", 1, {"run": label})
     add("unreadable_runs", len(unreadable), {})
+    add("unread_bytes", sum(item.bytes for item in result.unread), {})
     add("audit_timestamp_seconds", round(now, 3), {})
 
     class Results(Collector):

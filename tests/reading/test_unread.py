@@ -102,10 +102,11 @@ def test_each_path_with_unread_saves_is_named(tmp_path):
     a, b = write_series(tmp_path / "a", [1, 2]), tmp_path / "b"
     put(b / "last.ckpt")
     assert f"Not read in {b}: last.ckpt" in cli("audit", a, b).stdout
+    assert f"Not read in {b}: last.ckpt" in cli("verify", a, b).stdout
     assert unread(cli_json("audit", a, b), tmp_path) == ["b/last.ckpt"]
     assert unread(cli_json("ls", tmp_path), tmp_path) == ["b/last.ckpt"]
     cli("audit", a, b, "--fail-on", "warning", code=1)
-    for command in (["ls"], ["drift"], ["verify"], ["index"], ["prune", "--keep-last", 1]):
+    for command in (["ls"], ["drift"], ["index"], ["prune", "--keep-last", 1]):
         assert f"Not read in {b}" in cli(*command, a, b).stderr
     assert str(b) in cli("audit", a, b, "--format", "prometheus").stderr
     (tmp_path / "c").mkdir()

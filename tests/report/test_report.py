@@ -39,7 +39,7 @@ def page_of(run):
     given = {"checked": Depth.index, "live": False, "pins": {}, "plan": None}
     given["lineage"] = Lineage(run.path, None, (), (), {run.path: Node(run.path)}, {}, "index")
     section = sections.draw(run, resume.latest(run), measured, found, **given)
-    return page.render([section], [], 2e9, None, "1")
+    return page.render([section], [], [], 2e9, None, "1")
 
 
 def test_errors_in_a_run_exit_0_and_nothing_there_changes(tmp_path, out):

@@ -1,5 +1,6 @@
 """The terminal and the page use the same words, and they are those of docs/concepts.md."""
 
+import json
 import re
 import time
 
@@ -115,3 +116,23 @@ def test_ages():
     assert ago(time.time(), estimated=True) == "just now"
     assert ago(time.time() - 7300, estimated=True) == "about 2 hours ago"
     assert ago(time.time() + 7300, estimated=True) == "in 2 hours"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_unread_files_beside_sound_runs_are_a_warning_in_every_view(tmp_path, count):
+    top, page = tmp_path / "runs", tmp_path / "report.html"
+    for number in range(count):
+        runs.write_series(top / f"job{number}", runs.steady(3))
+    (top / "other").mkdir()
+    size = (top / "other/last.ckpt").write_bytes(
+        (helpers.RUNS / "hf-1rank/checkpoint-10/optimizer.pt").read_bytes()
+    )
+    said = f"Not read in {top}: other/last.ckpt"
+    for command in ("audit", "verify"):
+        shown = cli(command, top)
+        assert shown.stdout.startswith("! ") and shown.output.count(said) == 1
+    written = cli("report", top, "-o", page, "--json")
+    assert written.stderr.count(said) == 1
+    assert json.loads(written.stdout)["unread"] == cli_json("audit", top)["unread"] != []
+    assert said in page_text(page) and "No errors" in page_text(page)
+    assert f"\nckptctl_unread_bytes {size}.0" in cli("audit", top, "--format", "prometheus").stdout

@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from ckptctl import text
+from ckptctl.model import Finding
 from ckptctl.views import words
 from ckptctl.views.html.sections import Section
 
@@ -44,11 +45,15 @@ def _folder(paths: Sequence[str]) -> str:
 def render(
     sections: Sequence[Section],
     unreadable: Sequence[tuple[str, str]],
+    unread: Sequence[Finding],
     now: float,
     policy: str | None,
     version: str,
 ) -> bytes:
-    """`unreadable` holds paths with their errors; `policy` is the keep rules as options."""
+    """`unreadable` holds paths with their errors, and `unread` tells of files in no run.
+
+    `policy` is the keep rules as options.
+    """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ckptctl.views.html"),
         autoescape=True,
@@ -81,6 +86,7 @@ def render(
         runs=runs,
         verdicts=words.runs_by_verdict([(r.errors, r.warnings) for r in runs], len(unreadable)),
         unreadable=unreadable,
+        unread=unread,
         folder=folder,
         policy=policy,
         version=version,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptctl import text
+from ckptctl.analysis.findings import ordered
 from ckptctl.api.audit import Audit, RunAudit
 from ckptctl.model import Finding
 from ckptctl.views import words
@@ -48,7 +50,7 @@ def show_findings(screen: Screen, findings: Sequence[Finding], show_all: bool) -
             head = [" " * (12 + width)]
         hint = group[0].hint
         advice = hint and severity == "error" and not hint.startswith("ckptctl ")
-        if hint and (show_all or advice or code == "rollback"):
+        if hint and (show_all or advice or code in ("rollback", "unread")):
             screen.line(*head, (hint, "cyan"))
 
 
@@ -84,7 +86,12 @@ def _show_run(screen: Screen, run: RunAudit, show_all: bool) -> None:
 def show(result: Audit, show_all: bool) -> None:
     screen = Screen()
     if len(result.runs) == 1 and not result.failures:
-        return _show_run(screen, result.runs[0], show_all)
+        run = result.runs[0]
+        return _show_run(
+            screen,
+            replace(run, findings=tuple(ordered([*run.findings, *result._outside]))),
+            show_all,
+        )
     runs = sorted(
         result.runs, key=lambda r: (not r.count("error"), bool(r.latest), not r.count("warning"))
     )
@@ -92,11 +99,14 @@ def show(result: Audit, show_all: bool) -> None:
     warned = sum(bool(run.count("warning")) for run in runs[len(bad) :])
     parts = words.runs_by_verdict(map(_counts, runs), len(result.failures))
     screen.line(
-        _mark(len(bad) + len(result.failures), warned),
+        _mark(len(bad) + len(result.failures), warned + len(result._outside)),
         (f" {text.count(len(runs) + len(result.failures), 'run')}", "bold"),
         f": {', '.join(parts) or 'nothing to audit'}.",
         (f" {words.checked(runs[0].checked).capitalize()}." if runs else "", "dim"),
     )
+    if result._outside:
+        screen.line()
+        show_findings(screen, result._outside, show_all)
     if not runs:
         return
     screen.line()
