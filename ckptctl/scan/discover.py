@@ -16,7 +16,7 @@ from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.suspects import Owner
 from ckptctl.storage import Listing, Storage, Tree, is_denied
 
-BEFORE_A_FRESH_START = "Look before you start afresh; --exclude vouches for what is no save."
+BEFORE_A_FRESH_START = "Look before you start afresh. If these are not saves, pass --exclude."
 
 
 class Found(NamedTuple):
