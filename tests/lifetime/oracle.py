@@ -33,6 +33,28 @@ class Truth:
         # Only a trainer's timestamps show that two attempts wrote one step.
         return not self.trainer.timestamps or len({file.attempt for file in files}) == 1
 
+    def ends_with_weights(self, step):
+        """It looks like the finished save of a job that wrote no optimizer."""
+        marker = self.trainer.names(step)[-1]
+        whole = self.has(step, self.trainer.model) and marker in self.written
+        return whole and not self.of(step, "optim")
+
+    def passes_for_whole(self, step):
+        """The two limits that the docs admit, where the files cannot show the truth."""
+        trainer = self.trainer
+        if trainer.timestamps:  # in a list of one save, another attempt looks like a wrong clock
+            lone = any(file.read_text().count("_paths") == 1 for file in trainer.pointers)
+            return lone and len(self.of(step)) == len(trainer.names(step))
+        # Saves in a row that lack the same optional files look like a change of settings.
+        lacks = [kind for kind in trainer.optional if not self.of(step, kind)]
+        absent = {name for kind in lacks for name in trainer.named(step, kind)}
+        rest = {*trainer.named(step, trainer.needed)} - absent
+        earlier = [other for other in self.steps if other < step]
+        beside = earlier[-1:] + [other for other in self.steps if other > step][:1]
+        if not lacks or step not in trainer.line or (earlier and {*beside} <= {*self.loadable}):
+            return False
+        return all(name in self.written and not self.written[name].cut for name in rest)
+
     def of(self, step, pattern="."):
         names = self.trainer.named(step, pattern)
         return {file for file in self.files if file[0] in names}

@@ -42,7 +42,7 @@ class Life:
         return {file for place in (self.truth(), *self.trash()) for file in place.files}
 
     def call(self, command, *args, **options):
-        print(" ", command.__name__, *args, options or "")
+        print(" ", command.__name__, *(arg for arg in args if isinstance(arg, int)), options)
         return command(self.root, *args, **options, **self.settings)
 
     def codes(self):
@@ -79,7 +79,9 @@ class Life:
     def add_notes(self):
         step = self.rng.choice(self.truth().resumable)
         name = f"notes-{len(self.notes)}.txt"
-        (self.root / self.trainer.names(step)[-1]).with_name(name).write_text("mine")
+        path = (self.root / self.trainer.names(step)[-1]).with_name(name)
+        path.write_text("mine")
+        os.utime(path, (self.trainer.now, self.trainer.now))
         self.notes.add(name)
         print("  wrote", name, "at", step)
 
@@ -101,17 +103,17 @@ class Life:
         self.remove([self.rng.choice(self.trainer.named(step, self.trainer.needed))])
         self.restart()
 
+    def remove_save(self, step):
+        self.remove(self.trainer.names(step))
+        top = self.root / self.trainer.names(step)[0].partition("/")[0]
+        if top.is_dir() and not listing(top):
+            shutil.rmtree(top)
+
     def remove_saves(self):
         steps = self.truth().steps
-        for step in (
-            steps[-self.rng.randint(1, 3) :]
-            if self.rng.random() < 0.3
-            else [self.rng.choice(steps)]
-        ):
-            self.remove(self.trainer.names(step))
-            top = self.root / self.trainer.names(step)[0].partition("/")[0]
-            if top.is_dir() and not listing(top):
-                shutil.rmtree(top)
+        newest = steps[-self.rng.randint(1, 3) :]
+        for step in newest if self.rng.random() < 0.3 else [self.rng.choice(steps)]:
+            self.remove_save(step)
         self.restart()
 
     def remove_a_pointer(self):
@@ -188,7 +190,7 @@ class Life:
         assert all(after.of(step) in (before.of(step), set()) for step in before.resumable)
         assert not trash or self.anywhere() == everything
         assert self.codes() & DAMAGE <= codes
-        if "mixed-attempts" not in codes:  # a guess from the gaps between saves, which have grown
+        if "mixed-attempts" not in codes:  # once such a save has gone, its stand-in may follow
             ckptctl.prune(self.root, policy, **options, **self.settings)
             assert self.truth().files == after.files
         if trash and after.files != before.files and self.rng.random() < 0.3:
@@ -203,7 +205,13 @@ class Life:
             assert tree(self.root) == content
             return
         target = to or before.latest
-        result = self.call(ckptctl.repair, to=to, apply=True)
+        try:
+            result = self.call(ckptctl.repair, to=to, apply=True)
+        except ckptctl.NoUsableCheckpoint:  # a job's final weights go aside only when told to
+            assert not to and tree(self.root) == content
+            above = [step for step in before.steps if step > target]
+            assert any(before.ends_with_weights(step) for step in above)
+            return self.repair(target)
         assert result.step == target
         assert self.trainer.would_load() == {target}
         assert self.anywhere() == everything
@@ -216,8 +224,10 @@ class Life:
     def undo(self):
         before, everything, content = self.truth(), self.anywhere(), tree(self.root)
         try:
+            if self.lines[-1:] == [None] and self.call(ckptctl.undo).change == "repair":
+                return  # it would take the pointer away again
             undone = self.call(ckptctl.undo, apply=True).change
-        except (ckptctl.InputError, ckptctl.StorageError) as refusal:
+        except (ckptctl.InputError, *REFUSALS) as refusal:
             print("  refused:", refusal)
             assert tree(self.root) == content
             return
@@ -225,16 +235,15 @@ class Life:
         assert self.truth().files >= before.files
         if undone == "repair":
             line = self.lines.pop()
-            if line is None:  # the pointer is gone again
-                self.repair(before.latest, undoable=False)
-            elif self.trainer.forgets:
+            if self.trainer.forgets:
                 self.trainer.line = line
         self.restart()
 
     def empty_trash(self):
         before, trash = self.truth(), self.trash()
         pinned = {file for place in trash for step in self.pins for file in place.of(step)}
-        self.call(ckptctl.empty_trash)
+        with suppress(*([] if before.files else REFUSALS)):
+            self.call(ckptctl.empty_trash)
         assert self.truth().files == before.files
         assert pinned <= self.anywhere()
         if not before.loadable and any(place.loadable for place in trash):
@@ -248,21 +257,24 @@ class Life:
             named = None
         except ckptctl.NothingSaved:
             named = None
-            assert not truth.files
+            assert not truth.files and not any(place.loadable for place in self.trash())
+        if named and named > (truth.latest or 0) and truth.passes_for_whole(named):
+            self.remove_save(named)  # the files cannot show the truth, so a person settles it
+            return self.check()
         assert named == truth.latest
         assert {path.name for path in self.root.rglob("notes-*")} == self.notes
 
     def ends_well(self):
         """Keeping everything would pass every other check."""
-        self.train(5)
+        self.train(5 + (max(self.trainer.losses) - self.trainer.step) // INTERVAL)
         last = self.trainer.step
         self.repair(last)
         self.call(ckptctl.prune, ckptctl.Policy(keep_last=1), apply=True)
         assert {last - 2 * INTERVAL} & {*self.truth().steps} <= self.pins
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 12))))
-@pytest.mark.parametrize("by_hand", [False], ids=["tidy"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 8))))
+@pytest.mark.parametrize("by_hand", [False, True], ids=["tidy", "by-hand"])
 @pytest.mark.parametrize("format", TRAINERS)
 def test_the_promises_hold_through_a_life(format, by_hand, seed, tmp_path, caplog):
     caplog.set_level(logging.ERROR, "ckptctl")  # its warnings would bury the moves

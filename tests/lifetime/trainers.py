@@ -22,11 +22,13 @@ class Trainer:
     """`line` is the job's history: the steps that no rollback has abandoned, on disk or not.
 
     A subclass picks files by patterns: those `needed` to resume, all `weights`, those of the
-    `model` proper, and the sets that people remove `by_hand`.
+    `model` proper, the sets that people remove `by_hand`, and those that are `optional`: the
+    trainer can be told not to write them.
     """
 
     forgets = True  # its pointer shows a rollback, so the steps above are abandoned
     timestamps = False
+    optional = ()
 
     def __init__(self, root, rng):
         self.root, self.rng = root, rng
@@ -84,6 +86,8 @@ class TensorFlow(Trainer):
     def restart(self, step):
         super().restart(step)
         self.job.restart(step)
+        for manager in self.job.managers:  # it drops entries with no time, as in a rebuilt file
+            manager.listed = {name: when for name, when in manager.listed.items() if when}
 
     def would_load(self):
         return {int(re.search(r'-(\d+)"', file.read_text())[1]) for file in self.pointers}
@@ -125,6 +129,8 @@ class Directories(Trainer):
         names = self.names(self.step)
         dies_in = self.rng.choice(self.named(self.step, self.needed)) if crash else None
         for name, source in zip(names, self.files, strict=True):
+            if name == dies_in and self.rng.random() < 0.3:  # between two files
+                break
             content = self.content(source)
             self.write(name, content[: len(content) // 2] if name == dies_in else content)
             self.note(name, cut=name == dies_in)
@@ -146,6 +152,7 @@ class HuggingFace(Directories):
     order = ("config", "^model", "training_args", "optimizer", "scheduler", "rng", "trainer_state")
     needed = "/(model|optimizer|scheduler|rng|trainer_state)"
     weights = model = "/model"
+    optional = ("optimizer|scheduler|rng",)
     by_hand = ("optimizer", "optimizer|scheduler|rng", "optimizer|scheduler|rng|trainer_state")
 
     def content(self, name):
@@ -168,6 +175,7 @@ class Verl(Directories):
     order = ("^actor/.*pt$", "^actor/.*json$", "^critic/.*pt$", "^critic/.*json$", "^data")
     needed = r"\.pt$"
     weights, model = "/model_", "actor/model_"
+    optional = ("actor/optim_", "actor/extra_", "critic/optim_", "critic/extra_")
     by_hand = ("/optim_", "/optim_|/extra_state_", "actor/optim_", "rank_1")
     forgets = True
 
