@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 from ckptctl.formats import known, registry
+from ckptctl.formats.base import Options
 from ckptctl.formats.stepdirs.format import StepFormat
+from ckptctl.storage import Tree
 from tests.formats import helpers as h
 from tests.support import cli, tree
 
@@ -94,3 +96,19 @@ def test_a_save_with_another_trainers_mark_is_left_alone(name, mark, marker, tmp
     cli("prune", path, "--keep-last", 1, "--grace", 0, "--apply")
     assert tree(save) == before
     assert [h.step_of(save) for save in h.saves(path)] == [20, 40]
+    assert marker or 20 not in [checkpoint.step for checkpoint in h.scan(path).checkpoints]
+
+
+def test_a_claim_by_name_alone_falls_to_one_by_files(toy, monkeypatch):
+    row = known.TRAINERS[0]._replace(prefixes=("checkpoint-",), signs=("optimizer.pt",))
+    monkeypatch.setattr(known, "TRAINERS", (row, *known.TRAINERS[1:]))
+    (toy / "checkpoint-1").mkdir()
+    shutil.copy(ARCHIVE, toy / "checkpoint-1")
+    claims = registry.detect(Tree(h.STORAGE), str(toy), Options())
+    assert [claim.format for claim in claims] == ["toy"]
+
+
+def test_one_save_of_another_trainers_run_is_not_claimed_either(tmp_path):
+    save = shutil.copytree(h.RUNS / "dcp-2rank/step-10", tmp_path / "iter_0000010")
+    (tmp_path / h.POINTER).write_text("10")
+    assert h.sites(save) == []

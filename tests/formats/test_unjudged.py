@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 from ckptctl.errors import StorageError
+from ckptctl.formats.base import Options
 from ckptctl.model import Depth
-from ckptctl.storage import LocalStorage
+from ckptctl.storage import LocalStorage, Tree
 from tests.formats import helpers as h
 from tests.support import cli, cli_json, tree
 
@@ -59,7 +60,7 @@ def test_another_backends_save_is_no_leftover_of_rotation(state, tmp_path):
     shutil.copy(OPTIMIZER, save / state)
     h.date(save, h.START + 1200)
     before = tree(save)
-    cli("prune", path, *PRUNE, "--leftovers")
+    cli("prune", path, *PRUNE, "--leftovers", "--include-doubtful")
     assert tree(save) == before
     assert not (path / "global_step_30").exists()
 
@@ -147,3 +148,41 @@ def test_only_the_trainers_own_directories_must_be_readable(directory, code, tmp
     result = cli("latest", path, code=code)
     assert (result.exit_code == 0) == (directory == "private")
     assert (result.stdout.strip() == str(closed.parent)) == (directory == "private")
+
+
+def test_a_failed_request_is_not_a_private_folder(tmp_path):
+    class Flaky(LocalStorage):
+        remote = True
+
+        def list(self, path, prefix=""):
+            if path.endswith("/ema"):
+                raise StorageError("timed out")
+            return super().list(path, prefix)
+
+    path = h.copy("hf-1rank", tmp_path)
+    (path / "checkpoint-40/ema").mkdir()
+    with pytest.raises(StorageError):
+        h.FORMATS["huggingface"].folder(Tree(Flaky()), f"{path}/checkpoint-40", 40, Options())
+
+
+def test_a_fault_in_an_unjudged_save_is_not_taken_for_a_deleted_optimizer(tmp_path):
+    path = deepspeed(tmp_path)
+    h.remove(path, "checkpoint-20/rng_state_0.pth")
+    assert list(h.problems(h.scan(path))) == [20]
+
+
+def test_an_exported_model_stays(tmp_path):
+    path = h.copy("verl-ppo", tmp_path)
+    h.remove(path / "global_step_30", "actor/*.pt")
+    weights = path / "global_step_30/actor/huggingface/model.safetensors"
+    shutil.copy(h.RUNS / "hf-1rank/checkpoint-10/model.safetensors", weights)
+    h.date(weights, h.START + 1800)
+    cli("prune", path, *PRUNE, "--include-doubtful")
+    assert weights.exists() and not (path / "global_step_40").exists()
+
+
+def test_a_save_with_both_kinds_of_metadata_stays(tmp_path):
+    path = h.copy("dcp-2rank", tmp_path)
+    shutil.copy2(path / "step-20/.metadata", path / "step-20/__0.metadata")
+    cli("prune", path, *PRUNE, "--include-doubtful")
+    assert [save.name for save in h.saves(path)] == ["step-20", "step-40"]

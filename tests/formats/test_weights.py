@@ -3,9 +3,12 @@
 import json
 import shutil
 import sqlite3
+from contextlib import closing
 
 import pytest
 
+from ckptctl.database import scans
+from ckptctl.database.connection import Index
 from ckptctl.model import Depth
 from tests.formats import helpers as h
 from tests.support import cli, cli_json
@@ -242,3 +245,65 @@ def test_the_weights_with_which_a_job_ended_can_be_identified(tmp_path):
     copy = shutil.copytree(path / "step-50", tmp_path / "copy")
     cli("audit", path)
     assert "step-50" in cli("lineage", "identify", copy, "--json").stdout
+
+
+def test_the_newest_save_is_broken_even_past_the_pointer(tmp_path):
+    path = h.copy("verl-ppo", tmp_path)
+    (path / h.POINTER).write_text("30")
+    h.remove(path / "global_step_50", "*/optim_*")
+    assert list(h.problems(h.scan(path))) == [50]
+
+
+def test_a_lost_rank_harms_the_weights(tmp_path):
+    path = h.copy("dcp-per-rank", tmp_path)
+    h.remove(path / "step-20", "__1*")
+    assert whole_weights(h.scan(path)) == [10, 30]
+
+
+def test_a_larger_worlds_unfinished_save_says_nothing_against_the_others(tmp_path):
+    path = h.copy("dcp-per-rank", tmp_path)
+    h.remove(path, "step-10")
+    (path / "step-30/__0.metadata").rename(path / "step-30/__2.metadata")
+    assert h.latest(h.scan(path)) == 20
+
+
+@pytest.mark.parametrize("damage", [h.cut, h.rot])
+def test_damaged_weights_never_stand_in_for_whole_ones(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptctl.scan.data._TASK_BYTES", 1)
+    path = h.copy("verl-ppo", tmp_path)
+    h.remove(path, "global_step_[34]0/actor/optim_*_1.pt")
+    damage(path / "global_step_40/actor/model_world_size_2_rank_1.pt")
+    if damage is h.rot:
+        cli("verify", path, code=1)
+    cli("prune", path, "--keep-last", 2, "--apply")
+    assert (path / "global_step_30/actor").exists()
+
+
+def test_the_index_remembers_whether_damage_spared_the_weights(tmp_path):
+    path, index = h.copy("hf-1rank", tmp_path), tmp_path / "index.db"
+    h.cut(path / "checkpoint-10/optimizer.pt")
+    h.cut(path / "checkpoint-20/model.safetensors")
+    cli("audit", path, "--db", index, code=1)
+    with closing(Index(index)) as opened:
+        results = scans.recall(opened, str(path), "huggingface").results()
+    problems = [results[f"{path}/checkpoint-{step}"].verdict.problem for step in (10, 20)]
+    assert [problem.spares_weights for problem in problems] == [True, False]
+
+
+def test_weights_that_are_still_being_written_stay(tmp_path):
+    path = h.copy("hf-1rank", tmp_path)
+    h.remove(path, "checkpoint-20/trainer_state.json")
+    h.cut(path / "checkpoint-20/model.safetensors")
+    (path / "checkpoint-20/model.safetensors").touch()
+    cli("prune", path, "--keep-last", 1, "--include-doubtful", "--apply")
+    assert (path / "checkpoint-20").exists() and not (path / "checkpoint-10").exists()
+
+
+def test_no_option_lifts_a_certain_reason_that_follows_a_guess(tmp_path):
+    path = h.copy("hf-best", tmp_path)
+    [best] = h.holds(h.scan(path))
+    shutil.copy2(
+        path / f"checkpoint-{best}/optimizer.pt", path / f"checkpoint-{best}/pytorch_model.bin"
+    )
+    cli("prune", path, "--keep-last", 1, "--include-doubtful", "--apply")
+    assert best < h.step_of(h.saves(path)[-1]) and (path / f"checkpoint-{best}").exists()
