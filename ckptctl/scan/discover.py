@@ -85,7 +85,10 @@ class Finder:
                 listing = tree.list(path)
                 sites = self._detect(tree, place)
                 members = {name for site in sites for name in site.members}
-                place = place._replace(in_run=place.in_run or bool(sites))
+                place = place._replace(
+                    owner=suspects.owner_within(place.owner, listing.files),
+                    in_run=place.in_run or bool(sites),
+                )
                 below = self._below(tree, listing, place, members)
                 if not place.in_run:
                     self._look(tree, listing, place.owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from typing import Literal
 
 LARGE = 1 << 20  # a file of no known kind may be a save from this size up
@@ -13,7 +14,7 @@ def _words(words: str) -> frozenset[str]:
 
 
 _SAVE_SUFFIXES = _words("ckpt pt pth safetensors keras h5 hdf5 distcp msgpack gguf nemo pdparams")
-_SAVE_NAMES = _words("_CHECKPOINT_METADATA saved_model.pb saved_model.pbtxt")
+_SAVE_NAMES = _words("saved_model.pb saved_model.pbtxt")
 _HARMLESS_SUFFIXES = _words(
     """
     log out err txt md rst pdf html htm css tex pid lock wandb prof nsys-rep
@@ -50,7 +51,13 @@ _TRACKERS = _words("wandb mlruns mlartifacts .neptune .aim .cometml-runs swanlog
 _SOFTWARE = _words("site-packages dist-packages node_modules __pycache__ .venv .ipynb_checkpoints")
 
 # Whose directory a file is in. Trackers keep large files of their own, and now and then a save.
-Owner = Literal["user", "tracker", "software"]
+# The files of an Orbax save have no telling names or bytes.
+Owner = Literal["user", "tracker", "software", "save"]
+_MARKS_A_SAVE = "_CHECKPOINT_METADATA"
+
+
+def owner_within(owner: Owner, files: Container[str]) -> Owner:
+    return "save" if owner != "software" and _MARKS_A_SAVE in files else owner
 
 
 def owner_below(owner: Owner, name: str) -> Owner:
@@ -74,7 +81,7 @@ def is_save(name: str, owner: Owner = "user") -> bool | None:
     suffixes = lower.split(".")[1:]
     if owner == "software" or lower.startswith("._"):
         return False
-    if name in _SAVE_NAMES or (suffixes and suffixes[-1] in _SAVE_SUFFIXES):
+    if owner == "save" or name in _SAVE_NAMES or (suffixes and suffixes[-1] in _SAVE_SUFFIXES):
         return True
     if (suffixes and suffixes[-1] in _HARMLESS_SUFFIXES) or _HARMLESS_NAMES.fullmatch(lower):
         return False
@@ -87,7 +94,7 @@ def holds_saves(name: str, owner: Owner = "user") -> bool | None:
     """For a file or a directory that cannot be looked at. None where the name does not say."""
     lower = name.lower()
     by_name = is_save(name, owner)
-    if by_name is False or owner_below(owner, name) != "user":
+    if by_name is False or owner_below(owner, name) in ("tracker", "software"):
         return bool(by_name)
     if by_name or _PLACE_WORD.search(lower):
         return True

@@ -201,6 +201,7 @@ def in_run(
             continue
         try:
             listing = tree.list(path)
+            owner = suspects.owner_within(owner, listing.files)
             if may_be_run and not own and registry.detect(tree, path, options):
                 continue
             names: Iterable[str] = listing.files

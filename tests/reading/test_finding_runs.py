@@ -156,3 +156,30 @@ def test_odd_entries_give_an_answer(tmp_path, entry):
     state.write_text(state.read_text().replace("ENTRY", entry))
     assert latest(tmp_path) == 2
     cli("audit", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"),
+    [
+        ("old", {"new"}),
+        ("old/", {"new"}),
+        ("old/*", {"new"}),
+        ("./old", {"new"}),
+        ("{top}/old", {"new"}),
+        ("runs/old", {"new"}),
+        ("*/a", {"new", "old/b"}),
+        ("[ab]", {"new"}),
+        ("runs", {"new", "old/a", "old/b"}),
+    ],
+)
+def test_exclude(tmp_path, monkeypatch, pattern, left):
+    monkeypatch.chdir(tmp_path)
+    top = tmp_path / "runs"
+    for name in ("new", "old/a", "old/b"):
+        write_series(top / name, [1])
+    assert runs(top, "--exclude", pattern.format(top=top)).keys() == left
+
+
+def test_exclude_hides_no_rank_from_its_run(tmp_path):
+    Job(tmp_path).train(1000).save(1500, only=[0, 1])
+    assert latest(tmp_path, "--exclude", "iter_rank_01") == 1000

@@ -83,6 +83,13 @@ def test_what_may_be_a_save_forbids_a_fresh_start(tmp_path, name):
     cli("latest", tmp_path, "--exclude", path.name, code=3)
 
 
+def test_all_the_bytes_of_an_orbax_save_count(tmp_path):
+    names = ["5/_CHECKPOINT_METADATA", "5/default/d/9f3a"]
+    for name in names:
+        put(tmp_path / name, b"x")
+    assert unread(cli_json("audit", tmp_path, code=4), tmp_path) == names
+
+
 def test_what_a_job_writes_before_its_first_save_allows_one(tmp_path):
     large = """train.log train.log.1 slurm-1.out job.o123 config.yaml model.py metrics.jsonl
         tb/events.out.tfevents.1.host.0 samples/step_0.png tokenizer.json tokenizer.model
