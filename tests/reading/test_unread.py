@@ -9,7 +9,7 @@ import pytest
 import ckptctl
 from ckptctl.errors import StorageError
 from ckptctl.storage.local import LocalStorage
-from tests.jobs import START, Job, codes, findings, latest, write_bundle, write_series
+from tests.jobs import START, Job, codes, findings, latest, write_bundle, write_series, write_state
 from tests.support import FIXTURES, cli, cli_json, tree
 
 HF = FIXTURES / "torch-runs/hf-1rank"
@@ -145,6 +145,13 @@ def test_the_saves_of_a_run_are_not_unread(hf):
     write_series(hf, [1, 2])
     assert cli_json("audit", hf)["unread"] == []
     assert cli_json("audit", FIXTURES / "tf-runs", code=None)["unread"] == []
+
+
+def test_the_shards_of_a_v1_save_are_not_unread(tmp_path):
+    for n in range(2):
+        put(tmp_path / f"model.ckpt-1-0000{n}-of-00002", b"x")
+    write_state(tmp_path, ["model.ckpt-1-?????-of-00002"])
+    assert cli_json("audit", tmp_path)["unread"] == []
 
 
 def test_latest_speaks_only_of_what_may_be_newer(hf):

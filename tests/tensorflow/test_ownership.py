@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.jobs import INDEX_BYTES, SHARD, codes, latest, write_series
+from tests.jobs import INDEX_BYTES, SHARD, Job, codes, latest, write_series
 from tests.support import FIXTURES, cli, cli_json
 from tests.tensorflow import bundles
 
@@ -56,3 +56,12 @@ def test_a_save_with_no_tensors_is_not_whole(tmp_path, tensors):
     assert "broken-save" in codes(tmp_path)
     cli("prune", tmp_path, "--keep-last", 1, "--apply")
     assert (tmp_path / "ckpt-1.index").exists()
+
+
+def test_a_rank_may_save_only_its_counter(tmp_path):
+    job = Job(tmp_path).train(1000)
+    counter = {b"save_counter/.ATTRIBUTES/VARIABLE_VALUE": bundles.numeric(bytes(8))}
+    entries, data = bundles.layout(counter)
+    job.file(1, 1000).write_bytes(bundles.index(entries))
+    job.file(1, 1000, SHARD).write_bytes(data)
+    assert latest(tmp_path) == 1000

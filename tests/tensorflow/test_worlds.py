@@ -74,12 +74,21 @@ def test_ranks_past_the_world_size_that_were_still_saving_are_judged(tmp_path, s
 
 def test_a_prune_keeps_the_resume_point_of_ranks_past_the_world_size(tmp_path):
     job = Job(tmp_path, ranks=4).train(2000)
-    os.truncate(job.file(4, 2000, SHARD), 10)
+    for step in (1500, 2000):
+        os.truncate(job.file(4, step, SHARD), 10)
     before = tree(tmp_path / "iter_rank_03")
     for _ in range(2):
         cli("prune", tmp_path, "--keep-last", 1, "--world-size", 1, "--apply")
-        assert (steps_on_disk(tmp_path), latest(tmp_path)) == ([1500, 2000], 1500)
+        assert (steps_on_disk(tmp_path), latest(tmp_path)) == ([1000, 1500, 2000], 1000)
         assert tree(tmp_path / "iter_rank_03") == before
+
+
+def test_a_prune_deletes_no_abandoned_save_of_ranks_past_the_world_size(tmp_path):
+    job = Job(tmp_path, ranks=2).train(1500)
+    cli("repair", tmp_path, "--to", 1000, "--stopped", "--apply")
+    rules = ("--keep-last", 1, "--include-abandoned", "--include-unlisted", "--stopped")
+    cli("prune", tmp_path, *rules, "--world-size", 1, "--apply")
+    assert job.file(2, 1500).exists()
 
 
 def test_a_rank_past_the_world_size_that_was_killed_in_a_save_is_judged(tmp_path):
