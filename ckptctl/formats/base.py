@@ -97,7 +97,7 @@ class Format(ABC):
 
     @abstractmethod
     def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
-        """Split the bytes of a save that passed `check_index`, into parts of bounded size."""
+        """Split a save that passed `check_index` into parts of bounded size, the weights first."""
 
     @abstractmethod
     def check_part(

@@ -92,8 +92,7 @@ def verify(
         batch, size = list[_Piece](), 0
         for save in reversed(saves):  # the newest matter most if this is interrupted
             for piece in pieces(save):
-                found = problems.get(save.path)
-                if piece.key in done or (found and not found.spares_weights):
+                if piece.key in done or save.path in problems:  # the weights' parts came first
                     progress(piece.bytes)
                     continue
                 batch.append(piece)

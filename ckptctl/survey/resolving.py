@@ -33,7 +33,9 @@ def check_until_usable(
 
         observer = session.observer
         observer.start(
-            f"Verifying {text.steps(s.step for s in saves)}", sum(s.bytes for s in saves), "B"
+            f"Verifying {text.steps(s.step for s in saves)}",
+            sum(s.checked_bytes for s in saves),
+            "B",
         )
         return data.verify(storage, scan, saves, session.workers(storage.remote), observer.advance)
 

@@ -108,7 +108,7 @@ def _verify(
             unsaved.clear()
             saved_at = session.now()
 
-    observer.start(f"Verifying {run.path}", sum(save.bytes for save in saves), "B")
+    observer.start(f"Verifying {run.path}", sum(save.checked_bytes for save in saves), "B")
     workers = session.workers(storage.remote)
     try:
         return data.verify(storage, scan, saves, workers, observer.advance, done, passed)
