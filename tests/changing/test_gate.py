@@ -116,6 +116,14 @@ def test_an_unfinished_save_stays_for_the_grace_period(which):
     assert marks(known, Permissions(grace=60)) == ".K"
 
 
+def test_an_unlisted_save_goes_only_with_a_step_and_an_age():
+    known, allowed = changed(facts("cc"), 0, listed=False), Permissions(unlisted=True)
+    assert (marks(known), marks(known, allowed)) == ("KK", ".K")
+    assert marks(changed(known, 0, files=(File("/r/0/f", 1, NOW - 60, ""),)), allowed) == "KK"
+    stepless = (replace(known.run.checkpoints[0], step=None), known.run.checkpoints[1])
+    assert marks(replace(known, run=replace(known.run, checkpoints=stepless)), allowed) == "KK"
+
+
 def test_an_empty_save_stays_while_the_job_is_live():
     known = changed(facts("fc"), 0, files=(), directories=("/r/0",))
     assert (marks(known), marks(replace(known, live=True))) == (".K", "KK")
