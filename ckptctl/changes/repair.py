@@ -11,9 +11,10 @@ from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
-from ckptctl.model import Run
+from ckptctl.model import Depth, Run
 from ckptctl.records import journal
 from ckptctl.retention import gate
+from ckptctl.scan import checks
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -51,6 +52,9 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
         scan, position = _target(session, found, to)
         target = scan.run.checkpoints[position]
         wanted = registry.get(scan.run.format).repair(scan.run, target)
+        if scan.depth > Depth.state:  # the search for the target read only what could resume
+            unread = [s for s in wanted.aside if s.weights_whole and s.path not in scan.results]
+            scan = checks.indexes(storage, scan, [s for s in unread if s.files])
         neighbours = Neighbours(session, [finder]) if wanted.aside else None
         known = facts.gather(session, storage, scan, position, neighbours)
         plan = gate.repair(known, target, wanted, named=to is not None, stopped=session.stopped)

@@ -128,6 +128,14 @@ def test_a_last_save_without_its_optimizer_moves_only_with_to(tmp_path):
     assert with_weights(run) == [10, 20, 30]
 
 
+def test_weights_are_read_before_they_stop_a_repair(tmp_path):
+    run = copy("hf-1rank", tmp_path)
+    remove(run, "checkpoint-40/optimizer.pt")
+    cut(run / "checkpoint-40/model.safetensors")
+    assert "weights are whole" not in cli("repair", run, "--apply").stderr
+    assert with_weights(run) == [10, 20, 30]
+
+
 def test_an_unjudged_save_is_a_target_with_a_warning_and_outlives_the_trash(tmp_path):
     run = copy("hf-1rank", tmp_path)
     for step in 20, 40:
@@ -177,16 +185,18 @@ def test_the_trash_stays_if_verify_found_the_rest_corrupt(tmp_path):
         ".ckptctl/trash/00000001-repair/checkpoint-40",
     ],
 )
-@pytest.mark.parametrize("flags", [[], ["--all-runs"]])
-def test_a_links_target_outlives_empty_trash(target, flags, tmp_path):
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_links_target_outlives_empty_trash(target, inside, tmp_path):
     run = copy("hf-1rank", tmp_path / "runs")
     cli("repair", run, "--to", 30, "--apply")
-    link = tmp_path / "runs/production"
+    link = (run if inside else run.parent) / "production"
     link.symlink_to(run / target)
-    assert "production" in cli("empty-trash", run.parent, *flags).stderr
+    args = ["empty-trash", run] if inside else ["empty-trash", run.parent, "--all-runs"]
+    # In a folder of runs, a link that dangles is also an error.
+    assert "stays: the target of the symbolic link" in cli(*args, code=None).stderr
     assert in_trash(run, "model.safetensors")
     link.unlink()
-    cli("empty-trash", run.parent, *flags)
+    cli(*args)
     assert not in_trash(run)
 
 
