@@ -33,6 +33,9 @@ class Truth:
         # Only a trainer's timestamps show that two attempts wrote one step.
         return not self.trainer.timestamps or len({file.attempt for file in files}) == 1
 
+    def lacks(self, step):
+        return [kind for kind in self.trainer.optional if not self.of(step, kind)]
+
     def ends_with_weights(self, step):
         """It looks like the finished save of a job that wrote no optimizer."""
         marker = self.trainer.names(step)[-1]
@@ -46,7 +49,7 @@ class Truth:
             lone = any(file.read_text().count("_paths") == 1 for file in trainer.pointers)
             return lone and len(self.of(step)) == len(trainer.names(step))
         # Saves in a row that lack the same optional files look like a change of settings.
-        lacks = [kind for kind in trainer.optional if not self.of(step, kind)]
+        lacks = self.lacks(step)
         absent = {name for kind in lacks for name in trainer.named(step, kind)}
         rest = {*trainer.named(step, trainer.needed)} - absent
         earlier = [other for other in self.steps if other < step]

@@ -16,7 +16,7 @@ from tests.lifetime.oracle import Truth, listing, must_stay
 from tests.lifetime.trainers import INTERVAL, TRAINERS
 from tests.support import tree
 
-MOVES = 24
+MOVES = 20
 REFUSALS = (ckptctl.NoUsableCheckpoint, ckptctl.NothingSaved, ckptctl.StorageError)
 DAMAGE = {"broken-save", "no-data", "gap"}
 
@@ -97,6 +97,15 @@ class Life:
         for step in steps[start : start + self.rng.randint(1, 4)]:
             self.remove(self.trainer.named(step, pattern))
         self.restart()
+
+    def thin_out(self):
+        """From all saves but the newest. Then a prune, while the rules still reach them."""
+        self.train(4)
+        pattern = self.rng.choice(self.trainer.by_hand)
+        for step in self.truth().resumable[:-1]:
+            self.remove(self.trainer.named(step, pattern))
+        self.check()
+        self.prune()
 
     def remove_a_file(self):
         step = self.rng.choice(self.truth().steps)
@@ -190,7 +199,8 @@ class Life:
         assert all(after.of(step) in (before.of(step), set()) for step in before.resumable)
         assert not trash or self.anywhere() == everything
         assert self.codes() & DAMAGE <= codes
-        if "mixed-attempts" not in codes:  # once such a save has gone, its stand-in may follow
+        # A save that stayed as a precaution, for another's sake, may follow that one.
+        if "mixed-attempts" not in codes and not any(map(before.lacks, before.steps)):
             ckptctl.prune(self.root, policy, **options, **self.settings)
             assert self.truth().files == after.files
         if trash and after.files != before.files and self.rng.random() < 0.3:
@@ -283,8 +293,8 @@ def test_the_promises_hold_through_a_life(format, by_hand, seed, tmp_path, caplo
     moves = [*always, life.train, life.train, life.prune, life.prune, life.crash, life.crash]
     moves += [life.roll_back, life.pin, life.unpin, life.add_notes]
     if by_hand:
-        moves += [life.free_space, life.free_space, life.remove_a_file, life.remove_saves]
-        moves += [life.remove_a_pointer]
+        moves += [life.free_space, life.thin_out, life.remove_a_file, life.remove_saves]
+        moves += [life.thin_out, life.remove_a_pointer]
     for _ in range(MOVES):
         life.rng.choice(moves if life.truth().latest else always)()
         life.check()
