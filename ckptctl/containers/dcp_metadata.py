@@ -39,7 +39,7 @@ def parse(raw: bytes) -> Metadata:
     items: dict[str, list[Span]] = defaultdict(list)
     transformed: set[str] = set()
     recent: deque[object] = deque([None] * 6, maxlen=6)
-    listed = has_id = tensor = False
+    listed = has_id = tensor = about_itself = False
     shard, announced, found = "", 0, 0
     for value in opcodes.values(raw):
         key = recent[-1]
@@ -51,7 +51,7 @@ def parse(raw: bytes) -> Metadata:
         elif key == "offset":
             tensor |= value is not None and not isinstance(value, int)
         elif key.endswith(".distcp") and recent[-3] != "fqn":
-            announced += listed
+            announced += listed and not about_itself
         elif key == "length" and recent[0] == "relative_path":
             match tuple(recent):
                 case (_, str(shard), "offset", int(at), _, int(size)) if min(at, size) >= 0:
@@ -61,6 +61,8 @@ def parse(raw: bytes) -> Metadata:
             transformed.update([] if value is None else [shard])
         elif key == "storage_data":
             listed |= value is not None
+        elif key == "storage_meta":  # the save's own path follows, which may end like a shard's
+            about_itself = listed
         elif key == "save_id":
             has_id |= isinstance(value, str)
     if not listed or found < announced:

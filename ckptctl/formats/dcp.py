@@ -113,6 +113,8 @@ class Dcp(StepFormat):
         draft.findings += neighbours.compare(draft.folders, meant)
 
     def annotate(self, draft: Draft) -> None:
+        if draft.options.resume_only:
+            return
         # A job may have its own names for optimizer state. Then only the size shows its absence.
         largest_later = None
         for folder in reversed([f for f in draft.folders if f.finished and not f.problem]):

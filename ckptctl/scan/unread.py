@@ -52,6 +52,7 @@ class Unreachable(NamedTuple):
 class PassedOver(NamedTuple):
     unread: tuple[File, ...] = ()
     unreachable: tuple[Unreachable, ...] = ()
+    lost: tuple[tuple[str, str], ...] = ()  # links such as `best`, each with its absent target
 
 
 def sizes(files: Iterable[File]) -> tuple[Unread, ...]:
@@ -76,6 +77,7 @@ class Search:
         self.real_top = storage.real(top).rstrip("/")
         self.unread: dict[str, File] = {}
         self.unreachable: dict[str, Unreachable] = {}
+        self.lost: dict[str, str] = {}
 
     def is_met(self, target: str) -> bool:
         """Whether a link leads to something that the search meets under its own name."""
@@ -133,6 +135,8 @@ class Search:
             if alias and beside:
                 continue
             if self.is_met(target) and (alias or is_loop):
+                if self.in_run and not is_loop:
+                    self.lost[path] = target
                 if not self.in_run and (holds or suspects.is_save(text.name(target))):
                     self.unread[path] = File(path, 0, 0.0, "")
             else:
@@ -154,7 +158,9 @@ class Search:
 
     def result(self) -> PassedOver:
         return PassedOver(
-            tuple(sorted(self.unread.values())), tuple(sorted(self.unreachable.values()))
+            tuple(sorted(self.unread.values())),
+            tuple(sorted(self.unreachable.values())),
+            tuple(sorted(self.lost.items())),
         )
 
 

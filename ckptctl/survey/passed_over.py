@@ -17,7 +17,12 @@ _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter)[-_=]?(\d{1,18})", re.IGNORECA
 
 
 def findings(scan: Scan) -> Iterator[Finding]:
-    files, unreachable = scan.passed_over
+    files, unreachable, lost = scan.passed_over
+    told = " ".join(f.message for f in scan.run.findings if f.code == "missing-best")
+    for link, target in lost:
+        if f" {text.name(target)}," not in told:
+            message = f"{text.name(link)} is a link to {text.name(target)}, which is gone."
+            yield Finding("missing-best", "warning", message, "Restore it, or remove the link.")
     if files:
         message = f"Not read: {unread.describe(files, scan.run.path)}."
         yield Finding("unread", "warning", message, unread.UNREAD_HINT)

@@ -11,8 +11,12 @@ TRAINING_STATE = ("optimizer.pt", "scheduler.pt", "rng_state*.pth")
 
 
 def replace_save(run, step, source):
-    shutil.rmtree(run / f"checkpoint-{step}", ignore_errors=True)
-    shutil.copytree(h.RUNS / source / "checkpoint-30", run / f"checkpoint-{step}")
+    """As if the same job had saved with the other's settings."""
+    own = run / f"checkpoint-{step}/trainer_state.json"
+    state = own.read_bytes() if own.exists() else max(run.glob("*/trainer_state.json")).read_bytes()
+    shutil.rmtree(own.parent, ignore_errors=True)
+    shutil.copytree(h.RUNS / source / "checkpoint-30", own.parent)
+    own.write_bytes(state)
     h.date(run / f"checkpoint-{step}", h.START + 60 * step)
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import cache
 
 from ckptctl import text
-from ckptctl.containers.reading import JSON_LIMIT, Damage, read_whole, too_large
+from ckptctl.containers.reading import JSON_LIMIT, too_large
 from ckptctl.formats.base import Options
-from ckptctl.formats.huggingface import headers, names, records
+from ckptctl.formats.huggingface import headers, histories, names, records
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
-from ckptctl.model import Depth, File, Role
+from ckptctl.model import Role
 from ckptctl.storage import Storage, Tree
 
 _TRAINING = Piece("", "optimizer, scheduler or RNG state", optimizer=True)
@@ -48,7 +48,7 @@ class HuggingFace(StepFormat):
         return bool(records.read_arguments(tree.storage, files.get(names.ARGUMENTS)).model_only)
 
     def lone_step(self, tree: Tree, path: str) -> int | None:
-        state = _state(tree.storage, tree.list(path).files.get(names.STATE))
+        state = records.read_state(tree.storage, tree.list(path).files.get(names.STATE))
         return state.step if state else None
 
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
@@ -99,36 +99,11 @@ class HuggingFace(StepFormat):
                     folder.lack(_TRAINING, "though the job did not set save_only_model")
 
     def annotate(self, draft: Draft) -> None:
-        """Each state repeats the history before it, so few of them need to be read."""
         storage = draft.tree.storage
-        by_name = {text.name(folder.path): folder for folder in draft.folders}
-        finished = [folder for folder in draft.folders if folder.finished]
-        # A resume takes its best from the save that it loads, which `data` may yet reject.
-        wanted = 2 if draft.options.depth == Depth.data else 1
-        history: dict[int, dict[str, float]] | None = None
-        for folder in reversed(finished):
-            state = None
-            if wanted or folder.branched:  # another branch has its own history and best
-                state = _state(storage, folder.file(names.STATE))
-            if state:
-                history = state.metrics()
-                if best := by_name.get(state.best or ""):
-                    best.keep("it is the Trainer's best_model_checkpoint")
-                usable = wanted and folder.usable and not folder.barred
-                if usable and not (best and self.check_index(storage, folder.save()).problem):
-                    wanted -= 1
-            if history and folder.step is not None:
-                folder.metrics = history.get(folder.step, {})
+        histories.annotate(draft, lambda f: not self.check_index(storage, f.save()).problem)
 
     def inspect(self, inspection: Inspection) -> None:
         headers.inspect(inspection)
-
-
-def _state(storage: Storage, file: File | None) -> records.State | None:
-    try:
-        return records.parse_state(read_whole(storage, file)) if file else None
-    except Damage:
-        return None
 
 
 def _arguments(storage: Storage, folder: Folder) -> records.Arguments:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ckptctl.containers import opcodes, zips
-from ckptctl.containers.reading import Damage, Reader, json_object
+from ckptctl.containers.reading import Damage, Reader, json_object, read_whole
 from ckptctl.model import File
 from ckptctl.storage import Storage
 
@@ -19,6 +19,8 @@ class State(NamedTuple):
     step: int
     best: str | None  # the name alone: the recorded path is that of the time of saving
     history: object
+    best_directory: str | None = None  # the name of the one that `best` was saved in, if it was
+    ended: bool = False  # the job had no more steps to do
 
     def metrics(self) -> dict[int, dict[str, float]]:
         by_step: dict[int, dict[str, float]] = {}
@@ -51,12 +53,20 @@ def parse_state(raw: bytes) -> State:
     step, best = state.get("global_step"), state.get("best_model_checkpoint")
     if not isinstance(step, int) or not 0 <= step < 1 << 63:
         raise Damage("is corrupt: it has no global_step")
-    name = None
+    name = directory = None
     if isinstance(best, str):
-        name = re.split(r"[/\\]", best[-300:].rstrip("/\\"))[-1]
+        directory, name = [".", *re.split(r"[/\\]+", best[-300:].rstrip("/\\"))][-2:]
     elif isinstance(best_step := state.get("best_global_step"), int):
         name = f"checkpoint-{best_step}"
-    return State(step, name, state.get("log_history"))
+    return State(step, name, state.get("log_history"), directory, step == state.get("max_steps"))
+
+
+def read_state(storage: Storage, file: File | None) -> State | None:
+    """None for damage too, which the `index` check reports."""
+    try:
+        return parse_state(read_whole(storage, file)) if file else None
+    except Damage:
+        return None
 
 
 def read_arguments(storage: Storage, file: File | None) -> Arguments:

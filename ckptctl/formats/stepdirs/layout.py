@@ -73,7 +73,7 @@ class Layout(ABC):
         draft.findings += neighbours.compare(draft.folders, lambda *_: None)
 
     def annotate(self, draft: Draft) -> None:  # noqa: B027
-        """Add holds and metrics, which no resume depends on."""
+        """Add holds, metrics and warnings, which no resume point depends on."""
 
     def stands_alone(self, draft: Draft, folder: Folder) -> bool:
         """Whether older saves can say nothing against one that agrees with its predecessor."""

@@ -30,8 +30,7 @@ def load(
         if one.step == other.step:
             one.keep(f"{other.name} has the same step")
             other.keep(f"{one.name} has the same step")
-    if not options.resume_only:
-        layout.annotate(draft)
+    layout.annotate(draft)
     return _run(layout, draft)
 
 
