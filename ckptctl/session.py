@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
 
@@ -65,6 +66,7 @@ class Settings(TypedDict, total=False):
     scheduler: str | None
     fork: bool
     observer: Observer | None
+    command: Sequence[str] | None
 
 
 class Failure(NamedTuple):
@@ -118,6 +120,8 @@ class Session(ExitStack):
         self.exclude = as_list(settings.get("exclude") or ())  # read when a search starts
         self.stopped = settings.get("stopped", False)
         self.observer: Observer = settings.get("observer") or _Logger()
+        command = settings.get("command") or sys.argv  # what the log will show
+        self.command = tuple(map(str, command.split() if isinstance(command, str) else command))
         self.failures: list[Failure] = []
         self.finders: list[Finder] = []
         self.needs_index = False

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ckptctl.analysis import timeline
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import Edit, File, Save
-from ckptctl.records import journal
+from ckptctl.records import events, journal
+from ckptctl.records.author import Author
 from ckptctl.records.journal import Change, Entry
 from ckptctl.records.lock import Lock
 from ckptctl.scan.load import Scan
@@ -21,7 +22,7 @@ class LockedRun:
     storage: Storage
     scan: Scan
     lock: Lock
-    now: float
+    author: Author
     progress: Callable[[int], None]
 
     @property
@@ -42,8 +43,17 @@ class LockedRun:
         changes = self.scan.changes
         if changes and (changes[-1].kind, changes[-1].stage) == (kind, "started"):
             return changes[-1]
-        name = journal.new_name(self.scan.records.changes, kind)
-        return Change(name, kind, "started", self.now, self.scan.run.format)
+        name = events.new_name(self.storage, self.root, kind.name)
+        return Change(name, kind, "started", self.author.time, self.scan.run.format)
+
+    def signed(self, change: Change, sizes: Mapping[str, int]) -> Change:
+        """Add who is at work on it, and the bytes of each thing that is to go."""
+        merged = dict(change.sizes or {})
+        for path, size in sizes.items():  # after a kill, only its remains are there to measure
+            merged[self.relative(path)] = max(size, merged.get(self.relative(path), 0))
+        # A cron job that fails every hour must not make the record grow for ever.
+        earlier = [one for one in change.authors[1:] if one[1:] != self.author[1:]]
+        return replace(change, authors=(*change.authors[:1], *earlier, self.author), sizes=merged)
 
     def record(self, change: Change) -> None:
         self.lock.confirm()

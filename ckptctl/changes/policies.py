@@ -83,6 +83,10 @@ class Policies:
             )
         return None
 
+    def rules(self, run: str) -> list[str]:
+        """In words, for the log: the policy file may have changed by the time anyone asks."""
+        return [*dict.fromkeys(rule for file in self._files for rule in file.for_run(run).words())]
+
     def notes(self, run: Run) -> list[str]:
         patterns = (pattern for file in self._files for pattern in file.matching(run.path))
         return [f"The policy's override for {pattern!r} applies." for pattern in patterns]

@@ -111,6 +111,8 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
     saves += [c.saves[0] for c in run.checkpoints if c.saves[0].path in rotation_remnants]
     adopted = change
     change = job.with_saves(change, [job.entry(save, moved=trash) for save in saves])
+    sizes = {item.path: sum(file.size for file in item.files) for unit in units for item in unit}
+    change = job.signed(change, sizes)
     units = _record_making_room(job, change, units, remover)
     with begun("prune", job.root):
         for batch in _batches(units, 2000 if job.storage.remote else 20000):
@@ -192,8 +194,11 @@ def _finish(job: LockedRun, change: Change, unfinished: Sequence[Change], outcom
         for save in checkpoint.saves
         if save.presence == "present" and save.path not in outcome.gone
     }
+    left = (item.path for item in job.scan.run.leftovers if item.path not in outcome.gone)
+    stayed = {*spared, *map(job.relative, left)}
     for record in (*(c for c in unfinished if c.name != change.name), change):
         saves = tuple(entry for entry in record.saves if entry.path not in spared)
         steps = {entry.step for entry in saves}
         moments = tuple(moment for moment in record.moments if moment.step in steps)
-        job.record(replace(record, stage="finished", saves=saves, moments=moments))
+        sizes = record.sizes and {p: size for p, size in record.sizes.items() if p not in stayed}
+        job.record(replace(record, stage="finished", saves=saves, moments=moments, sizes=sizes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ckptctl import text
-from ckptctl.changes import facts, locking, prune
+from ckptctl.changes import authors, facts, locking, prune
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun
 from ckptctl.changes.policies import Policies
@@ -91,7 +91,8 @@ class Pruner:
             files = sum(len(s.files) for n in plan.remove for s in scan.run.checkpoints[n].saves)
             files += sum(len(item.files) for item in plan.leftovers)
             session.observer.start(f"Pruning {root}", files, "file")
-            job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
+            author = authors.current(session, [*self.policies.rules(root), *self.allowed.words()])
+            job = LockedRun(storage, scan, lock, author, session.observer.advance)
             outcome = prune.carry_out(job, plan, trash, locking.may_be_live(session, scan))
         survey.remember_removal(session, storage, scan, memory, outcome.gone)
         outcome.notes[:0] = notes

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.changes import facts, locking
+from ckptctl.changes import authors, facts, locking
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
@@ -61,7 +61,8 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
         for warning in plan.warnings:
             session.observer.warn(warning)
         if lock:
-            carry_out(LockedRun(storage, scan, lock, session.now(), session.observer.advance), plan)
+            job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
+            carry_out(job, plan)
     return plan
 
 
@@ -95,7 +96,10 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
         job.with_edits(job.with_saves(change, entries), repair.edits),
         user_files=tuple({*change.user_files, *map(job.relative, never_delete)}),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
+        resume_step=target.step,
     )
+    sizes = {save.path: sum(file.size for file in found[0]) for save, found in aside.items()}
+    change = job.signed(change, sizes)
     job.record(change)
     with begun("repair", root):
         for edit in repair.edits:

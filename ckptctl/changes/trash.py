@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.changes import facts, locking
+from ckptctl.changes import authors, facts, locking
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import StorageError, Unfinished
@@ -65,7 +65,8 @@ def run(session: Session, found: Found, neighbours: Neighbours, apply: bool) -> 
         verified = facts.as_verified(known, scan, session.recall(scan.site)) if trash else None
         plan = gate.empty_trash(known, verified)
         if lock:
-            carry_out(LockedRun(storage, scan, lock, session.now(), session.observer.advance), plan)
+            job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
+            carry_out(job, plan)
     return plan
 
 

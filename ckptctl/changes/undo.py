@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckptctl import text
-from ckptctl.changes import locking
+from ckptctl.changes import authors, locking
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats.base import RunLocation
@@ -110,7 +110,7 @@ def run(session: Session, finder: Finder, apply: bool) -> tuple[str, Undoing]:
         undoing = prepare(storage, scan, apply and locking.may_be_live(session, scan))
         if lock:
             session.observer.start("Moving back", len(undoing.moves), "file")
-            job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)
+            job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
             carry_out(job, undoing)
     return scan.run.path, undoing
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 130
 _SKIPPED_SHOWN = 5
+_COMMAND = "ckptctl.command"
 
 
 def say(message: str) -> None:
@@ -51,6 +52,10 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_COMMAND] = ["ckptctl", *args]
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         for stream in (sys.stdout, sys.stderr):
@@ -106,6 +111,7 @@ def calling(
     settings: Any = {k: v for k, v in given.items() if k not in ("as_json", "quiet")}
     settings["storage_options"] = parse_options(settings.get("storage_options", ()))
     settings["fork"] = True  # this process is ours alone
+    settings["command"] = click.get_current_context().meta.get(_COMMAND)
     observer = settings["observer"] = _Observer(given.get("quiet", False))
     try:
         yield settings

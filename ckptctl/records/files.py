@@ -20,6 +20,7 @@ def path(root: str, *names: str) -> str:
 
 
 def encode(content: Mapping[str, Any]) -> bytes:
+    """A `version` in the content takes the place of the usual one."""
     return json.dumps({"version": VERSION, **content}, separators=(",", ":")).encode() + b"\n"
 
 
@@ -45,7 +46,11 @@ def typed(value: Any, *kinds: type | None) -> Any:
 
 
 def read_all(
-    storage: Storage, root: str, folder: str, decode: Callable[[str, dict[str, Any]], T]
+    storage: Storage,
+    root: str,
+    folder: str,
+    decode: Callable[[str, dict[str, Any]], T],
+    newest: int = VERSION,
 ) -> list[T]:
     """Decode each record of a folder, in name order. `decode` may raise on a wrong shape."""
     listing = storage.list(path(root, folder))
@@ -58,10 +63,10 @@ def read_all(
         try:
             content = json.loads(storage.read(where))
             version = typed(content["version"], int)
-            if version > VERSION:
+            if version > newest:
                 raise StorageError(
                     f"{where} has format version {version}, and this ckptctl reads up to "
-                    f"{VERSION}. Upgrade ckptctl."
+                    f"{newest}. Upgrade ckptctl."
                 )
             return decode(name.removesuffix(".json"), content)
         except Missing:

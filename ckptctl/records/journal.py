@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ckptctl.model import Cut, Edit, Moment
-from ckptctl.records import files
+from ckptctl.records import author, files
+from ckptctl.records.author import Author
 from ckptctl.records.files import typed
 from ckptctl.storage import Storage
 
 FOLDER = "changes"
 TRASH = "trash"
+VERSION = 2
 
 Stage = Literal["started", "finished", "undoing", "undone", "emptied"]
 
@@ -27,10 +29,17 @@ class Kind:
     removes_saves: bool  # its saves count as pruned, not as lost
     can_be_undone: bool  # it keeps the old state files, and what it takes goes to the trash
     sets_resume_point: bool  # its edits and moves only make sense together, with the job stopped
+    # Version 1 is for what the first release reads rightly. It changes no run that has another.
+    version: int = VERSION
 
 
 PRUNE = Kind(
-    name="prune", command="prune", removes_saves=True, can_be_undone=False, sets_resume_point=False
+    name="prune",
+    command="prune",
+    removes_saves=True,
+    can_be_undone=False,
+    sets_resume_point=False,
+    version=1,
 )
 PRUNE_TO_TRASH = Kind(
     name="trash",
@@ -38,9 +47,15 @@ PRUNE_TO_TRASH = Kind(
     removes_saves=True,
     can_be_undone=True,
     sets_resume_point=False,
+    version=1,
 )
 REPAIR = Kind(
-    name="repair", command="repair", removes_saves=False, can_be_undone=True, sets_resume_point=True
+    name="repair",
+    command="repair",
+    removes_saves=False,
+    can_be_undone=True,
+    sets_resume_point=True,
+    version=1,
 )
 _KINDS = {kind.name: kind for kind in (PRUNE, PRUNE_TO_TRASH, REPAIR)}
 
@@ -69,6 +84,10 @@ class Change:
     edits: tuple[Edit, ...] = ()  # kept only for a change that can be undone
     directories: tuple[str, ...] = ()  # moved, and to be made again even if empty
     user_files: tuple[str, ...] = ()  # moved, and not the trainer's or not judged: never deleted
+    # The rest is for the log alone. The first release neither writes nor keeps it.
+    authors: tuple[Author, ...] = ()  # who began it, then each who went on with it after a kill
+    sizes: Mapping[str, int] | None = field(default=None, hash=False)  # of what went, by path
+    resume_step: int | None = None  # that a repair chose
 
     @property
     def unfinished(self) -> str | None:
@@ -79,9 +98,14 @@ class Change:
         return files.path(root, TRASH, self.name)
 
 
-def new_name(changes: Iterable[Change], kind: Kind) -> str:
-    numbers = (change.name.partition("-")[0] for change in changes)
-    return f"{max((int(n) for n in numbers if n.isdecimal()), default=0) + 1:08}-{kind.name}"
+def number(name: str) -> int:
+    """Its place among the run's changes, which no clock decides."""
+    digits = name.partition("-")[0]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def new_name(taken: Iterable[str], kind: str) -> str:
+    return f"{max(map(number, taken), default=0) + 1:08}-{kind}"
 
 
 def _text(data: bytes | None) -> str | None:
@@ -94,6 +118,7 @@ def _bytes(text: str | None) -> bytes | None:
 
 def write(storage: Storage, root: str, change: Change) -> None:
     content = {
+        "version": change.kind.version,
         "kind": change.kind.name,
         "stage": change.stage,
         "time": change.time,
@@ -103,6 +128,9 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "edits": [[edit.path, _text(edit.before), _text(edit.after)] for edit in change.edits],
         "directories": change.directories,
         "strangers": change.user_files,
+        "authors": [one._asdict() for one in change.authors],
+        "sizes": change.sizes,
+        "resume_step": change.resume_step,
     }
     files.write(storage, root, FOLDER, change.name, content)
 
@@ -117,9 +145,10 @@ def _number(value: Any) -> Any:
 
 def _decode(name: str, content: dict[str, Any]) -> Change:
     if content["kind"] not in _KINDS:
-        raise ValueError(f"unknown kind {content['kind']!r}")
+        raise ValueError(f"unknown kind {content['kind']!r}, which a newer ckptctl may read")
     if content["stage"] not in ("started", "finished", "undoing", "undone", "emptied"):
         raise ValueError(f"unknown stage {content['stage']!r}")
+    sizes = content.get("sizes")
     return Change(
         name,
         _KINDS[content["kind"]],
@@ -145,11 +174,14 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         tuple(Edit(typed(p, str), _bytes(old), _bytes(new)) for p, old, new in content["edits"]),
         tuple(typed(directory, str) for directory in content["directories"]),
         tuple(typed(path, str) for path in content["strangers"]),
+        authors=tuple(map(author.decode, content.get("authors", ()))),
+        sizes=None if sizes is None else {path: typed(size, int) for path, size in sizes.items()},
+        resume_step=typed(content.get("resume_step"), int, None),
     )
 
 
 def read(storage: Storage, root: str) -> tuple[Change, ...]:
-    return tuple(files.read_all(storage, root, FOLDER, _decode))
+    return tuple(files.read_all(storage, root, FOLDER, _decode, VERSION))
 
 
 def in_force(changes: Iterable[Change], format: str) -> list[Change]:

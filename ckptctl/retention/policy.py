@@ -62,6 +62,14 @@ class Policy:
     def has_rule(self) -> bool:
         return any(getattr(self, f.name) for f in fields(self) if f.name.startswith("keep_"))
 
+    def words(self) -> list[str]:
+        """Each setting as its flag is spelled: `keep-last 3`."""
+        words = []
+        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
+            for one in value if name == "keep_step" else [value] if value else ():
+                words.append(_flag(name) if one is True else f"{_flag(name)} {one}")
+        return words
+
     @property
     def metric(self) -> tuple[str, bool]:
         """The column, and whether higher is better."""

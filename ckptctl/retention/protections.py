@@ -39,6 +39,17 @@ class Permissions:
     doubtful: bool = False
     grace: float = 3600.0
 
+    def words(self) -> list[str]:
+        """Those that were asked for, as their flags are spelled."""
+        flags = {
+            "include-unlisted": self.unlisted,
+            "include-abandoned": self.abandoned,
+            "include-doubtful": self.doubtful,
+            "leftovers": self.leftovers,
+            f"grace {self.grace:.0f}s": self.grace != Permissions.grace,
+        }
+        return [flag for flag, given in flags.items() if given]
+
 
 @dataclass(frozen=True)
 class Claims:
