@@ -8,8 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
 
+from ckptctl import units
 from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth
@@ -61,6 +63,7 @@ class Settings(TypedDict, total=False):
     step_pattern: str | None
     exclude: Paths | None
     stopped: bool
+    lock_wait: str | timedelta | None
     storage_options: Mapping[str, object] | None
     db: Path | None
     scheduler: str | None
@@ -119,6 +122,8 @@ class Session(ExitStack):
         )
         self.exclude = as_list(settings.get("exclude") or ())  # read when a search starts
         self.stopped = settings.get("stopped", False)
+        wait = settings.get("lock_wait")
+        self.lock_wait = 0.0 if wait is None else units.seconds(wait, "--lock-wait")
         self.observer: Observer = settings.get("observer") or _Logger()
         command = settings.get("command") or sys.argv  # what the log will show
         self.command = tuple(map(str, command.split() if isinstance(command, str) else command))

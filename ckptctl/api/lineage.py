@@ -197,7 +197,7 @@ def attach(run: Path, file: Path, **settings: Unpack[Settings]) -> Attached:
         content = userfiles.read_text(session, file, "manifest", manifests.MOST_BYTES)
         found, skipped = manifests.parse(content, source)
         storage, root, _ = run_paths.for_writing(session, run)
-        with Lock(storage, root):
+        with Lock(storage, root, session.lock_wait):
             before = manifest.read(storage, root)
             if before != found:
                 manifest.write(storage, root, found, secrets.in_text(source), session.now())

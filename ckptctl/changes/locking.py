@@ -25,7 +25,7 @@ def locked(
         yield found, None
         return
     storage = found.tree.storage
-    with Lock(storage, found.site.path) as lock:
+    with Lock(storage, found.site.path, session.lock_wait) as lock:
         yield discover.again(storage, found.site, session.options), lock
 
 

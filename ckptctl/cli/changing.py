@@ -27,7 +27,7 @@ from ckptctl.cli.shell import calling, finish, print_json
     show_default=True,
     help="Unlisted or unfinished saves and leftovers stay until this old.",
 )
-@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.common)
+@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.writing)
 def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     """Show what a policy removes, and with --apply remove it.
 
@@ -58,7 +58,7 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
 @click.option(
     "--to", type=options.STEP, metavar="STEP", help="Resume from this step, not the latest."
 )
-@options.stack(options.apply, options.check, options.stopped, options.scheduler, options.common)
+@options.stack(options.apply, options.check, options.stopped, options.scheduler, options.writing)
 def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
     """Make the trainer's own resume load the latest checkpoint.
 
@@ -73,7 +73,7 @@ def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
 
 
 @click.command()
-@options.stack(options.path, options.apply, options.stopped, options.common)
+@options.stack(options.path, options.apply, options.stopped, options.writing)
 def undo(path: str, apply: bool, **given: Any) -> None:
     """Take back the last repair or prune --trash."""
     from ckptctl.api.repair import undo
@@ -88,7 +88,7 @@ def undo(path: str, apply: bool, **given: Any) -> None:
 @options.path
 @click.option("--all-runs", is_flag=True, help="Of every run under PATH.")
 @click.option("--dry-run", is_flag=True, help="Only say how much would go.")
-@options.common
+@options.writing
 def empty_trash(path: str, all_runs: bool, dry_run: bool, **given: Any) -> None:
     """Delete for good what prune --trash and repair set aside."""
     from ckptctl.api.repair import empty_trash
@@ -106,7 +106,7 @@ def empty_trash(path: str, all_runs: bool, dry_run: bool, **given: Any) -> None:
 @options.path
 @click.argument("step", type=options.STEP)
 @click.option("--why", metavar="TEXT", default="", help="Shown wherever the pin keeps it.")
-@options.common
+@options.writing
 def pin(path: str, step: int, why: str, **given: Any) -> None:
     """Protect a checkpoint from pruning."""
     from ckptctl.api.pins import pin
@@ -122,7 +122,7 @@ def pin(path: str, step: int, why: str, **given: Any) -> None:
 @click.command()
 @options.path
 @click.argument("step", type=options.STEP)
-@options.common
+@options.writing
 def unpin(path: str, step: int, **given: Any) -> None:
     """Remove a pin."""
     from ckptctl.api.pins import unpin

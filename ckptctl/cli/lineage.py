@@ -61,7 +61,7 @@ def show(run: str, form: str, show_all: bool, **given: Any) -> None:
 @lineage.command()
 @click.argument("child", type=_PATH)
 @click.argument("parent", metavar="PARENT@STEP", type=_PATH)
-@options.common
+@options.writing
 def link(child: str, parent: str, **given: Any) -> None:
     """Record that CHILD started from a step of PARENT.
 
@@ -81,7 +81,7 @@ def link(child: str, parent: str, **given: Any) -> None:
 @lineage.command()
 @click.argument("child", type=_PATH)
 @click.argument("parent", metavar="PARENT[@STEP]", type=_PATH)
-@options.common
+@options.writing
 def unlink(child: str, parent: str, **given: Any) -> None:
     """Take back a link. Either run may be gone."""
     from ckptctl.api.lineage import unlink
@@ -112,7 +112,7 @@ def identify(prefix: str, **given: Any) -> None:
 @lineage.command()
 @click.argument("run", type=_PATH)
 @click.argument("file", type=_PATH)
-@options.common
+@options.writing
 def attach(run: str, file: str, **given: Any) -> None:
     """Store a launch manifest as a run's provenance.
 

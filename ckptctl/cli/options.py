@@ -36,6 +36,9 @@ check = click.option(
 stopped = click.option(
     "--stopped", is_flag=True, help="The job has ended, however recent its saves."
 )
+lock_wait = click.option(
+    "--lock-wait", metavar="DURATION", help="Wait this long for another command's lock: 30s, 5m."
+)
 scheduler = click.option(
     "--scheduler", metavar="ADDRESS", help="Spread the reading over this Dask cluster."
 )
@@ -93,6 +96,8 @@ common = stack(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
     click.option("-q", "--quiet", is_flag=True, help="No progress and no notes on stderr."),
 )
+
+writing = stack(lock_wait, common)  # for the commands that take a run's lock
 
 
 def _count(name: str, help: str, metavar: str = "N") -> Callable[[F], F]:

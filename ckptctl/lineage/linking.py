@@ -46,9 +46,10 @@ class NewLink(ExitStack):
 
     def lock(self) -> Found:
         """Returns the parent as it is under the lock."""
-        self.enter_context(Lock(self.child.storage, self.child.root))
+        wait = self._session.lock_wait
+        self.enter_context(Lock(self.child.storage, self.child.root, wait))
         try:
-            self.enter_context(Lock(self.parent.storage, self.parent.root))
+            self.enter_context(Lock(self.parent.storage, self.parent.root, wait))
         except Busy:  # a prune may be deleting this very step
             raise
         except StorageError as error:
@@ -184,7 +185,7 @@ def unlink(
     # The child goes first: if this is cut short, the step is still protected.
     for done, (place, going) in enumerate(((child, going_up), (parent, going_down))):
         try:
-            _remove(place, going)
+            _remove(place, going, session.lock_wait)
         except StorageError as error:
             if not (done and going_up):
                 raise
@@ -203,8 +204,8 @@ def _orphaned(place: RunDirectory, record: Link) -> bool:
     return evidence.is_missing(place.storage, place.root, other)
 
 
-def _remove(place: RunDirectory, going: list[Link]) -> None:
+def _remove(place: RunDirectory, going: list[Link], wait: float) -> None:
     if going:
-        with Lock(place.storage, place.root):
+        with Lock(place.storage, place.root, wait):
             for record in going:
                 links.remove(place.storage, place.root, record)
