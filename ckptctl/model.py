@@ -40,6 +40,7 @@ class Problem:
     unfinished: bool = False  # the completion marker is absent, as it is during a save
     ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
     spares_weights: bool = False  # the weights passed the same check
+    part: str | None = field(default=None, compare=False)  # the key of the data that failed
 
 
 class Verdict(NamedTuple):

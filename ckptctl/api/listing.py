@@ -137,7 +137,7 @@ def _listing(survey: AnalysedRun) -> RunListing:
                 estimated=c.estimated,
                 phase=c.phase,
                 latest=position == survey.latest,
-                pinned=c.step in survey.scan.records.pins,
+                pinned=c.step in survey.scan.pins,
                 reason=None if usable or status in ("pruned", "swept") else resume.why_not(run, c),
                 saves=tuple(saves),
             )

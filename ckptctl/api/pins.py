@@ -9,8 +9,10 @@ from ckptctl.analysis import resume
 from ckptctl.changes import locking
 from ckptctl.errors import InputError
 from ckptctl.records import pins
-from ckptctl.scan import checks, load
+from ckptctl.records.lock import Lock
+from ckptctl.scan import checks, homes, load
 from ckptctl.session import Path, Session, Settings
+from ckptctl.storage import Storage
 
 
 def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -> str:
@@ -32,7 +34,7 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
                 f"See: ckptctl ls {text.quote(run.path)}"
             )
         old = scan.records.pins.get(step, pins.Pin("", ()))
-        saves = [c.saves[0].path.removeprefix(f"{run.path}/") for c in there]
+        saves = [save.path.removeprefix(f"{run.path}/") for c in there for save in c.saves]
         new = pins.Pin(why or old.why, tuple(dict.fromkeys([*old.saves, *saves])))
         pins.add(found.tree.storage, run.path, step, new, session.now())
         if not any(checkpoint.consistent for checkpoint in there):
@@ -46,9 +48,25 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
 
 def unpin(path: Path, step: int, **settings: Unpack[Settings]) -> bool:
     """Remove a pin, and say whether there was one."""
-    with (
-        Session(settings) as session,
-        locking.locked(session, session.finder(path).one()) as (found, _),
-    ):
-        storage, root = found.tree.storage, found.site.path
+    with Session(settings) as session:
+        finder = session.finder(path)
+        storage, named = finder.storage, finder.path
+        is_run = [site.part_of for site in finder.at_top] == [None]
+        if not is_run and storage.kind(named) == "dir" and step in pins.read(storage, named):
+            return _remove(session, storage, named, step)  # it was a run when it was pinned
+        site, tree = finder.one()
+        removed = [
+            _remove(session, storage, p, step) for p in (site.path, *homes.inside(tree, site))
+        ]
+        for home in homes.above(tree, site, session.options):
+            if step in pins.read(storage, home.path):
+                session.observer.warn(
+                    f"A pin in {home.path} still keeps step {step}, here and perhaps beside this "
+                    f"run. To remove it: ckptctl unpin {text.quote(home.path)} {step}"
+                )
+        return any(removed)
+
+
+def _remove(session: Session, storage: Storage, root: str, step: int) -> bool:
+    with Lock(storage, root):
         return step in pins.read(storage, root) and pins.remove(storage, root, step)

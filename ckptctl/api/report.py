@@ -143,7 +143,7 @@ def report(
                     survey.findings,
                     checked=survey.scan.depth,
                     live=survey.live,
-                    pins={step: pin.why for step, pin in survey.scan.records.pins.items()},
+                    pins={step: pin.why for step, pin in survey.scan.pins.items()},
                     plan=previewer.preview(survey) if previewer else None,
                     lineage=lineage.of_survey(session, survey),
                 )

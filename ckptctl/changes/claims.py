@@ -14,8 +14,10 @@ from ckptctl.formats.base import RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.graph import Edge
 from ckptctl.model import Depth, Leftover, Run, Save
+from ckptctl.records import Records
 from ckptctl.records import links as lineage
 from ckptctl.retention.protections import Claims, Trashed, paths_of
+from ckptctl.scan import homes
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Scan
@@ -49,9 +51,11 @@ class Neighbours:
     def _add(self, session: Session, found: Found) -> None:
         site, tree = found
         with suppress(StorageError):  # its own turn reports that
-            if records.DIRECTORY in tree.list(site.path).dirs:
-                parents = (r for r in lineage.read(tree.storage, site.path) if r.role == "parent")
-                self.declared += evidence.declared_edges(tree.storage, site.path, parents)
+            own = [site.path] if records.DIRECTORY in tree.list(site.path).dirs else []
+            outer = (home.path for home in homes.above(tree, site, session.options))
+            for path in (*own, *homes.inside(tree, site), *outer):
+                parents = (r for r in lineage.read(tree.storage, path) if r.role == "parent")
+                self.declared += evidence.declared_edges(tree.storage, path, parents)
         try:
             run = registry.get(site.format).load(
                 tree, site, replace(session.options, depth=Depth.state), {}
@@ -78,10 +82,13 @@ def gather(
     run = scan.run
     steps: dict[int, list[str]] = {}
     paths: dict[str, list[str]] = {}
-    for step, pin in scan.records.pins.items():
-        reason = f"pinned: {pin.why}" if pin.why else "pinned"
-        steps[step] = [reason]
-        paths |= {f"{run.path}/{save}": [reason] for save in pin.saves}
+    for home in scan.homes:
+        pinned = "pinned" if home.path == run.path else f"pinned in {home.path}"
+        for step, pin in home.records.pins.items():
+            reason = f"{pinned}: {pin.why}" if pin.why else pinned
+            steps.setdefault(step, []).append(reason)
+            for path in filter(None, map(home.locate, pin.saves)):
+                paths.setdefault(path, []).append(reason)
     remembered = session.try_index(scans.listed_elsewhere) or {}
     listed = {_real(storage, path): lister for path, lister in remembered.items()}
     root = storage.real(run.path)
@@ -126,10 +133,16 @@ def _descendants(
         missing = evidence.is_missing(storage, root, other)
         return f", which is no longer there (see {command})" if missing else ""
 
-    declared = [*known.declared(storage, run.path, scan.records.lineage), *neighbours.declared]
+    # A link that its parent could not record may name any directory that was then the run.
+    recorded = {series.path: Records() for series in run.series}
+    recorded |= {home.path: home.records for home in scan.homes}
+    names = {storage.real(path) for path in recorded}
+    declared = [e for path, r in recorded.items() for e in known.declared(storage, path, r.lineage)]
+    declared += neighbours.declared
     for edge in declared:
-        if edge.parent == root and edge.step is not None:
-            yield edge.step, f"parent of {edge.child}{absent(edge.child, 'lineage unlink')}"
+        if edge.parent in names and edge.step is not None:
+            whose = "parent" if edge.parent == root else f"linked in {edge.parent} as parent"
+            yield edge.step, f"{whose} of {edge.child}{absent(edge.child, 'lineage unlink')}"
     for edge in known.listing_children(run.path, (series.path for series in run.series)):
         if edge.step is not None:
             yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"

@@ -8,14 +8,14 @@ from dataclasses import replace
 from ckptctl.analysis import resume
 from ckptctl.changes import claims, locking
 from ckptctl.database.scans import IndexedRun
-from ckptctl.model import Depth
+from ckptctl.model import Depth, Run
 from ckptctl.retention.protections import Claims, Facts, Trashed
-from ckptctl.scan import checks
+from ckptctl.scan import checks, corruption, load
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
-from ckptctl.survey import resolving, survey
+from ckptctl.survey import resolving
 
 
 def trusted_depth(session: Session) -> Depth:
@@ -56,9 +56,30 @@ def gather(
 
 def as_verified(facts: Facts, scan: Scan, memory: IndexedRun) -> Facts | None:
     """The facts with the damage that the index remembers of an earlier verify, if there is any."""
-    known = survey.deeper(scan, memory)
-    corrupt = {path: result for path, result in known.items() if result.verdict.problem}
-    if not corrupt:
-        return None
-    run = checks.judged(scan, checks.whole_saves(scan.run), corrupt).run
+    saves, known = checks.whole_saves(scan.run), memory.results()
+    corrupt = {
+        save.path: result
+        for save in saves
+        if (result := known.get(save.path))
+        and result.verdict.depth is Depth.data
+        and result.verdict.problem
+        and result.signature == load.signature(save)
+    }
+    return _with_run(facts, checks.judged(scan, saves, corrupt).run) if corrupt else None
+
+
+def as_unverified(facts: Facts) -> Facts | None:
+    """The facts as they seem where no data has been read, if that is any different."""
+    run = corruption.overlooked(facts.run)
+    return _with_run(facts, run) if run else None
+
+
+def _with_run(facts: Facts, run: Run) -> Facts:
     return replace(facts, run=run, latest=resume.latest(run))
+
+
+def record_damage(session: Session, storage: Storage, scan: Scan) -> None:
+    """What a change found with --check data holds for the next, which may read less."""
+    if session.options.depth is Depth.data:
+        saves = [save for checkpoint in scan.run.checkpoints for save in checkpoint.saves]
+        resolving.record_damage(session, storage, scan, saves)

@@ -61,7 +61,7 @@ class Pruner:
                 f"An earlier verify found every checkpoint of {run.path} corrupt. "
                 f"See: ckptctl verify {path}"
             )
-        return gate.prune(known, rules, self.allowed, verified)
+        return gate.prune(known, rules, self.allowed, verified, facts.as_unverified(known))
 
     def run(
         self, storage: Storage, site: RunLocation, apply: bool, trash: bool
@@ -70,6 +70,8 @@ class Pruner:
         discover.require_whole(site)
         with locking.locked(session, Found(site, Tree(storage)), apply) as (found, lock):
             scan, latest = facts.read(session, found)
+            if lock:
+                facts.record_damage(session, storage, scan)
             memory = session.recall(scan.site)
             plan = self.plan(storage, scan, latest, memory)
             if not trash and any(

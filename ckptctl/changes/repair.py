@@ -50,6 +50,8 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
     storage = finder.storage
     with locking.locked(session, finder.one(), apply) as (found, lock):
         scan, position = _target(session, found, to)
+        if lock:
+            facts.record_damage(session, storage, scan)
         target = scan.run.checkpoints[position]
         wanted = registry.get(scan.run.format).repair(scan.run, target)
         if scan.depth > Depth.state:  # the search for the target read only what could resume

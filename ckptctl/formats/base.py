@@ -45,7 +45,7 @@ class RunLocation:
 class Part(NamedTuple):
     """A share of one save's bytes that can be checked alone, in any process."""
 
-    key: str  # the same on every look at the same files
+    key: str  # the same on every look at the same files, and stored in records of damage
     bytes: int
     spec: Any = None  # the format's own, picklable
 
@@ -67,6 +67,10 @@ class Format(ABC):
 
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         """Whether a subdirectory holds this trainer's files and yet no run."""
+        return False
+
+    def may_be_series(self, name: str) -> bool:
+        """Whether a run in a directory of this name could be one series of a larger run."""
         return False
 
     def not_own(self, names: Iterable[str]) -> Iterable[str]:

@@ -16,7 +16,7 @@ from ckptctl.model import Save
 from ckptctl.records import links
 from ckptctl.records.links import Link, Role
 from ckptctl.records.lock import Busy, Lock
-from ckptctl.scan import discover
+from ckptctl.scan import discover, homes
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Path, Session
@@ -142,14 +142,19 @@ def _is_to(place: RunDirectory, record: Link, role: Role, other: str) -> bool:
     return record.role == role and real(links.locate(place.storage, place.root, record)) == other
 
 
-def _end(session: Session, path: Path) -> tuple[RunDirectory, list[Link]]:
-    """A run that is gone goes by the path that it had."""
+def _ends(session: Session, path: Path) -> list[RunDirectory]:
+    """The run, then those of its series that were once runs with records of their own.
+
+    A run that is gone, or whose boundary has moved, goes by the path that it had.
+    """
     storage, root = session.open(path)
-    if storage.kind(root) is None:
-        return RunDirectory(storage, root, None), []
-    with suppress(NothingSaved):
-        root = run_paths.place(session, path).root
-    return RunDirectory(storage, root, None), list(links.read(storage, root))
+    kind, roots = storage.kind(root), [root]
+    recorded = kind == "dir" and links.read(storage, root)
+    with suppress(NothingSaved, *([InputError] if recorded else [])):
+        if kind and (found := run_paths.place(session, path).found):
+            own = [root] if recorded else []
+            roots = [*own, found.site.path, *homes.inside(found.tree, found.site)]
+    return [RunDirectory(storage, place, None) for place in dict.fromkeys(roots)]
 
 
 def unlink(
@@ -157,7 +162,17 @@ def unlink(
 ) -> tuple[str, str, list[int]]:
     """Returns the child, the parent, and the steps that are no longer linked."""
     path, step = run_paths.with_step(session, parent_path, step)
-    (child, ups), (parent, downs) = _end(session, child_path), _end(session, path)
+    children, parents = _ends(session, child_path), _ends(session, path)
+    steps = {s for c in children for p in parents for s in _unlink(session, c, p, step)}
+    for place in () if steps else (children[0], parents[0]):
+        session.finder(place.root)  # a misspelt path is no "not linked"
+    return children[0].real, parents[0].real, sorted(steps)
+
+
+def _unlink(
+    session: Session, child: RunDirectory, parent: RunDirectory, step: int | None
+) -> set[int]:
+    ups, downs = (list(links.read(end.storage, end.root)) for end in (child, parent))
     ours, theirs = child.real, parent.real
 
     def names(place: RunDirectory, record: Link, role: Role, other: str) -> bool:
@@ -193,10 +208,7 @@ def unlink(
             raise Unfinished(message) from error
     if indexed:
         session.try_index(indexed_runs.drop, indexed)
-    steps = {r.step for r in (*going_up, *going_down)} | {row.step for row in indexed}
-    for place in () if steps else (child, parent):
-        session.finder(place.root)  # a misspelt path is no "not linked"
-    return ours, theirs, sorted(steps)
+    return {r.step for r in (*going_up, *going_down)} | {row.step for row in indexed}
 
 
 def _orphaned(place: RunDirectory, record: Link) -> bool:

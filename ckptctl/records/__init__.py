@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptctl.records import files, journal, links, manifest, pins
+from ckptctl.records import damage, files, journal, links, manifest, pins
+from ckptctl.records.damage import Damage
 from ckptctl.records.files import DIRECTORY
 from ckptctl.records.pins import Pin
 from ckptctl.storage import Storage
@@ -20,6 +21,7 @@ class Records:
     changes: tuple[journal.Change, ...] = ()  # oldest first
     lineage: tuple[links.Link, ...] = ()
     provenance: Mapping[str, Any] = field(default_factory=dict)  # the attached manifest
+    damage: tuple[Damage, ...] = ()
 
 
 def read(storage: Storage, root: str) -> Records:
@@ -30,4 +32,5 @@ def read(storage: Storage, root: str) -> Records:
         changes=journal.read(storage, root) if journal.FOLDER in present else (),
         lineage=links.read(storage, root) if links.FOLDER in present else (),
         provenance=manifest.read(storage, root) if manifest.FOLDER in present else {},
+        damage=damage.read(storage, root) if damage.FOLDER in present else (),
     )

@@ -70,12 +70,21 @@ def _against(found: Collection[Protection], action: Stops) -> Reasons:
 
 
 def prune(
-    facts: Facts, policies: Policies, allowed: Permissions, verified: Facts | None = None
+    facts: Facts,
+    policies: Policies,
+    allowed: Permissions,
+    verified: Facts | None = None,
+    unverified: Facts | None = None,
 ) -> PrunePlan:
-    """`verified` is the same run with the damage that an earlier verify found. It only adds."""
+    """What verify found only ever keeps more, so the rules also see the run in two other ways.
+
+    `verified` has the damage that only the index remembers. `unverified` has none of verify's.
+    """
     run, reasons = facts.run, _kept(facts, policies, allowed)
     for n in _kept(verified, policies, allowed) if verified else ():
         reasons.setdefault(n, {"stands in for a save that verify found corrupt": None})
+    for n in _kept(unverified, policies, allowed) if unverified else ():
+        reasons.setdefault(n, {"it would stay if verify had found no damage": None})
     for follow in (_witnesses, _sharing_files):
         for n, reason in list(follow(run, reasons)):
             reasons[n] = {reason: None}

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import Depth, Problem, Run, Save, Verdict
-from ckptctl.scan import discover, load
+from ckptctl.scan import corruption, discover, load
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Result, Scan
 from ckptctl.storage import Missing, Storage
@@ -32,19 +32,10 @@ def retry_if_files_vanish(found: Found, options: Options, read: Callable[[Found]
     return read(found)
 
 
-def worse(known: Problem | None, found: Problem) -> Problem:
-    """The first fault of a save stands, unless a later one is the first to harm its weights."""
-    if known is None:
-        return found
-    if known.spares_weights and not found.spares_weights:
-        return replace(found, unfinished=found.unfinished or known.unfinished)
-    return known
-
-
 def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> Scan:
     """The scan with these results taken in."""
     broken = {
-        save.path: save._replace(problem=worse(save.problem, problem))
+        save.path: save._replace(problem=load.worse(save.problem, problem))
         for save in saves
         if save.path in results and (problem := results[save.path].verdict.problem)
     }
@@ -80,8 +71,13 @@ def _vanished(scan: Scan) -> bool:
     return any(result.verdict.problem == VANISHED for result in scan.results.values())
 
 
-def everything(found: Found, options: Options, known: Mapping[str, Result]) -> Scan:
-    """Scan to the depth `index` at most. `known` spares the reading of what has not changed."""
+def everything(
+    found: Found, options: Options, known: Mapping[str, Result], recall: bool = True
+) -> Scan:
+    """Scan to the depth `index` at most. `known` spares the reading of what has not changed.
+
+    Without `recall`, the damage that the run's records hold is left for the caller to judge.
+    """
     storage = found.tree.storage
 
     def once(found: Found, known: Mapping[str, Result]) -> Scan:
@@ -95,11 +91,12 @@ def everything(found: Found, options: Options, known: Mapping[str, Result]) -> S
             if (result := known.get(save.path)) and result.signature == load.signature(save)
         }
         scan = judged(scan, saves, good)
-        if options.depth is Depth.files:
-            return scan
-        return indexes(
-            storage, scan, [save for save in saves if save.path not in good], options.fork
-        )
+        if options.depth > Depth.files:
+            unread = [save for save in saves if save.path not in good]
+            scan = indexes(storage, scan, unread, options.fork)
+        if recall and scan.damage:
+            scan = corruption.recall(storage, scan, whole_saves(scan.run))
+        return scan
 
     scan = retry_if_files_vanish(found, options, partial(once, known=known))
     if _vanished(scan):
@@ -118,10 +115,13 @@ def check_until_usable(
 ) -> tuple[Scan, int | None]:
     """Check what `pick` chooses, and let it choose again, until a choice passes."""
     verified: set[int] = set()
-    while (position := pick(scan.run)) is not None and depth >= Depth.index:
+    while (position := pick(scan.run)) is not None and depth > Depth.state:
         saves = scan.run.checkpoints[position].saves
-        if unread := [save for save in saves if save.path not in scan.results]:
+        unread = [save for save in saves if save.path not in scan.results]
+        if unread and depth >= Depth.index:
             scan = indexes(storage, scan, unread)
+        elif (recalled := corruption.recall(storage, scan, saves)) is not scan:
+            scan = recalled
         elif depth is Depth.data and position not in verified:
             verified.add(position)
             unread = [s for s in saves if scan.results[s.path].verdict.depth < depth]

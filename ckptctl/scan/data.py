@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptctl.formats import registry
 from ckptctl.formats.base import Part
 from ckptctl.model import Depth, Problem, Save, Verdict
-from ckptctl.scan import checks, load
+from ckptctl.scan import checks, corruption, load
 from ckptctl.scan.load import Result, Scan
 from ckptctl.scan.workers import Workers
 from ckptctl.storage import Missing, Storage
@@ -51,9 +51,7 @@ def _check(
     def one(save: Save, part: Part | None) -> Problem | None:
         try:
             parts = [part] if part else fmt.data_parts(storage, save)
-            problem = next(
-                filter(None, (fmt.check_part(storage, save, p, progress) for p in parts)), None
-            )
+            problem = corruption.first_fault(storage, format, save, parts, progress)
             files = save.files + save.also_checked
             # Bytes that were being rewritten are no evidence of rot.
             if problem and any(storage.stat(file.path) != file for file in files):
@@ -116,7 +114,7 @@ def verify(
             for piece, problem in zip(task, faults, strict=True):
                 if problem:
                     path = piece.save.path
-                    problems[path] = checks.worse(problems.get(path), problem)
+                    problems[path] = load.worse(problems.get(path), problem)
             if workers.cluster:
                 progress(sum(piece.bytes for piece in task))
             if passed:

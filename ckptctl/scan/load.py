@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ckptctl import records
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.model import Depth, Moment, Run, Save, Verdict
+from ckptctl.model import Depth, Moment, Problem, Run, Save, Verdict
 from ckptctl.records import Records, journal
+from ckptctl.records.damage import Damage
+from ckptctl.records.pins import Pin
+from ckptctl.scan import homes
 from ckptctl.scan.discover import Found
+from ckptctl.scan.homes import Home
 from ckptctl.scan.unread import PassedOver
 
 
@@ -33,6 +38,17 @@ class Scan:
     results: Mapping[str, Result] = field(default_factory=dict)  # by save path
     links: Mapping[str, str] = field(default_factory=dict)
     passed_over: PassedOver = field(default_factory=PassedOver)  # once it has been looked for
+    around: tuple[Home, ...] = ()  # records from when the run's boundary lay elsewhere
+    damage: Mapping[str, Sequence[Damage]] = field(default_factory=dict)  # recorded, not yet judged
+
+    @property
+    def homes(self) -> list[Home]:
+        return [Home(self.site.top, self.records, self.site.top), *self.around]
+
+    @cached_property
+    def pins(self) -> dict[int, Pin]:
+        """By step, wherever they are kept."""
+        return {step: pin for home in self.homes[::-1] for step, pin in home.records.pins.items()}
 
     @property
     def changes(self) -> list[journal.Change]:
@@ -51,6 +67,15 @@ def signature(save: Save) -> str:
     import hashlib
 
     return hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:32]
+
+
+def worse(known: Problem | None, found: Problem) -> Problem:
+    """The first fault of a save stands, unless a later one is the first to harm its weights."""
+    if known is None:
+        return found
+    if known.spares_weights and not found.spares_weights:
+        return replace(found, unfinished=found.unfinished or known.unfinished)
+    return known
 
 
 def with_saves(run: Run, new: Mapping[str, Save]) -> Run:
@@ -85,7 +110,22 @@ def scan(found: Found, options: Options) -> Scan:
     past = [moment for change in changes for moment in change.moments]
     run = registry.get(site.format).load(tree, site, options, journal.cuts(root, changes), past)
     run = with_saves(run, _pruned(run, root, changes, options.depth))
-    return Scan(site, run, options.depth, kept, error, {}, tree.links())
+    links, around = tree.links(), tuple[Home, ...]()
+    try:
+        around = homes.around(tree, site, options)
+    except StorageError as problem:
+        error = error or str(problem)
+    result = Scan(site, run, options.depth, kept, error, {}, links, around=around)
+    return replace(result, damage=_damage(result.homes))
+
+
+def _damage(places: Iterable[Home]) -> dict[str, list[Damage]]:
+    found: dict[str, list[Damage]] = {}
+    for home in places:
+        for known in home.records.damage:
+            if path := home.locate(known.save):
+                found.setdefault(path, []).append(known)
+    return found
 
 
 def _pruned(run: Run, root: str, changes: list[journal.Change], depth: Depth) -> dict[str, Save]:

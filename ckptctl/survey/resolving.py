@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint
+from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
-from ckptctl.scan import checks, load, unread
+from ckptctl.scan import checks, corruption, load, unread
 from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import Missing, Storage
+from ckptctl.storage import Storage
 from ckptctl.survey import passed_over
 
 Pick = Callable[[Run], int | None]
@@ -42,6 +42,17 @@ def check_until_usable(
     return checks.check_until_usable(storage, scan, pick, depth, read_data)
 
 
+def record_damage(session: Session, storage: Storage, scan: Scan, saves: Sequence[Save]) -> None:
+    """A run that cannot be written can still be checked."""
+    try:
+        corruption.record(storage, scan, saves, session.now())
+    except StorageError as error:
+        session.observer.warn(
+            f"What this check found could not be recorded in {scan.site.top}, so latest, repair "
+            f"and prune may not know of it. Run verify as a user who can write there. {error}"
+        )
+
+
 def _trainers_pick(run: Run) -> int | None:
     last = len(run.checkpoints) - 1
     return last if resume.latest(run) == last else None
@@ -60,11 +71,13 @@ def shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
         times = [save.timestamp or 0 for save in run.checkpoints[-1].saves]
         if DIRECTORY in tree.list(site.path).dirs and max(times) - min(times) >= 1:
             return None
+        if corruption.may_be_recorded(found, options, run.checkpoints[-1].saves):
+            return None
         scan = Scan(site, run, options.depth)
         scan, position = check_until_usable(
             session, tree.storage, scan, options.depth, _trainers_pick
         )
-    except Missing:
+    except StorageError:  # the full path looks again, and tells a bad record from a bad read
         return None
     if position is None:
         return None

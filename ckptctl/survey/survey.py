@@ -18,7 +18,7 @@ from ckptctl.formats.base import Options, RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
-from ckptctl.scan import checks, data, load, unread
+from ckptctl.scan import checks, corruption, data, load, unread
 from ckptctl.scan.discover import Found, nothing_in
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
@@ -53,7 +53,7 @@ def _scan(task: _Task, tree: Tree | None = None) -> Scan | StorageError:
         if tree is None and storage.kind(site.path) is None:
             raise StorageError(f"A worker cannot see {site.path}. Mount it on every worker.")
         tree = tree or Tree(storage)
-        scan = checks.everything(Found(site, tree), options, known)
+        scan = checks.everything(Found(site, tree), options, known, options.depth < Depth.data)
         return replace(
             scan, passed_over=unread.in_run(tree, scan.site, scan.run, options, exclusion)
         )
@@ -93,8 +93,9 @@ def _verify(
     # What an earlier verify found in the other saves still stands.
     if step is not None:
         others = [save for save in everything if save.step != step]
-        scan = checks.judged(scan, others, deeper(scan, memory))
+        scan = corruption.recall(storage, checks.judged(scan, others, deeper(scan, memory)), others)
     done = session.try_index(scans.verified, run.path, session.now()) or set()
+    done = {key for key in done if key[0] not in scan.damage}  # it may have been found since
     if done:
         observer.warn(f"Going on with an interrupted verify of {run.path}.")
     unsaved: list[data.Key] = []
@@ -111,9 +112,11 @@ def _verify(
     observer.start(f"Verifying {run.path}", sum(save.checked_bytes for save in saves), "B")
     workers = session.workers(storage.remote)
     try:
-        return data.verify(storage, scan, saves, workers, observer.advance, done, passed)
+        scan = data.verify(storage, scan, saves, workers, observer.advance, done, passed)
     finally:
         passed((), last=True)
+    resolving.record_damage(session, storage, scan, saves)
+    return scan
 
 
 def _about_the_scan(scan: Scan) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from ckptctl.analysis import resume
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import Depth
-from ckptctl.scan import checks
+from ckptctl.scan import load
 from ckptctl.storage import LocalStorage, Tree
 from tests.support import FIXTURES
 
@@ -98,7 +98,7 @@ def check(format, save, depth):
     problem = format.check_index(STORAGE, save).problem
     for part in format.data_parts(STORAGE, save) if depth == Depth.data and not problem else ():
         problem = problem or format.check_part(STORAGE, save, part, lambda _: None)
-    return save._replace(problem=checks.worse(save.problem, problem)) if problem else save
+    return save._replace(problem=load.worse(save.problem, problem)) if problem else save
 
 
 def scan(path, depth=Depth.index, cuts=None, **options):

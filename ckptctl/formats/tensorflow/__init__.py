@@ -25,6 +25,9 @@ class TensorFlow(Format):
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         return discovery.is_scratch(tree, parent, name)
 
+    def may_be_series(self, name: str) -> bool:
+        return any(map(str.isdigit, name))  # --rank-pattern can make a rank of any number
+
     def not_own(self, names: Iterable[str]) -> Iterable[str]:
         return not_own(names)
 

@@ -1,0 +1,112 @@
+"""Keep in the run what a check of every byte found, and judge later scans by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ckptctl import text
+from ckptctl.formats import registry
+from ckptctl.formats.base import Options, Part
+from ckptctl.model import Depth, Problem, Run, Save
+from ckptctl.records import DIRECTORY, damage
+from ckptctl.records.damage import Damage
+from ckptctl.scan import homes, load
+from ckptctl.scan.discover import Found
+from ckptctl.scan.load import Scan
+from ckptctl.storage import Storage
+
+
+def first_fault(
+    storage: Storage,
+    format: str,
+    save: Save,
+    parts: Iterable[Part],
+    progress: Callable[[int], None] = lambda _: None,
+) -> Problem | None:
+    for part in parts:
+        if problem := registry.get(format).check_part(storage, save, part, progress):
+            return replace(problem, part=part.key)
+    return None
+
+
+def _still_there(storage: Storage, format: str, save: Save, known: Damage) -> Problem | None:
+    """A copy, a `chmod` and a new save all change the signature. The bytes tell them apart."""
+    if known.signature == load.signature(save):
+        return known.problem
+    parts = registry.get(format).data_parts(storage, save)
+    # A part of no bytes stands for an index that can no longer be read.
+    failed = (part for part in parts if part.key == known.problem.part or not part.bytes)
+    return first_fault(storage, format, save, failed)
+
+
+def recall(storage: Storage, scan: Scan, saves: Iterable[Save]) -> Scan:
+    """The scan with the recorded damage of these saves, where they still have it."""
+    asked = [
+        save
+        for save in (saves if scan.damage else ())
+        if save.path in scan.damage and save.files and (save.whole or save.weights_whole)
+    ]
+    if not asked:
+        return scan
+
+    def one(save: Save) -> Save:
+        for known in scan.damage[save.path]:
+            if problem := _still_there(storage, scan.run.format, save, known):
+                save = save._replace(problem=load.worse(save.problem, problem))
+        return save
+
+    judged = {save.path: save for save in storage.each(one, asked)}
+    waiting = {path: known for path, known in scan.damage.items() if path not in judged}
+    return replace(scan, run=load.with_saves(scan.run, judged), damage=waiting)
+
+
+def may_be_recorded(found: Found, options: Options, saves: Sequence[Save]) -> bool:
+    """Whether a record names one of these saves, for a caller that has listed little."""
+    site, tree = found
+    own = {path for save in saves for path in (save.path, save.path.rpartition("/")[0])}
+    members = (f"{site.path}/{name}" for name in site.members)
+    places = [
+        path
+        for path in (site.path, *(path for path in members if path in own))
+        if not tree.has(path) or DIRECTORY in tree.list(path).dirs
+    ]
+    places += [home.path for home in homes.above(tree, site, options)]
+    names = {".", *(text.name(save.path) for save in saves)}
+    recorded = tree.storage.each(partial(damage.read, tree.storage), places)
+    return any(text.name(known.save) in names for some in recorded for known in some)
+
+
+def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> None:
+    """Write what was just found in these saves, and lift what it disproves.
+
+    It takes no lock: each save has a file of its own, and a reader checks a stale one.
+    """
+    root, clean, before = scan.site.top, set[str](), set(scan.records.damage)
+    for save in saves:
+        signature, verdict = scan.results.get(save.path) or ("", None)
+        if verdict is None or verdict.depth < Depth.data:
+            continue
+        path, problem = homes.relative(root, save.path), verdict.problem
+        if problem is None:
+            clean.add(save.path)
+        elif problem.depth is Depth.data and problem.part:
+            found = Damage(damage.name_for(path), path, signature, problem)
+            if found not in before:
+                damage.write(storage, root, found, now)
+    for home in scan.homes:
+        for old in home.records.damage:
+            if home.locate(old.save) in clean:
+                damage.remove(storage, home.path, old)
+
+
+def overlooked(run: Run) -> Run | None:
+    """The run as it seems to one who has read no data, if that is any different."""
+    saves = {
+        save.path: save._replace(problem=None)
+        for checkpoint in run.checkpoints
+        for save in checkpoint.saves
+        if save.problem and save.problem.depth is Depth.data
+    }
+    return load.with_saves(run, saves) if saves else None

@@ -1,0 +1,87 @@
+"""The directories whose records speak of a run's saves.
+
+A run's boundary moves: a second rank appears, `--rank-pattern` is left out, the saves are moved
+into a subdirectory. What was recorded before then lies a level below the run, or a level above.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckptctl import records
+from ckptctl.errors import StorageError
+from ckptctl.formats import registry
+from ckptctl.formats.base import Options, RunLocation
+from ckptctl.records import DIRECTORY, Records, files, links
+from ckptctl.storage import Tree, is_denied
+
+
+class Home(NamedTuple):
+    """A directory that has records, and where the paths in them lead."""
+
+    path: str
+    records: Records
+    base: str  # the paths are relative to this, which is spelled as the run is
+    prefix: str = ""  # above the run: the run's name, with which its paths begin there
+    shared: bool = False  # above the run, and a run itself: the other paths are its own
+
+    def locate(self, relative: str) -> str | None:
+        if self.shared and not relative.startswith(self.prefix):
+            return None
+        base, rest = self.base, relative.removeprefix(self.prefix)
+        while rest.startswith("../"):
+            base, rest = base.rpartition("/")[0], rest[3:]
+        return base if rest == "." else f"{base}/{rest}"
+
+
+def relative(root: str, path: str) -> str:
+    """The inverse of `Home.locate`."""
+    return links.way(root, path) or path
+
+
+def inside(tree: Tree, site: RunLocation) -> list[str]:
+    """The series' or saves' own directories that have records."""
+    paths = [site.path] if site.part_of else [f"{site.path}/{name}" for name in site.members]
+
+    def has_records(path: str) -> bool:
+        try:
+            return DIRECTORY in tree.list(path).dirs
+        except StorageError as error:
+            if is_denied(error):  # a private folder in a save; a series would have failed to load
+                return False
+            raise
+
+    return [p for p, yes in zip(paths, tree.storage.each(has_records, paths), strict=True) if yes]
+
+
+def above(tree: Tree, site: RunLocation, options: Options) -> Iterator[Home]:
+    """The directory above, unread, if its records count. It has two if the run is a link."""
+    storage, seen = tree.storage, set()
+    for path in (site.top, storage.real(site.top)):
+        parent, _, name = path.rpartition("/")
+        if not parent or parent.endswith("/") or storage.real(parent) in seen:
+            continue
+        seen.add(storage.real(parent))
+        if not _has_records(tree, parent):
+            continue
+        is_run = bool(registry.detect(tree, parent, options))
+        if not is_run or registry.get(site.format).may_be_series(name):
+            yield Home(parent, Records(), site.top, f"{name}/", is_run)
+
+
+def _has_records(tree: Tree, path: str) -> bool:
+    try:
+        return bool(tree.storage.list(files.path(path)).dirs)
+    except StorageError as error:
+        if not is_denied(error):
+            raise
+        # A key for one prefix of a bucket is refused the rest, whether or not anything is there.
+        return not tree.storage.remote
+
+
+def around(tree: Tree, site: RunLocation, options: Options) -> tuple[Home, ...]:
+    """Every home but the run's own. Raises StorageError unless all their records can be read."""
+    found = [Home(path, Records(), path) for path in inside(tree, site)]
+    found += above(tree, site, options)
+    return tuple(home._replace(records=records.read(tree.storage, home.path)) for home in found)
