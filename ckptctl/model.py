@@ -228,12 +228,10 @@ class Moment(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A save that a repair took off its list."""
+    """A save that a repair took off its list, and that is still abandoned."""
 
     timestamp: float | None
-    mtime: float | None
-    target: str  # the save of the same series that the repair pointed at
-    target_mtime: float | None
+    target: str  # the save of the same series that its branch forks from
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,3 +251,4 @@ class Repair:
     edits: tuple[Edit, ...] = ()
     cut: tuple[Save, ...] = ()  # stay in place, recorded as abandoned
     aside: tuple[Save, ...] = ()  # directories moved, whole, out of the trainer's sight
+    lifts: tuple[str, ...] = ()  # paths that an earlier repair cut off, and the job goes on from

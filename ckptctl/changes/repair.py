@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.changes import authors, facts, locking
+from ckptctl.changes import authors, branches, facts, locking
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
@@ -53,7 +53,9 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
         if lock:
             facts.record_damage(session, storage, scan)
         target = scan.run.checkpoints[position]
-        wanted = registry.get(scan.run.format).repair(scan.run, target)
+        chosen = branches.as_chosen(scan, position)
+        wanted = registry.get(chosen.format).repair(chosen, chosen.checkpoints[position])
+        wanted = branches.with_lifts(scan, position, wanted)
         if scan.depth > Depth.state:  # the search for the target read only what could resume
             unread = [s for s in wanted.aside if s.weights_whole and s.path not in scan.results]
             scan = checks.indexes(storage, scan, [s for s in unread if s.files])
@@ -77,7 +79,7 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
             "save that it is writing. Stop it, then pass --stopped."
         )
     change = job.open_change(journal.REPAIR)
-    if not (repair.edits or repair.aside or change in job.scan.changes):
+    if not (repair.edits or repair.aside or repair.lifts or change in job.scan.changes):
         return
     for path in [*(edit.path for edit in repair.edits), *(save.path for save in repair.aside)]:
         for link in job.scan.links:
@@ -101,7 +103,7 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
         resume_step=target.step,
     )
     sizes = {save.path: sum(file.size for file in found[0]) for save, found in aside.items()}
-    change = job.signed(change, sizes)
+    change = job.signed(branches.noted(job, change, repair), sizes)
     job.record(change)
     with begun("repair", root):
         for edit in repair.edits:

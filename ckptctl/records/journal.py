@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ckptctl.model import Cut, Edit, Moment
-from ckptctl.records import author, files
+from ckptctl.model import Edit, Moment
+from ckptctl.records import author, cuts, files
 from ckptctl.records.author import Author
 from ckptctl.records.files import typed
 from ckptctl.storage import Storage
@@ -84,6 +84,8 @@ class Change:
     edits: tuple[Edit, ...] = ()  # kept only for a change that can be undone
     directories: tuple[str, ...] = ()  # moved, and to be made again even if empty
     user_files: tuple[str, ...] = ()  # moved, and not the trainer's or not judged: never deleted
+    samples: Mapping[str, cuts.Sample] = field(default_factory=dict, hash=False)  # of the cut saves
+    lifts: tuple[str, ...] = ()  # saves that were cut off before, and are not from now on
     # The rest is for the log alone. The first release neither writes nor keeps it.
     authors: tuple[Author, ...] = ()  # who began it, then each who went on with it after a kill
     sizes: Mapping[str, int] | None = field(default=None, hash=False)  # of what went, by path
@@ -128,6 +130,8 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "edits": [[edit.path, _text(edit.before), _text(edit.after)] for edit in change.edits],
         "directories": change.directories,
         "strangers": change.user_files,
+        "samples": change.samples,
+        "lifts": change.lifts,
         "authors": [one._asdict() for one in change.authors],
         "sizes": change.sizes,
         "resume_step": change.resume_step,
@@ -174,6 +178,8 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         tuple(Edit(typed(p, str), _bytes(old), _bytes(new)) for p, old, new in content["edits"]),
         tuple(typed(directory, str) for directory in content["directories"]),
         tuple(typed(path, str) for path in content["strangers"]),
+        samples={path: cuts.decode(one) for path, one in content.get("samples", {}).items()},
+        lifts=tuple(typed(path, str) for path in content.get("lifts", ())),
         authors=tuple(map(author.decode, content.get("authors", ()))),
         sizes=None if sizes is None else {path: typed(size, int) for path, size in sizes.items()},
         resume_step=typed(content.get("resume_step"), int, None),
@@ -190,14 +196,3 @@ def in_force(changes: Iterable[Change], format: str) -> list[Change]:
 
 def removals(changes: Iterable[Change]) -> list[Change]:
     return [change for change in changes if change.kind.removes_saves]
-
-
-def cuts(root: str, changes: Iterable[Change]) -> dict[str, Cut]:
-    return {
-        f"{root}/{entry.path}": Cut(
-            entry.timestamp, entry.mtime, f"{root}/{entry.target}", entry.target_mtime
-        )
-        for c in changes
-        for entry in c.saves
-        if entry.target is not None
-    }

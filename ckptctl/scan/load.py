@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ckptctl import records
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.model import Depth, Moment, Problem, Run, Save, Verdict
+from ckptctl.model import Cut, Depth, Moment, Problem, Run, Save, Verdict
 from ckptctl.records import Records, journal
 from ckptctl.records.damage import Damage
 from ckptctl.records.pins import Pin
-from ckptctl.scan import homes
+from ckptctl.scan import cuts, homes
+from ckptctl.scan.cuts import Cuts
 from ckptctl.scan.discover import Found
 from ckptctl.scan.homes import Home
 from ckptctl.scan.unread import PassedOver
@@ -40,6 +41,8 @@ class Scan:
     passed_over: PassedOver = field(default_factory=PassedOver)  # once it has been looked for
     around: tuple[Home, ...] = ()  # records from when the run's boundary lay elsewhere
     damage: Mapping[str, Sequence[Damage]] = field(default_factory=dict)  # recorded, not yet judged
+    cuts: Cuts = field(default_factory=dict)  # the saves that repairs have abandoned
+    taken_up: frozenset[str] = frozenset()  # recorded as cut off, yet the job goes on from them
 
     @property
     def homes(self) -> list[Home]:
@@ -108,15 +111,26 @@ def scan(found: Found, options: Options) -> Scan:
         error = str(problem)
     changes = journal.in_force(kept.changes, site.format)
     past = [moment for change in changes for moment in change.moments]
-    run = registry.get(site.format).load(tree, site, options, journal.cuts(root, changes), past)
-    run = with_saves(run, _pruned(run, root, changes, options.depth))
-    links, around = tree.links(), tuple[Home, ...]()
+    load = partial(registry.get(site.format).load, tree, site, options)
+    run = load({}, past)
+    # After the load, which has listed the directories that may hold them.
+    around = tuple[Home, ...]()
     try:
         around = homes.around(tree, site, options)
     except StorageError as problem:
         error = error or str(problem)
-    result = Scan(site, run, options.depth, kept, error, {}, links, around=around)
-    return replace(result, damage=_damage(result.homes))
+    result = Scan(site, run, options.depth, kept, error, around=around)
+    held, taken_up = cuts.judge(tree.storage, run, cuts.recorded(result.homes, site.format))
+    if held and any(save.path in held for c in run.checkpoints for save in c.saves):
+        run = load({path: Cut(c.entry.timestamp, c.target) for path, c in held.items()}, past)
+    return replace(
+        result,
+        run=with_saves(run, _pruned(run, root, changes, options.depth)),
+        links=tree.links(),
+        damage=_damage(result.homes),
+        cuts=held,
+        taken_up=taken_up,
+    )
 
 
 def _damage(places: Iterable[Home]) -> dict[str, list[Damage]]:

@@ -104,13 +104,14 @@ def test_a_step_saved_again_by_another_world(path):
     assert (h.latest(run), run.ranks) == (50, (0, 1))
 
 
-def test_cut_saves_are_abandoned_until_they_are_written_again(path):
+def test_cut_saves_are_abandoned_and_suggest_no_rollback(path):
     run = h.scan(path)
     repair = VERL.repair(run, h.at(run, 30))
-    cuts = {save.path: Cut(None, save.mtime, "", 0) for save in repair.cut}
+    cuts = {save.path: Cut(None, "") for save in repair.cut}
     (path / h.POINTER).write_bytes(repair.edits[0].after)
     assert [c.step for c in h.scan(path, cuts=cuts).checkpoints if c.cut] == [40, 50]
     h.date(path / "global_step_40", h.START + 86400)
+    del cuts[str(path / "global_step_40")]
     run = h.scan(path, cuts=cuts)
     assert [c.step for c in run.checkpoints if c.abandoned] == [50] and h.codes(run) == []
 

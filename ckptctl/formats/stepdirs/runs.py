@@ -92,10 +92,7 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
     def survey(item: tuple[int, str]) -> Folder:
         folder = layout.folder(tree, f"{draft.path}/{item[1]}", item[0], draft.options)
         folder.keep_if_linked(item[1] in links)
-        record = cut.get(folder.path)
-        if record and folder.path != draft.pointer:
-            newest = max((folder.file(name).mtime for name in folder.own), default=0.0)
-            folder.cut = newest <= (record.mtime or 0.0)
+        folder.cut = folder.path in cut and folder.path != draft.pointer
         return folder
 
     # The user's own files, as a prune leaves them, are no save unless the trainer picks them.

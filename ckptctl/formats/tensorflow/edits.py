@@ -68,10 +68,14 @@ def _edit(run: Run, target: Checkpoint, save: Save, earlier: list[Save]) -> Edit
     ]
     names = dict(zip(map(_path, ledger.places), spelled, strict=True))
     rows: list[tuple[str, float | None]]
+    back: list[Save] = []
     if parsed and parsed.state and ledger.usable:
         stay = {s.path for s in earlier}
         times = reading.timestamps(parsed)
         rows = [(spelled[n], t) for n, t in enumerate(times) if _path(ledger.places[n]) in stay]
+        # A save that is unlisted and dated was cut off by a repair which this one overrules.
+        back = [s for s in earlier if not s.listed and s.timestamp is not None]
+        rows += [(s.path.removeprefix(f"{here}/"), s.timestamp) for s in back]
     else:
         rows = [(s.path.removeprefix(f"{here}/"), None) for s in earlier if s.whole]
     pointer = names.get(save.path, save.path.removeprefix(f"{here}/"))
@@ -90,17 +94,21 @@ def _edit(run: Run, target: Checkpoint, save: Save, earlier: list[Save]) -> Edit
     # A pointer that its list lacks is TensorFlow's to follow as it is.
     if not fault and old.pointer == pointer and old.paths in (new.paths, new.paths[:-1]):
         return None
-    return Edit(ledger.path, ledger.data, state.render(new), _summary(ledger, old, new, save))
+    return Edit(
+        ledger.path, ledger.data, state.render(new), _summary(ledger, old, new, save, len(back))
+    )
 
 
-def _summary(ledger: StateFile, old: state.State, new: state.State, save: Save) -> str:
+def _summary(ledger: StateFile, old: state.State, new: state.State, save: Save, back: int) -> str:
     if not ledger.usable:
         return f"rebuild it from {text.count(len(new.paths), 'save')}"
     parts = []
     if not old.pointer or _path(ledger.places[-1]) != save.path:
         parts.append(f"point at {text.steps([save.step])}")
-    if dropped := len(set(map(_path, ledger.places)) | {save.path}) - len(set(new.paths)):
+    if dropped := len(set(map(_path, ledger.places)) | {save.path}) - len(set(new.paths)) + back:
         parts.append(f"take {text.count(dropped, 'later save')} off the list")
+    if back:
+        parts.append(f"list {text.count(back, 'earlier save')} again")
     if any(place.moved for place in ledger.places):
         parts.append("make its paths relative")
     if ledger.parsed and ledger.parsed.fault:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median_low
 
 from ckptctl.formats.tensorflow import attempts, clocks, phases
@@ -145,7 +145,7 @@ def _with_unlisted(
     if len(listed) == len(groups):
         return listed
     position = {id(members): float(n) for n, members in enumerate(listed)}
-    by_path = {item.save.path: position[id(g)] for g in listed for item in g}
+    by_path = {item.save.path: members for members in groups for item in members}
     steps: dict[str, list[tuple[int, float]]] = {}
     for n, members in enumerate(listed):
         if id(members) not in abandoned and members[0].step is not None:
@@ -158,7 +158,8 @@ def _with_unlisted(
         if id(members) in position:
             return position[id(members)]
         if first.cut_after is not None:
-            return by_path.get(first.cut_after, -1.0) + 0.25
+            fork = _fork(members, by_path)
+            return (place(fork) if fork else -1.0) + 0.25
         pairs = steps.get(first.phase)
         if first.step is None:
             return -1.0
@@ -175,6 +176,17 @@ def _with_unlisted(
         return place(members), first.step is not None, phase, first.step or 0, first.save.mtime or 0
 
     return sorted(groups, key=key)
+
+
+def _fork(members: Group, by_path: Mapping[str, Group]) -> Group | None:
+    """The save that a cut branch leaves the job at. A later repair may have cut its target too."""
+    seen, at = set(), members[0].cut_after or ""
+    while at in by_path and at not in seen:
+        seen.add(at)
+        if (earlier := by_path[at][0].cut_after) is None:
+            return by_path[at]
+        at = earlier
+    return None
 
 
 def _mixed(timeline: list[Group]) -> dict[int, bool]:

@@ -210,21 +210,10 @@ def _mark_swept(track: SeriesDraft) -> None:
 
 
 def _mark_cut(track: SeriesDraft, cut: Mapping[str, Cut]) -> None:
-    pointer = track.pointer
-    saves = {item.save.path: item.save for item in track.items}
     for item in track.items:
-        record = cut.get(item.save.path)
-        if record is None or item.ordered:
-            continue
-        if item.save.files and item.save.mtime != record.mtime:
-            # Saved again, unless a copy changed the times: it would change the target's too.
-            target = saves.get(record.target)
-            copied = target is not None and target.mtime not in (None, record.target_mtime)
-            moved_on = pointer is not None and pointer.save.path != record.target
-            if not copied or (pointer and moved_on and (pointer.step or 0) >= (item.step or 0)):
-                continue
-        item.cut_after, item.time = record.target, record.timestamp
-        item.save = item.save._replace(timestamp=record.timestamp)
+        if (record := cut.get(item.save.path)) and not item.ordered:
+            item.cut_after, item.time = record.target, record.timestamp
+            item.save = item.save._replace(timestamp=record.timestamp)
 
 
 def require(listing: Listing, ledger: StateFile) -> None:

@@ -1,0 +1,59 @@
+"""What a repair notes of each save that it cuts off, to know it again once file times are lost."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, NamedTuple
+
+from ckptctl.model import File, Save
+from ckptctl.records import files
+from ckptctl.records.files import typed
+from ckptctl.storage import Storage
+
+_WITNESS = "times.json"
+_TAIL = 64 << 10  # the checksums of a zip, or of a TensorFlow index, are at its end
+
+
+class Sample(NamedTuple):
+    digests: tuple[tuple[str, str], ...]  # of a few files, each by what follows the save's path
+    abandoned: bool  # it was on a dead branch already, so no later save descends from it
+    witness: float | None  # the time of the witness when the save was cut off
+
+
+def decode(content: Any) -> Sample:
+    digests, abandoned, witness = content
+    pairs = tuple((typed(name, str), typed(digest, str)) for name, digest in digests)
+    return Sample(pairs, typed(abandoned, bool), typed(witness, int, float, None))
+
+
+def witness(storage: Storage, root: str) -> float | None:
+    """The time of a file that nothing rewrites. Only a copy that loses file times changes it."""
+    file = storage.stat(files.path(root, _WITNESS))
+    return file.mtime if file else None
+
+
+def need_witness(storage: Storage, root: str) -> float | None:
+    if witness(storage, root) is None:
+        storage.mark(root, files.path(root, _WITNESS), files.encode({}))
+    return witness(storage, root)
+
+
+def _digest(storage: Storage, file: File) -> str:
+    tail = storage.read(file.path, max(0, file.size - _TAIL), file.size) if file.size else b""
+    return hashlib.sha256(b"%d %b" % (file.size, tail)).hexdigest()[:16]
+
+
+def digests(storage: Storage, save: Save) -> tuple[tuple[str, str], ...]:
+    """Of the marker and of one file in each role: a save can have thousands."""
+    roles = save.roles or ["mixed"] * len(save.files)
+    chosen = {role: file for role, file in zip(roles, save.files, strict=True) if role != "side"}
+    sampled = dict.fromkeys([*save.files[:1], *chosen.values()])
+    return tuple((file.path[len(save.path) :], _digest(storage, file)) for file in sampled)
+
+
+def differs(storage: Storage, save: Save, sample: Sample) -> bool:
+    """A file that is gone says nothing: a prune may have been killed half way."""
+    there = {file.path[len(save.path) :]: file for file in save.files}
+    return any(
+        name in there and _digest(storage, there[name]) != old for name, old in sample.digests
+    )
