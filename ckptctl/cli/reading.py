@@ -188,7 +188,8 @@ def index(paths: tuple[str, ...], forget: bool, **given: Any) -> None:
 def verify(paths: tuple[str, ...], step: int | None, show_all: bool, **given: Any) -> None:
     """Check every byte against its checksum.
 
-    If interrupted, it goes on where it stopped. Later audits report what it finds.
+    If interrupted, it goes on where it stopped. It records the damage that it finds in the
+    run, so that latest, repair and prune know of it on any machine.
     """
     from ckptctl.api.audit import verify
 
