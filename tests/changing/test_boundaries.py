@@ -72,6 +72,16 @@ def test_a_link_that_only_the_child_recorded(tmp_path):
     assert steps_on_disk(parent) == [500, 1500]
 
 
+def test_a_link_that_only_the_child_recorded_above_its_ranks(tmp_path):
+    parent = write_series(tmp_path / "parent", STEPS)
+    for rank in range(2):
+        write_series(tmp_path / f"child/gpu{rank}", [2000])
+    cli("lineage", "link", tmp_path / "child", f"{parent}@500", "--db", tmp_path / "db", *PATTERN)
+    shutil.rmtree(parent / ".ckptctl")
+    prune(tmp_path)
+    assert steps_on_disk(parent) == [500, 1500]
+
+
 @pytest.mark.parametrize("name", DIRECTORY_FORMATS)
 def test_the_saves_move_into_a_subdirectory(hold, name, tmp_path):
     run = h.copy(name, tmp_path)

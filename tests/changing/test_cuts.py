@@ -236,6 +236,18 @@ def test_a_pointer_that_was_put_back_by_hand(tmp_path):
     assert len(list((tmp_path / ".ckptctl/changes").iterdir())) == 2
 
 
+def test_a_save_that_was_listed_again_is_not_cut_when_its_list_is_lost(tmp_path):
+    job = TensorFlow(tmp_path).save(10, 20, 30)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("checkpoint")}
+    repair(job, 10)
+    for path, content in before.items():
+        path.write_bytes(content)
+    job.save(40)
+    repair(job)
+    job.lose_pointer()
+    assert (abandoned(job), resume(job)) == ([], 40)
+
+
 def test_a_cut_holds_when_the_boundary_moves(tmp_path):
     for name in ("gpu0", "gpu1"):
         Job(tmp_path / name, ranks=0).train(1500)

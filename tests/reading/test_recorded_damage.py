@@ -11,6 +11,7 @@ import pytest
 import ckptctl.api.audit
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
+from ckptctl.model import Depth, Problem
 from ckptctl.records import damage
 from tests.formats import helpers as h
 from tests.jobs import SHARD, Job, codes, latest, steps_on_disk, write_series
@@ -119,10 +120,11 @@ def test_new_content_lifts_it_though_size_and_time_are_the_same(rotten):
 
 def test_only_a_check_of_that_save_lifts_it(rotten, monkeypatch):
     """As after a faulty read: nothing about the files changes."""
-    cli("verify", rotten.run, code=1)
+    ckptctl.audit(rotten.run, check="data")
     for name in registry.NAMES:
         monkeypatch.setattr(registry.get(name), "check_part", lambda *_: None)
-    cli("verify", rotten.run, "--step", rotten.previous)
+    (other,) = cli_json("verify", rotten.run, "--step", rotten.previous)["runs"]
+    assert other["latest"]["step"] == rotten.previous
     assert latest(rotten.run) == rotten.previous
     cli("verify", rotten.run, "--step", rotten.step)
     assert latest(rotten.run) == rotten.step
@@ -145,10 +147,30 @@ def test_a_change_that_read_the_bytes_records_it_too(rotten, command):
 
 
 def test_it_never_makes_a_prune_remove_more(tmp_path):
-    h.flip(Job(tmp_path).train(2500).file(1, 2000, SHARD), 5)
+    h.flip(Job(tmp_path).train(2500).file(0, 2000, SHARD), 5)
     cli("verify", tmp_path, code=1)
     cli("prune", tmp_path, "--keep-last", 2, "--apply")
     assert steps_on_disk(tmp_path) == [1500, 2000, 2500]
+
+
+def test_an_index_that_has_broken_since_does_not_lift_it(tmp_path):
+    job = Job(tmp_path).train(1500)
+    h.flip(job.file(0, 1500, SHARD), 5)
+    cli("verify", tmp_path, code=1)
+    h.flip(job.file(0, 1500), 5)
+    assert latest(tmp_path, "--check", "files") == 1000
+
+
+def test_an_interrupted_verify_does_not_lift_what_was_found_since(tmp_path, monkeypatch):
+    job = Job(tmp_path / "run").train(1000)
+    with monkeypatch.context() as patch:  # it passed everything, and did not get to its end
+        patch.setattr("ckptctl.database.scans.clear_verified", lambda *_: None)
+        cli("audit", job.root, "--check", "data")
+    rot = Problem("it has rotted", Depth.data)
+    monkeypatch.setattr(registry.get("tensorflow"), "check_part", lambda *_: rot)
+    cli("verify", job.root, "--step", 1000, code=1)
+    cli("audit", job.root, "--check", "data", code=1)
+    assert latest(job.root) == 500
 
 
 @pytest.mark.parametrize("check", ["files", "index"])
