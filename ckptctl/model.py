@@ -11,6 +11,7 @@ Severity = Literal["error", "warning", "info"]
 Presence = Literal["present", "swept", "pruned"]
 # The model; what only a resume needs; both, or not known; configuration and the trainer's notes.
 Role = Literal["weights", "resume", "mixed", "side"]
+ARCHIVED = "data in an archive tier"  # as `Save.unjudged`
 
 
 class Depth(IntEnum):
@@ -179,6 +180,7 @@ class Leftover:
     path: str
     files: tuple[File, ...]
     directories: tuple[str, ...] = ()  # deepest first
+    archived: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,11 @@ import sys
 from tests.support import ROOT
 
 # Where a module's name is not its package's.
-PACKAGES = {"google.protobuf": "protobuf", "azure.core": "azure-core"}
+PACKAGES = {
+    "google.protobuf": "protobuf",
+    "azure.core": "azure-core",
+    "azure.storage": "azure-storage-blob",
+}
 STORES_AND_CLUSTERS = ("s3", "gcs", "azure", "dask")
 
 

@@ -10,7 +10,7 @@ from ckptctl import text
 from ckptctl.analysis import pointers, resume
 from ckptctl.analysis.resume import Skipped
 from ckptctl.errors import InputError
-from ckptctl.formats import registry
+from ckptctl.scan import checks
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Path, Session, Settings
 from ckptctl.survey import passed_over, resolving
@@ -57,7 +57,7 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
             session.observer.warn(finding.aside)
         if scan.records_error:
             session.observer.warn(scan.records_error)
-        if limit := registry.get(run.format).unchecked(checkpoint.saves[0], depth):
+        if limit := checks.unchecked(run.format, checkpoint, depth):
             session.observer.warn(limit)
 
     first = checkpoint.saves[0].path

@@ -170,6 +170,11 @@ def _linked(storage: Storage, scan: Scan, links: Mapping[str, str]) -> dict[str,
     run, root = scan.run, storage.real(scan.run.path)
     reasons = {}
     for link, target in links.items():
+        if link == target and not storage.resolves_links:
+            raise StorageError(
+                f"{link} is a symbolic link, and this protocol cannot tell which save it needs. "
+                "Use sftp:// or a mount, or pin that save and remove the link."
+            )
         if link.startswith(f"{run.path}/"):
             reasons[link] = f"reached through the symbolic link {text.name(link)}"
         if target.startswith(f"{root}/"):

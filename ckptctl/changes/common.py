@@ -15,6 +15,7 @@ from ckptctl.records.journal import Change, Entry
 from ckptctl.records.lock import Lock
 from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage, Tree
+from ckptctl.storage.base import archived
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,13 @@ def contents(storage: Storage, path: str) -> tuple[list[File], list[str], list[s
         links += [f"{listing.path}/{name}" for name in listing.links]
         directories.append(listing.path)
     return files, links, directories[::-1]
+
+
+def require_movable(storage: Storage, paths: Sequence[str]) -> None:
+    """Refuse before a change begins: it could never finish."""
+    for path, cold in zip(paths, storage.each(storage.is_archived, paths), strict=True):
+        if cold:
+            raise StorageError(f"{archived(path)} Nothing was changed.")
 
 
 def remove_directories(job: LockedRun, directories: Sequence[str]) -> None:

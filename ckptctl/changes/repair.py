@@ -8,7 +8,7 @@ from ckptctl import text
 from ckptctl.analysis import resume
 from ckptctl.changes import authors, branches, facts, locking
 from ckptctl.changes.claims import Neighbours
-from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
+from ckptctl.changes.common import LockedRun, begun, contents, remove_directories, require_movable
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
 from ckptctl.model import Depth, Run
@@ -90,6 +90,7 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
                 )
 
     aside = {save: contents(storage, save.path) for save in repair.aside}
+    require_movable(storage, [file.path for files, _, _ in aside.values() for file in files])
     pointed = {save.series: save for save in target.saves}
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]

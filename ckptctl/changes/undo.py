@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ckptctl import text
 from ckptctl.changes import authors, locking
-from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
+from ckptctl.changes.common import LockedRun, begun, contents, remove_directories, require_movable
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth, Edit
@@ -69,6 +69,7 @@ def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
 
     trash = change.trash(root)
     found, links, _ = contents(storage, trash)
+    require_movable(storage, [file.path for file in found])
     homes = {p: f"{root}/{p.removeprefix(f'{trash}/')}" for p in [*(f.path for f in found), *links]}
     _refuse_clashes(scan, change, set(homes.values()))
     markers = {f"{root}/{entry.marker}" for entry in change.saves}

@@ -19,7 +19,7 @@ from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.formats.stepdirs.layout import numbered
 from ckptctl.model import Depth, Finding, Role, Save
-from ckptctl.storage import Listing, Storage, Tree
+from ckptctl.storage import Archived, Listing, Storage, Tree
 
 _TORCHTITAN = "step-"  # any other name is a job's own
 _OPTIMIZER = Piece("", "optimizer state", optimizer=True)
@@ -146,7 +146,7 @@ def _matching(listing: Listing, pattern: re.Pattern[str]) -> Steps:
 def _find_missing_shards(storage: Storage, folder: Folder) -> None:
     """The listing suggests that a shard is gone. Only the metadata knows if it was needed."""
     for name in metadata_files(folder.own):
-        with suppress(Damage):  # `index` reports it
+        with suppress(Damage, Archived):  # `index` reports it
             listed = dcp_metadata.parse(read_whole(storage, folder.file(name), LIMIT))
             for shard in sorted(listed.shards.keys() - folder.names.keys()):
                 folder.fail(shard, "is missing")
@@ -155,7 +155,7 @@ def _find_missing_shards(storage: Storage, folder: Folder) -> None:
 def _has_optimizer(storage: Storage, alike: Sequence[Folder]) -> bool | None:
     """The answer of the first of these saves whose metadata can be read."""
     for folder in alike:
-        with suppress(Damage):
+        with suppress(Damage, Archived):
             files = map(folder.file, metadata_files(folder.own))
             return any(dcp_metadata.has_optimizer(read_whole(storage, f, LIMIT)) for f in files)
     return None

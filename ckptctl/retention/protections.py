@@ -216,6 +216,8 @@ def _of_leftover(leftover: Leftover, facts: Facts, allowed: Permissions) -> Iter
     path = leftover.path
     if not allowed.leftovers:
         yield Protection(path, "a leftover (see --leftovers)")
+    if leftover.archived:
+        yield Protection(path, "it is in an archive tier")
     if not leftover.files and facts.live:
         yield Protection(path, "empty, and the job may be about to fill it (see --stopped)")
     if any(facts.now - file.mtime < allowed.grace for file in leftover.files):

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options
-from ckptctl.model import Depth, Problem, Run, Save, Verdict
-from ckptctl.scan import corruption, discover, load
+from ckptctl.model import ARCHIVED, Checkpoint, Depth, Problem, Run, Save, Verdict
+from ckptctl.scan import corruption, discover, load, tiers
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Result, Scan
-from ckptctl.storage import Missing, Storage
+from ckptctl.storage import Archived, Missing, Storage
 
 T = TypeVar("T")
 
@@ -39,6 +39,11 @@ def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> 
         for save in saves
         if save.path in results and (problem := results[save.path].verdict.problem)
     }
+    cold = [
+        s for s in saves if s.path in broken and results[s.path].verdict.problem == tiers.UNREADABLE
+    ]
+    broken |= {save.path: tiers.archived(save) for save in cold}
+    results = {**results, **{s.path: Result(load.signature(s), Verdict(Depth.files)) for s in cold}}
     run = load.with_saves(scan.run, broken)
     return replace(scan, run=run, results={**scan.results, **results})
 
@@ -48,6 +53,16 @@ def _read_index(storage: Storage, format: str, save: Save) -> Verdict:
         return registry.get(format).check_index(storage, save)
     except Missing:
         return Verdict(Depth.files, VANISHED)
+    except Archived:
+        return Verdict(Depth.files, tiers.UNREADABLE)
+
+
+def unchecked(format: str, checkpoint: Checkpoint, depth: Depth) -> str | None:
+    """What a check of this depth cannot see in a checkpoint."""
+    if any(save.unjudged == ARCHIVED for save in checkpoint.saves):
+        return tiers.NOTE
+    first = checkpoint.saves[0]
+    return registry.get(format).unchecked(first, depth) if first.whole else None
 
 
 def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = False) -> Scan:

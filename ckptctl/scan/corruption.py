@@ -15,7 +15,7 @@ from ckptctl.records.damage import Damage
 from ckptctl.scan import homes, load
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
-from ckptctl.storage import Storage
+from ckptctl.storage import Archived, Storage
 
 
 def first_fault(
@@ -35,10 +35,13 @@ def _still_there(storage: Storage, format: str, save: Save, known: Damage) -> Pr
     """A copy, a `chmod` and a new save all change the signature. The bytes tell them apart."""
     if known.signature == load.signature(save):
         return known.problem
-    parts = registry.get(format).data_parts(storage, save)
-    # A part of no bytes stands for an index that can no longer be read.
-    failed = (part for part in parts if part.key == known.problem.part or not part.bytes)
-    return first_fault(storage, format, save, failed)
+    try:
+        parts = registry.get(format).data_parts(storage, save)
+        # A part of no bytes stands for an index that can no longer be read.
+        failed = (part for part in parts if part.key == known.problem.part or not part.bytes)
+        return first_fault(storage, format, save, failed)
+    except Archived:
+        return known.problem  # only a clean check lifts it
 
 
 def recall(storage: Storage, scan: Scan, saves: Iterable[Save]) -> Scan:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from ckptctl.formats import registry
 from ckptctl.formats.base import Part
 from ckptctl.model import Depth, Problem, Save, Verdict
-from ckptctl.scan import checks, corruption, load
+from ckptctl.scan import checks, corruption, load, tiers
 from ckptctl.scan.load import Result, Scan
 from ckptctl.scan.workers import Workers
-from ckptctl.storage import Missing, Storage
+from ckptctl.storage import Archived, Missing, Storage
 
 _TASK_BYTES = 32 << 20
 _TASK_SAVES = 64
@@ -62,6 +62,8 @@ def _check(
             if storage.kind(save.path.rpartition("/")[0]) is None:
                 raise
             return checks.VANISHED
+        except Archived:
+            return tiers.UNREADABLE
 
     return [one(*piece) for piece in task]
 
@@ -82,7 +84,7 @@ def verify(
     def pieces(save: Save) -> list[_Piece]:
         try:
             parts = fmt.data_parts(storage, save) if save.checked_bytes > _TASK_BYTES else None
-        except Missing:
+        except (Missing, Archived):
             parts = None
         return [_Piece(save, None)] if parts is None else [_Piece(save, part) for part in parts]
 

@@ -15,7 +15,7 @@ from ckptctl.model import Cut, Depth, Moment, Problem, Run, Save, Verdict
 from ckptctl.records import Records, journal
 from ckptctl.records.damage import Damage
 from ckptctl.records.pins import Pin
-from ckptctl.scan import cuts, homes
+from ckptctl.scan import cuts, homes, tiers
 from ckptctl.scan.cuts import Cuts
 from ckptctl.scan.discover import Found
 from ckptctl.scan.homes import Home
@@ -123,9 +123,10 @@ def scan(found: Found, options: Options) -> Scan:
     held, taken_up = cuts.judge(tree.storage, run, cuts.recorded(result.homes, site.format))
     if held and any(save.path in held for c in run.checkpoints for save in c.saves):
         run = load({path: Cut(c.entry.timestamp, c.target) for path, c in held.items()}, past)
+    run = with_saves(run, _pruned(run, root, changes, options.depth))
     return replace(
         result,
-        run=with_saves(run, _pruned(run, root, changes, options.depth)),
+        run=tiers.marked(run, tree, ask=options.for_prune),
         links=tree.links(),
         damage=_damage(result.homes),
         cuts=held,

@@ -7,12 +7,13 @@ import re
 from collections.abc import Mapping
 
 from ckptctl.errors import InputError
-from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage, is_denied
+from ckptctl.storage.base import Archived, Conflict, DiskFull, Listing, Missing, Storage, is_denied
 from ckptctl.storage.local import LocalStorage
 from ckptctl.storage.options import parse_options
 from ckptctl.storage.tree import Tree
 
 __all__ = [
+    "Archived",
     "Conflict",
     "DiskFull",
     "Listing",

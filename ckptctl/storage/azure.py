@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from ckptctl.errors import InputError, StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import parts_below
+from ckptctl.storage.base import archived, parts_below
 from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
 
 
@@ -16,7 +16,28 @@ def _entry(key: str, blob: Any) -> Entry:
     metadata = {name.lower(): value for name, value in (blob.metadata or {}).items()}
     if not blob.size and "true" in (metadata.get("hdi_isfolder"), metadata.get("is_directory")):
         return Entry(key.rstrip("/") + "/")
-    return Entry(key, blob.size, blob.last_modified.timestamp(), blob.etag.strip('"'))
+    mtime = blob.last_modified.timestamp()
+    return Entry(key, blob.size, mtime, blob.etag.strip('"'), blob.blob_tier == "Archive")
+
+
+def _timeouts(fs: Any) -> dict[str, Any]:
+    """adlfs takes these as options, and the SDK with each request."""
+    names = ("timeout", "connection_timeout", "read_timeout")
+    return {n: fs.storage_options[n] for n in names if fs.storage_options.get(n) is not None}
+
+
+def _tier(blob: Any) -> dict[str, Any]:
+    """Unless told, a new blob follows the account's default."""
+    from azure.storage.blob import StandardBlobTier
+
+    if blob.blob_tier_inferred or blob.blob_tier not in ("Hot", "Cool", "Cold"):
+        return {}
+    return {"standard_blob_tier": StandardBlobTier(blob.blob_tier)}
+
+
+def _scope(blob: Any) -> dict[str, Any]:
+    scope = blob.encryption_scope
+    return {"encryption_scope": scope} if scope and scope != "$account-encryption-key" else {}
 
 
 def _unchanged(version: str, side: str = "") -> dict[str, Any]:
@@ -48,7 +69,8 @@ class AzureStorage(ObjectStorage):
                 f"{self._url} is in the account {account}, and the credentials are for "
                 f"{client.account_name}. Change one of them."
             )
-        # The default waits a minute in all before it reports a refused connection.
+        # The default waits a minute in all before it reports a refused connection. adlfs builds
+        # the client, so no public argument reaches its policy.
         retry = client._config.retry_policy
         retry.initial_backoff, retry.increment_base, retry.random_jitter_range = 0.2, 1.5, 0.2
         return fs
@@ -63,10 +85,13 @@ class AzureStorage(ObjectStorage):
             return None  # the sign-in service's answer says nothing about a blob
         return 403 if isinstance(error, PermissionError) else status
 
+    def _refused_as_archived(self, error: Exception) -> bool:
+        return getattr(error, "error_code", None) in ("BlobArchived", "BlobBeingRehydrated")
+
     def _blob(self, method: str, bucket: str, key: str, *args: Any, **fields: Any) -> Any:
         def request(fs: Any) -> Any:
             call = getattr(fs.service_client.get_blob_client(bucket, key), method)
-            return call(*args, **fields, **fs._timeout_kwargs)
+            return call(*args, **fields, **_timeouts(fs))
 
         return self._run(request, small=method == "get_blob_properties")
 
@@ -82,7 +107,7 @@ class AzureStorage(ObjectStorage):
                 name_starts_with=prefix or None,
                 include=["metadata"],
                 results_per_page=limit,
-                **fs._timeout_kwargs,
+                **_timeouts(fs),
             ).by_page(token)
             entries = [
                 _entry(item.name, item) if hasattr(item, "size") else Entry(item.name)
@@ -97,15 +122,19 @@ class AzureStorage(ObjectStorage):
             stream = await fs.service_client.get_blob_client(bucket, key).download_blob(
                 offset=start if start or end is not None else None,
                 length=None if end is None else end - start,
-                **fs._timeout_kwargs,
+                **_timeouts(fs),
             )
             return await stream.readall(), stream.properties.etag.strip('"')
 
         return self._run(get)
 
-    def _put(self, bucket: str, key: str, data: bytes, version: str | None) -> None:
-        condition = _unchanged(version) if version else {}
-        self._blob("upload_blob", bucket, key, data, overwrite=version != ABSENT, **condition)
+    def _put(self, bucket: str, key: str, data: bytes, version: str | None, inherit: bool) -> str:
+        fields = _unchanged(version) if version else {}
+        if inherit:
+            old = self._blob("get_blob_properties", bucket, key)
+            fields |= _tier(old) | _scope(old)
+        stored = self._blob("upload_blob", bucket, key, data, overwrite=version != ABSENT, **fields)
+        return str(stored["etag"].strip('"'))
 
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
         try:
@@ -130,16 +159,56 @@ class AzureStorage(ObjectStorage):
     def _copy(self, file: File, target: str) -> None:
         from azure.core import MatchConditions
 
-        source = self.open().service_client.get_blob_client(*self._split(file.path)).url
+        bucket, key = self._split(file.path)
+        old = self._blob("get_blob_properties", bucket, key)
+        if _entry(key, old).archived:  # a copy would take hours, and change its tier
+            raise archived(file.path)
+        if _scope(old) and old.encryption_scope != self._default_scope(bucket):
+            return self._copy_through_here(file, target, old)
+        source = self.open().service_client.get_blob_client(bucket, key).url
         self._blob(
             "start_copy_from_url",
-            *self._split(target),
+            bucket,
+            self._split(target)[1],
             source,
             match_condition=MatchConditions.IfMissing,
             **_unchanged(file.version, "source_"),
+            **_tier(old),
         )
         if not self._settle(target):
             raise StorageError(f"The copy of {file.path} failed, so it stays. {self.advice}")
+
+    def _default_scope(self, bucket: str) -> str | None:
+        with self._unless(403):
+            found = self._run(
+                lambda fs: fs.service_client.get_container_client(bucket).get_container_properties()
+            )
+            return getattr(found.encryption_scope, "default_encryption_scope", None)
+        return None
+
+    def _copy_through_here(self, file: File, target: str, old: Any) -> None:
+        """A copy on the server cannot be given an encryption scope."""
+
+        (bucket, old_key), key = self._split(file.path), self._split(target)[1]
+        stream = self._blob(
+            "download_blob", bucket, old_key, decompress=False, **_unchanged(file.version)
+        )
+
+        async def chunks() -> AsyncIterator[bytes]:
+            async for chunk in stream.chunks():
+                yield chunk
+
+        self._blob(
+            "upload_blob",
+            bucket,
+            key,
+            chunks(),
+            length=file.size,
+            metadata=old.metadata,
+            content_settings=old.content_settings,
+            **_tier(old),
+            **_scope(old),
+        )
 
     def _settle(self, path: str) -> bool:
         """Wait for a copy to `path` to end, and clear the empty blob that a failed one leaves."""

@@ -26,6 +26,24 @@ class DiskFull(StorageError):
     """No space or quota is left."""
 
 
+class Archived(StorageError):
+    """The file is in an archive tier: it is there, and cannot be read or copied."""
+
+
+def archived(path: str) -> Archived:
+    return Archived(
+        f"{path} is in an archive tier, so it cannot be read or moved. Bring it back to an online "
+        "tier with the store's own tools, then run the command again."
+    )
+
+
+def unconfirmed(path: str) -> StorageError:
+    return StorageError(
+        f"{path} does not hold what was just written to it. Check that no job is writing there "
+        "and that the store keeps what it is sent, then run the command again."
+    )
+
+
 def is_denied(error: StorageError) -> bool:
     """The path is closed to this user. The storage itself works."""
     return isinstance(error.__cause__, PermissionError)
@@ -39,6 +57,8 @@ class Listing:
     files: Mapping[str, File]  # a look-up may stat, and raise Missing; `in` never does
     dirs: Collection[str] = ()
     links: Mapping[str, str] = field(default_factory=dict)  # symbolic links and real targets
+    archived: Collection[str] = ()  # the files that are in an archive tier
+    maybe_archived: Collection[str] = ()  # and those of which only `is_archived` can tell
 
     @property
     def dangling(self) -> list[str]:
@@ -55,6 +75,7 @@ class Storage(ABC):
 
     remote = False  # each operation is a request
     swaps = False  # `replace` is a true compare-and-swap
+    resolves_links = True  # `real` knows where a symbolic link leads
 
     @abstractmethod
     def kind(self, path: str) -> Literal["file", "dir"] | None:
@@ -76,6 +97,10 @@ class Storage(ABC):
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         """The bytes in [start, end): fewer only where the file ends."""
 
+    def is_archived(self, path: str) -> bool:
+        """Whether the file is in an archive tier, even if a copy is on loan for reading."""
+        return False
+
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
         """Map in order, several at once where that hides latency."""
         return [function(item) for item in items]
@@ -86,7 +111,10 @@ class Storage(ABC):
 
     @abstractmethod
     def write(self, root: str, path: str, data: bytes) -> None:
-        """Create or replace one of our own files atomically, with its directories."""
+        """Create or replace one of our own files atomically, with its directories.
+
+        Like `replace`, it returns only once the content has been read back.
+        """
 
     def mark(self, root: str, path: str, data: bytes) -> None:
         """Create or freshen a file whose name is what matters: a full disk may lose `data`."""
@@ -115,6 +143,7 @@ class Storage(ABC):
         """Move one file or symbolic link. Safe to repeat after a kill.
 
         Raises Conflict rather than overwrite other content, and Missing if neither exists.
+        Where a move is a copy, that is checked before the original goes.
         """
 
     @abstractmethod

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, DiskFull, Missing, Storage, parts_below
+from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage, parts_below
 from ckptctl.storage.options import redact
 from ckptctl.storage.threads import Threads
 
@@ -21,6 +21,9 @@ R = TypeVar("R")
 
 CHANGED = "it has changed since the plan was made"
 _CHUNK = 16 << 20
+WHOLE = 8 << 20  # a fresh copy up to this size is compared byte for byte
+_SAMPLE = 64 << 10
+_SAMPLE_GAP = 256 << 20  # less than a part of a copy in parts
 
 
 def plain(name: str) -> bool:
@@ -113,6 +116,18 @@ class ClientStorage(Storage):
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
         return self._threads.map(function, items)
 
+    def _walk(self, path: str) -> dict[str, Listing]:
+        """`list_tree`, a level at a time."""
+        tree: dict[str, Listing] = {}
+        level = [path]
+        while level:
+            found = self.each(self.list, level)
+            tree.update(zip(level, found, strict=True))
+            level = [
+                f"{at.path}/{name}" for at in found for name in at.dirs if name not in at.links
+            ]
+        return tree
+
     def move(self, root: str, source: str, target: str) -> None:
         parts_below(root, source)
         parts_below(root, target)
@@ -125,9 +140,13 @@ class ClientStorage(Storage):
             with self._doing("move", source):
                 self._copy(old, target)
                 new = self.stat(target)
-            if new is None or new.size != old.size:
-                raise StorageError(f"The copy of {source} is not whole, so it stays. {self.advice}")
-        elif source == target or not self._same(old, new):
+            if new is None or not self._same(old, new, _samples(old.size)):
+                self.delete(root, [new] if new else [])  # it would stand in the next try's way
+                raise StorageError(
+                    f"The copy of {source} differs from it, so it stays. Run the command again."
+                )
+        # Nothing says that this one began as a copy, so no sample will do.
+        elif source == target or not self._same(old, new, _chunks(old.size)):
             raise Conflict(f"{target} exists, so {source} was not moved there.")
         for cause in self.delete(root, [old]).values():
             if cause == CHANGED:
@@ -137,9 +156,27 @@ class ClientStorage(Storage):
     @abstractmethod
     def _copy(self, file: File, target: str) -> None: ...
 
-    def _same(self, one: File, other: File) -> bool:
-        """Only needed after a kill, so reading both is affordable."""
-        return one.size == other.size and all(
-            self.read(one.path, at, at + _CHUNK) == self.read(other.path, at, at + _CHUNK)
-            for at in range(0, one.size, _CHUNK)
-        )
+    def _checksums_agree(self, one: File, other: File) -> bool | None:
+        """None unless the store has computed checksums that can be compared."""
+        return None
+
+    def _same(self, one: File, other: File, spans: Sequence[tuple[int, int]]) -> bool:
+        if one.size != other.size:
+            return False
+        with self._doing("compare", one.path):
+            agree = self._checksums_agree(one, other)
+        if agree is not None:
+            return agree
+        return all(self.read(one.path, *span) == self.read(other.path, *span) for span in spans)
+
+
+def _chunks(size: int) -> list[tuple[int, int]]:
+    return [(at, at + _CHUNK) for at in range(0, size, _CHUNK)]
+
+
+def _samples(size: int) -> list[tuple[int, int]]:
+    """Reading all of a copy that the server made would download each checkpoint twice."""
+    if size <= WHOLE:
+        return _chunks(size)
+    starts = [*range(0, size, min(size // 8, _SAMPLE_GAP)), max(size - _SAMPLE, 0)]
+    return [(at, at + _SAMPLE) for at in starts]

@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, Listing, parts_below
+from ckptctl.storage.base import Conflict, Listing, parts_below, unconfirmed
 from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
 from ckptctl.storage.local import is_temporary, temporary_name
 
@@ -47,10 +47,12 @@ def _seconds(value: object) -> float | None:
 
 
 def _is_link(info: Info) -> bool:
-    return bool(info.get("islink")) or info["type"] == "link"
+    return bool(info.get("islink")) or "link" in info["type"].lower()  # also symlink and slink
 
 
 class GenericStorage(ClientStorage):
+    way_round = "Use a mount of it, or another protocol (for HDFS, webhdfs://)."
+
     def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
         super().__init__(filesystem, url, options)
         self._memory = issubclass(filesystem, MemoryFileSystem)
@@ -59,6 +61,8 @@ class GenericStorage(ClientStorage):
             self._memory or filesystem.async_impl or filesystem.mv is AbstractFileSystem.mv
         )
         self._opened = time.time()
+        self._replaces = False  # a rename onto a file has been seen to work
+        self.resolves_links = self._local
 
     def _connect(self, options: dict[str, Any]) -> Any:
         from_url = self._filesystem._get_kwargs_from_urls(self._url)
@@ -152,16 +156,7 @@ class GenericStorage(ClientStorage):
         return Listing(path, files, dirs, links)
 
     def list_tree(self, path: str) -> dict[str, Listing]:
-        # Not `find`, which leaves out a directory that it cannot read.
-        tree: dict[str, Listing] = {}
-        level = [path]
-        while level:
-            found = self.each(self.list, level)
-            tree.update(zip(level, found, strict=True))
-            level = [
-                f"{at.path}/{name}" for at in found for name in at.dirs if name not in at.links
-            ]
-        return tree
+        return self._walk(path)  # not `find`, which leaves out a directory that it cannot read
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         with self._doing("read", path):
@@ -201,7 +196,15 @@ class GenericStorage(ClientStorage):
         literal = any(base.__module__ in _LITERAL_MV for base in self._filesystem.__mro__)
         if not literal and _PATTERN.search(old + new):
             raise self._misread(source)
+        self._mv(old, new)
+        if self._exists(source):  # HDFS refuses with an answer that fsspec takes for success
+            raise OSError("the store did not rename it")
+
+    def _mv(self, old: str, new: str) -> None:
         self.open().mv(old, new)
+
+    def _rmdir(self, key: str) -> None:
+        self.open().rmdir(key)
 
     def _make(self, path: str) -> None:
         # In memory an explicit directory would outlive its files, unlike a prefix in a bucket.
@@ -212,7 +215,7 @@ class GenericStorage(ClientStorage):
         fs = self.open()
         if not self._renames:
             fs.pipe_file(self._key(path), data)
-            return
+            return self._confirm(path, data)
         parent, _, name = path.rpartition("/")
         for left in self.list(parent, ".").files:
             if is_temporary(left, name):
@@ -220,6 +223,7 @@ class GenericStorage(ClientStorage):
         temporary = f"{parent}/{temporary_name(name)}"
         try:
             fs.pipe_file(self._key(temporary), data)
+            self._confirm(temporary, data)  # while the old file is still whole
             self._inherit(self._info(path) or {}, self._key(temporary))
             check()
             self._rename(temporary, path)
@@ -227,6 +231,31 @@ class GenericStorage(ClientStorage):
             with suppress(Exception):
                 self._remove(temporary)
             raise
+        self._confirm(path, data)
+
+    def _confirm(self, path: str, data: bytes | None) -> None:
+        if (self.read(path) if self._info(path) else None) != data:
+            raise unconfirmed(path)
+
+    def _require_replace(self, root: str, path: str) -> None:
+        """A change ends by replacing its record, so find out before it begins whether it can."""
+        parent, _, name = path.rpartition("/")
+        one, other = (f"{parent}/{temporary_name(name)}" for _ in range(2))
+        try:
+            for probe in (one, other):
+                self.open().pipe_file(self._key(probe), b"")
+            try:
+                self._rename(one, other)
+            except (OSError, ValueError, NotImplementedError) as error:
+                raise StorageError(
+                    f"Nothing in {root} can be changed safely: its store cannot rename one file "
+                    f"onto another ({self._cause(error)}). {self.way_round}"
+                ) from None
+        finally:
+            for probe in (one, other):
+                with suppress(Exception):
+                    self._remove(probe)
+        self._replaces = True
 
     def _inherit(self, old: Info, key: str) -> None:
         fs = self.open()
@@ -241,7 +270,16 @@ class GenericStorage(ClientStorage):
         with self._doing("write", path):
             self._guard(root, path)
             self._make(path.rpartition("/")[0])
+            if self._renames and not self._replaces:
+                self._require_replace(root, path)
             self._put(path, data)
+
+    def mark(self, root: str, path: str, data: bytes) -> None:
+        with self._doing("write", path):  # in place: a command that changes nothing needs no rename
+            self._guard(root, path)
+            self._make(path.rpartition("/")[0])
+            self.open().pipe_file(self._key(path), data)
+            self._confirm(path, data)
 
     def replace(self, root: str, path: str, before: bytes | None, after: bytes | None) -> None:
         def compare() -> None:
@@ -258,6 +296,7 @@ class GenericStorage(ClientStorage):
                 self._put(path, after, compare)
             elif before is not None:
                 self._remove(path)
+                self._confirm(path, None)
 
     def _differs(self, file: File) -> bool | None:
         """None when it is gone."""
@@ -321,7 +360,7 @@ class GenericStorage(ClientStorage):
             fs, key = self.open(), self._key(path)
             try:
                 if not fs.ls(key, detail=False):
-                    fs.rmdir(key)
+                    self._rmdir(key)
             except OSError as error:
                 if not isinstance(error, _ABSENT) and error.errno != errno.ENOTEMPTY:
                     raise

@@ -17,6 +17,7 @@ from typing import Literal
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
+from ckptctl.storage import mounts
 from ckptctl.storage.base import (
     Conflict,
     DiskFull,
@@ -25,6 +26,7 @@ from ckptctl.storage.base import (
     Storage,
     is_denied,
     parts_below,
+    unconfirmed,
 )
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -47,6 +49,8 @@ def _error(action: str, path: str, error: OSError) -> StorageError:
     cause = f"Cannot {action} {path}: {error.strerror or error}."
     if error.errno == errno.ENOENT or (action == "read" and error.errno == errno.ENOTDIR):
         return Missing(f"{cause} Run the command again.")
+    if error.errno in mounts.UNSUPPORTED and action in ("write", "rewrite", "move"):
+        return StorageError(f"{cause} {mounts.WAY_ROUND}")
     if error.errno in _FULL:
         return DiskFull(f"{cause} Free some space and run the command again.")
     return StorageError(f"{cause} Check the permissions and the mount, then run the command again.")
@@ -198,6 +202,16 @@ def _staged(fd: int, name: str, data: bytes) -> Iterator[str]:
             os.unlink(temporary, dir_fd=fd)
 
 
+def _install(fd: int, temporary: str, path: str, data: bytes) -> None:
+    """Not every mount keeps what it is given, or renames when it says so."""
+    name = os.path.basename(path)
+    if _content(fd, temporary) == data:
+        os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
+        if _content(fd, name) == data:
+            return
+    raise unconfirmed(path)
+
+
 def _inherit(fd: int, name: str, temporary: str) -> None:
     old, new = os.stat(name, dir_fd=fd), os.stat(temporary, dir_fd=fd)
     if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
@@ -280,7 +294,8 @@ class LocalStorage(Storage):
         with _doing("write", path), _directory(root, parent, create=True) as fd:
             _take_turn(fd)
             with _staged(fd, name, data) as temporary:
-                os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
+                mounts.require_replace(fd, path, temporary_name(name), temporary_name(name))
+                _install(fd, temporary, path, data)
 
     def mark(self, root: str, path: str, data: bytes) -> None:
         parent, name = _split(root, path)
@@ -313,7 +328,7 @@ class LocalStorage(Storage):
                 if before is not None:
                     _inherit(fd, name, temporary)
                 compare()
-                os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
+                _install(fd, temporary, path, after)
 
     def changed(self, root: str, files: Sequence[File]) -> set[str]:
         found = set()

@@ -10,7 +10,7 @@ import inspect
 import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
@@ -20,7 +20,7 @@ from fsspec.asyn import sync
 
 from ckptctl.errors import InputError, StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, Listing, parts_below
+from ckptctl.storage.base import Conflict, Listing, archived, parts_below, unconfirmed
 from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
 
 R = TypeVar("R")
@@ -39,6 +39,10 @@ class Entry(NamedTuple):
     size: int = 0
     mtime: float = 0.0
     version: str = ""
+    archived: bool | None = False  # None: a listing cannot tell
+
+    def file(self, path: str) -> File:
+        return File(path, self.size, self.mtime, self.version)
 
 
 @dataclass
@@ -91,7 +95,8 @@ class ObjectStorage(ClientStorage):
         """The bytes and their version."""
 
     @abstractmethod
-    def _put(self, bucket: str, key: str, data: bytes, version: str | None) -> None: ...
+    def _put(self, bucket: str, key: str, data: bytes, version: str | None, inherit: bool) -> str:
+        """Return the new version. `inherit`: keep the old object's encryption key and class."""
 
     @abstractmethod
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
@@ -104,14 +109,27 @@ class ObjectStorage(ClientStorage):
     def _ambiguous(self, key: str) -> bool:
         return False
 
-    def _run(self, request: Callable[[Any], Awaitable[R]], small: bool = False) -> R:
-        fs = self.open()
-        timeout = FIRST_ANSWER if small and not self._answered else None
+    def _refused_as_archived(self, error: Exception) -> bool:
+        return False
+
+    def _error(self, action: str, path: str, error: Exception) -> StorageError:
+        if self._refused_as_archived(error):
+            return archived(path)
+        return super()._error(action, path, error)
+
+    @contextmanager
+    def _patience(self, small: bool) -> Iterator[float | None]:
+        """The seconds to wait for one request."""
         try:
-            result: R = sync(fs.loop, request, fs, timeout=timeout)
+            yield FIRST_ANSWER if small and not self._answered else None
         except TimeoutError:
             raise TimeoutError("the store did not answer in time") from None
         self._answered = True
+
+    def _run(self, request: Callable[[Any], Awaitable[R]], small: bool = False) -> R:
+        fs = self.open()
+        with self._patience(small) as timeout:
+            result: R = sync(fs.loop, request, fs, timeout=timeout)
         return result
 
     def _split(self, path: str) -> tuple[str, str]:
@@ -143,14 +161,10 @@ class ObjectStorage(ClientStorage):
     def kind(self, path: str) -> Literal["file", "dir"] | None:
         bucket, key = self._split(path)
         if not key:
-            with self._doing("list", path):
-                try:
-                    self._page(bucket, "", False, 1, None)
-                except Exception as error:
-                    if self._status(error) == 404:
-                        return None
-                    raise
-            return "dir"
+            with self._doing("list", path), self._unless(404):
+                self._page(bucket, "", False, 1, None)
+                return "dir"
+            return None
         if next(self._entries(path, limit=1), None):
             return "dir"
         entry = self._entry(path)
@@ -158,17 +172,17 @@ class ObjectStorage(ClientStorage):
 
     def _entry(self, path: str) -> Entry | None:
         bucket, key = self._split(path)
-        with self._doing("read", path):
-            try:
-                return self._head(bucket, key) if key else None
-            except Exception as error:
-                if self._status(error) == 404:
-                    return None
-                raise
+        with self._doing("read", path), self._unless(404):
+            return self._head(bucket, key) if key else None
+        return None
 
     def stat(self, path: str) -> File | None:
         entry = self._entry(path)
-        return None if entry is None or entry.key.endswith("/") else File(path, *entry[1:])
+        return None if entry is None or entry.key.endswith("/") else entry.file(path)
+
+    def is_archived(self, path: str) -> bool:
+        entry = self._entry(path)
+        return bool(entry and entry.archived)
 
     def list(self, path: str, prefix: str = "") -> Listing:
         return self._listings(path, prefix, flat=False)[path]
@@ -180,6 +194,7 @@ class ObjectStorage(ClientStorage):
         if "/.ckptctl" not in path:  # a new plan may follow; reading the lock or pins is not one
             self._snapshot = None
         tree: dict[str, tuple[dict[str, File], set[str]]] = {path: ({}, set())}
+        cold: dict[tuple[str, bool | None], set[str]] = {}
         for relative, entry in self._entries(path, prefix, flat):
             parent, slash, name = relative.rpartition("/")
             at = f"{path}/{parent}" if slash else path
@@ -192,12 +207,17 @@ class ObjectStorage(ClientStorage):
                     above = f"{above}/{part}"
                     tree.setdefault(above, ({}, set()))
             if at in tree and name not in ("", ".", ".."):
-                tree[at][0][name] = File(f"{at}/{name}", entry.size, entry.mtime, entry.version)
+                tree[at][0][name] = entry.file(f"{at}/{name}")
+                if entry.archived is not False:
+                    cold.setdefault((at, entry.archived), set()).add(name)
         for files, dirs in tree.values():
             for name in dirs & files.keys():
                 if not files[name].size:  # some tools write a marker with no slash
                     del files[name]
-        return {at: Listing(at, files, dirs) for at, (files, dirs) in tree.items()}
+        return {
+            at: Listing(at, files, dirs, {}, cold.get((at, True), ()), cold.get((at, None), ()))
+            for at, (files, dirs) in tree.items()
+        }
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         bucket, key = self._split(path)
@@ -218,7 +238,22 @@ class ObjectStorage(ClientStorage):
     def write(self, root: str, path: str, data: bytes) -> None:
         parts_below(root, path)
         with self._doing("write", path):
-            self._put(*self._split(path), data, None)
+            self._confirm(path, data, self._put(*self._split(path), data, None, False), ABSENT)
+
+    def _confirm(self, path: str, data: bytes | None, stored: str, old: str) -> None:
+        """Read back the version `stored`, which took the place of `old`."""
+        if self._held(path)[0] == data:
+            return
+        # Asked again, since the version may have been read before a later writer's content.
+        version = self._held(path)[1]
+        if stored and version not in (stored, old, ABSENT):
+            raise Conflict(f"{path} holds something other than what was just written to it.")
+        raise unconfirmed(path)
+
+    def _held(self, path: str) -> tuple[bytes | None, str]:
+        with self._unless(404):
+            return self._current(*self._split(path))
+        return None, ABSENT
 
     def _current(self, bucket: str, key: str) -> tuple[bytes, str]:
         return self._get(bucket, key, 0, None)
@@ -229,24 +264,24 @@ class ObjectStorage(ClientStorage):
         with self._doing("rewrite", path):
             # Before the content, so that a delete cannot take a version that was not compared.
             file = self.stat(path) if after is None else None
-            try:
-                content, version = self._current(bucket, key)
-            except Exception as error:
-                if self._status(error) != 404:
-                    raise
-                content, version = None, ABSENT
+            content, version = self._held(path)
             if content != before or (after is None and (file is None) != (before is None)):
                 raise conflict(path)
+            expected, stored = version if self.swaps else None, ABSENT
             try:
                 if after is not None:
-                    self._put(bucket, key, after, version if self.swaps else None)
+                    stored = self._put(bucket, key, after, expected, before is not None)
                 elif file:
                     self._remove(bucket, key, file)
             except Exception as error:
                 status = self._status(error)
-                if status in (409, 412) or (status == 404 and before is not None):
-                    raise conflict(path) from None
-                raise
+                if status not in (409, 412) and (status != 404 or before is None):
+                    raise
+                # When an answer is lost, the client's second try fails against its first.
+                if self._held(path)[0] == after:
+                    return
+                raise conflict(path) from None
+            self._confirm(path, after, stored, version)
 
     def changed(self, root: str, files: Sequence[File]) -> set[str]:
         refused = {f.path for f in files if self._ambiguous("/".join(parts_below(root, f.path)))}
@@ -267,7 +302,7 @@ class ObjectStorage(ClientStorage):
         self._snapshot, began, files = None, time.monotonic(), {}
         for name, entry in self._entries(root, flat=True):
             path = f"{root}/{name}"
-            files[path] = File(path, entry.size, entry.mtime, entry.version)
+            files[path] = entry.file(path)
         ended = time.monotonic()
         # Listing then takes at most a fifth of a prune, whatever the run's size.
         return _Snapshot(root, files, ended + max(2.0, 4 * (ended - began)))
@@ -314,13 +349,20 @@ class ObjectStorage(ClientStorage):
         if not any(names):
             bucket, key = self._split(path)
             with self._doing("remove", path):
-                try:
-                    if names:
+                if names:
+                    with self._unless(404, 409):
                         self._remove(bucket, f"{key}/", None)
+                with self._unless(404, 409):  # gone, or no longer empty
                     self._remove_folder(bucket, key)
-                except Exception as error:
-                    if self._status(error) not in (404, 409):  # gone, or no longer empty
-                        raise
+
+    @contextmanager
+    def _unless(self, *statuses: int) -> Iterator[None]:
+        """These answers are no failure."""
+        try:
+            yield
+        except Exception as error:
+            if self._status(error) not in statuses:
+                raise
 
     def _remove_folder(self, bucket: str, key: str) -> None:
         """Remove an empty directory that the store keeps under a name with no slash."""

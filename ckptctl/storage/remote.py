@@ -16,13 +16,19 @@ from ckptctl.storage.base import Storage
 from ckptctl.storage.client import ClientStorage, plain
 from ckptctl.storage.gcs import GCSStorage
 from ckptctl.storage.generic import GenericStorage
+from ckptctl.storage.hdfs import WebHDFSStorage
 from ckptctl.storage.s3 import S3Storage
+from ckptctl.storage.sftp import SFTPStorage
 
 # By name, so that a subclass is recognised and no other cloud's library is imported.
 _CLOUDS: dict[str, type[ClientStorage]] = {
     "S3FileSystem": S3Storage,
     "GCSFileSystem": GCSStorage,
     "AzureBlobFileSystem": AzureStorage,
+}
+_SERVERS: dict[str, type[ClientStorage]] = {
+    "fsspec.implementations.sftp": SFTPStorage,
+    "fsspec.implementations.webhdfs": WebHDFSStorage,
 }
 _EXTRAS = {
     **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
@@ -50,7 +56,8 @@ def open_remote(url: str, options: Mapping[str, object]) -> tuple[Storage, str]:
             f"{protocol}://bucket/runs/a."
         )
     url = f"{protocol}://{rest}"
-    storage = (cloud or GenericStorage)(filesystem, url, options)
+    servers = (_SERVERS[c.__module__] for c in filesystem.__mro__ if c.__module__ in _SERVERS)
+    storage = (cloud or next(servers, GenericStorage))(filesystem, url, options)
     storage.open()
     return storage, url
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -11,11 +14,17 @@ from typing import Any
 from fsspec.asyn import sync
 
 from ckptctl.model import File
+from ckptctl.storage.base import archived
 from ckptctl.storage.client import conflict
 from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
 from ckptctl.storage.threads import WIDTH
 
 COPY_PART = 512 << 20  # one request can copy 5 GB, but may time out on the way
+_ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+# Intelligent-Tiering archives no object that is smaller or younger, and no listing shows it.
+_TIERED_BYTES, _TIERED_SECONDS = 128 << 10, 90 * 86400
+_CHECKSUMS = [f"Checksum{name}" for name in ("CRC64NVME", "CRC32", "CRC32C", "SHA1", "SHA256")]
+_HEADERS = ("ContentType", "ContentEncoding", "CacheControl", "Metadata")
 
 
 def _timestamp(value: Any) -> Any:
@@ -31,7 +40,11 @@ def _timestamp(value: Any) -> Any:
 def _entry(key: str, size: int, fields: Mapping[str, Any]) -> Entry:
     # Whole seconds: a listing may have fractions, and a HEAD never does.
     mtime = float(int(fields["LastModified"].timestamp()))
-    return Entry(key, size, mtime, fields.get("ETag", "").strip('"'))
+    tier = fields.get("StorageClass")
+    cold: bool | None = tier in _ARCHIVE_CLASSES or "ArchiveStatus" in fields
+    if tier == "INTELLIGENT_TIERING" and "Key" in fields and size >= _TIERED_BYTES:
+        cold = None if time.time() - mtime >= _TIERED_SECONDS else False
+    return Entry(key, size, mtime, fields.get("ETag", "").strip('"'), cold)
 
 
 def _response(error: BaseException) -> Mapping[str, Any]:
@@ -40,12 +53,18 @@ def _response(error: BaseException) -> Mapping[str, Any]:
     return response if isinstance(response, dict) else {}
 
 
+def _code(error: BaseException) -> str | None:
+    code: str | None = _response(error).get("Error", {}).get("Code")
+    return code
+
+
 class S3Storage(ObjectStorage):
     advice = (
         "Check the credentials (AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY), "
         "their permissions and the endpoint, then run the command again."
     )
     _conditional_deletes = True
+    _any_prefix = True  # a directory bucket lists only prefixes that end in a slash
 
     def _passed_on(self, option: str) -> bool:
         return option == "profile"
@@ -60,6 +79,9 @@ class S3Storage(ObjectStorage):
         config: dict[str, Any] = {"max_pool_connections": 2 * WIDTH, "read_timeout": 60}
         if not {"AWS_MAX_ATTEMPTS", "AWS_RETRY_MODE"} & os.environ.keys():
             config["retries"] = {"mode": "standard", "total_max_attempts": 3}
+        if "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ:
+            # The default frames each body with a checksum, and some servers store the frame.
+            config["request_checksum_calculation"] = "when_required"
         for protocol in ("s3", "s3a"):  # passing our own would hide the user's
             config.update(conf.get(protocol, {}).get("config_kwargs", {}))
         config.update(options.get("config_kwargs") or {})
@@ -78,16 +100,21 @@ class S3Storage(ObjectStorage):
         return status
 
     def _cause(self, error: BaseException) -> str:
-        if _response(error).get("Error", {}).get("Code") == "NotImplemented":
+        if _code(error) == "NotImplemented":
             return (
                 f"{super()._cause(error)} (for a server without conditional writes, "
                 "pass --storage-option conditional_writes=false)"
             )
         return super()._cause(error)
 
+    def _refused_as_archived(self, error: Exception) -> bool:
+        return _code(error) in ("InvalidObjectState", "ObjectNotInActiveTierError")
+
     def _call(self, method: str, bucket: str, **fields: Any) -> Any:
         small = method in ("head_object", "list_objects_v2", "get_bucket_versioning")
-        return self._run(lambda fs: fs._call_s3(method, Bucket=bucket, **fields), small)
+        fs = self.open()
+        with self._patience(small) as timeout:
+            return fs.call_s3(method, Bucket=bucket, timeout=timeout, **fields)
 
     def _head(self, bucket: str, key: str) -> Entry:
         found = self._call("head_object", bucket, Key=key)
@@ -100,7 +127,15 @@ class S3Storage(ObjectStorage):
     ) -> tuple[Sequence[Entry], str | None]:
         fields = {"Delimiter": None if flat else "/", "MaxKeys": limit, "ContinuationToken": token}
         given = {name: value for name, value in fields.items() if value}
-        page = self._call("list_objects_v2", bucket, Prefix=prefix, **given)
+        directory = prefix[: prefix.rfind("/") + 1]
+        asked = prefix if self._any_prefix else directory
+        try:
+            page = self._call("list_objects_v2", bucket, Prefix=asked, **given)
+        except OSError as error:
+            if asked == directory or _code(error) != "InvalidRequest":
+                raise
+            self._any_prefix = False
+            return self._page(bucket, prefix, flat, limit, token)
         token = page.get("NextContinuationToken") if page.get("IsTruncated") else None
         if page.get("IsTruncated") is not False and not token:
             raise OSError("the answer is not a whole S3 listing")
@@ -113,27 +148,42 @@ class S3Storage(ObjectStorage):
         ranged = start or end is not None
         fields = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if ranged else {}
 
-        async def get(fs: Any, tries: int = 3) -> tuple[bytes, str]:
-            found = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fields)
+        async def body(stream: Any) -> bytes:
             try:
-                data = await found["Body"].read()
+                return bytes(await stream.read())
+            finally:
+                stream.close()
+
+        def get(tries: int) -> tuple[bytes, str]:
+            found = self._call("get_object", bucket, Key=key, **fields)
+            try:
+                data = self._run(lambda _: body(found["Body"]))
             except S3_RETRYABLE_ERRORS:  # the client retries a request, but not its body
                 if tries == 1:
                     raise
-                return await get(fs, tries - 1)
-            finally:
-                found["Body"].close()
+                return get(tries - 1)
             if ranged and "ContentRange" not in found:  # the server sent all of it
                 data = data[start:end]
             return data, found.get("ETag", "?").strip('"')
 
-        return self._run(get)
+        return get(3)
 
-    def _put(self, bucket: str, key: str, data: bytes, version: str | None) -> None:
-        condition = {"IfNoneMatch": "*"} if version == ABSENT else {"IfMatch": f'"{version}"'}
-        self._call(
-            "put_object", bucket, Key=key, Body=data, **({} if version is None else condition)
-        )
+    def _key_and_class(self, head: Mapping[str, Any]) -> dict[str, Any]:
+        """Unless told these, S3 gives a new object the bucket's defaults."""
+        names = ["StorageClass", "ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled"]
+        if "SSEKMSKeyId" not in head and "ServerSideEncryption" in self.open().s3_additional_kwargs:
+            del names[1:]  # there is no key to keep, and the user has asked for an encryption
+        return {name: head[name] for name in names if head.get(name)}
+
+    def _put(self, bucket: str, key: str, data: bytes, version: str | None, inherit: bool) -> str:
+        fields = self._key_and_class(self._call("head_object", bucket, Key=key)) if inherit else {}
+        if version is not None:
+            fields |= {"IfNoneMatch": "*"} if version == ABSENT else {"IfMatch": f'"{version}"'}
+        if not bucket.endswith("--x-s3"):  # Object Lock needs it; directory buckets do not take it
+            digest = hashlib.md5(data, usedforsecurity=False).digest()
+            fields["ContentMD5"] = base64.b64encode(digest).decode()
+        stored = self._call("put_object", bucket, Key=key, Body=data, **fields)
+        return str(stored.get("ETag", "").strip('"'))
 
     def _remove_batch(self, bucket: str, files: Mapping[str, File]) -> set[str]:
         # XML cannot carry control characters, and turns a carriage return into another key.
@@ -154,15 +204,14 @@ class S3Storage(ObjectStorage):
         return _deleted(self._call("delete_objects", bucket, Delete={"Objects": objects}))
 
     def _unsupported(self, error: Exception) -> bool:
-        """The server, or an older botocore, does not know conditional deletes."""
-        code = _response(error).get("Error", {}).get("Code")
+        """The server does not know conditional deletes."""
         rejected = ("NotImplemented", "MalformedXML", "InvalidArgument", "InvalidRequest")
-        return code in rejected or type(error).__name__ == "ParamValidationError"
+        return _code(error) in rejected
 
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
         if file:
             # Look first, since a server may ignore the condition.
-            if self._head(bucket, key)[1:] != file[1:]:
+            if self._head(bucket, key).file(file.path) != file:
                 raise conflict(file.path)
             if self._conditional_deletes and self.swaps:
                 try:
@@ -179,11 +228,17 @@ class S3Storage(ObjectStorage):
             "CopySource": {"Bucket": bucket, "Key": old},
             "CopySourceIfMatch": f'"{file.version}"',
         }
-        if file.size <= COPY_PART:
-            self._call("copy_object", bucket, Key=key, **source)
-            return
+        for name, value in self.open().s3_additional_kwargs.items():
+            if name.startswith("SSECustomer"):  # the user's own key opens the original too
+                source[f"CopySource{name}"] = value
         head = self._call("head_object", bucket, Key=old)
-        kept = {name: head[name] for name in ("ContentType", "Metadata") if name in head}
+        if _entry(old, file.size, head).archived:  # a copy of one on loan could not be checked
+            raise archived(file.path)
+        kept = self._key_and_class(head)
+        if file.size <= COPY_PART:
+            self._call("copy_object", bucket, Key=key, **source, **kept)
+            return
+        kept |= {name: head[name] for name in _HEADERS if name in head}
         started = self._call("create_multipart_upload", bucket, Key=key, **kept)
         upload = {"Key": key, "UploadId": started["UploadId"]}
         size = max(COPY_PART, -(-file.size // 10_000))  # an upload has at most 10,000 parts
@@ -204,9 +259,19 @@ class S3Storage(ObjectStorage):
                 self._call("abort_multipart_upload", bucket, **upload)
             raise
 
-    def _same(self, one: File, other: File) -> bool:
-        # Equal ETags mean equal content. Unequal ones say nothing after a copy in parts.
-        return bool(one.version and one.version == other.version) or super()._same(one, other)
+    def _checksums_agree(self, one: File, other: File) -> bool | None:
+        # Equal ETags mean equal content. Unequal ones say nothing of parts or under a KMS key.
+        if one.version and one.version == other.version:
+            return True
+        ours, theirs = (
+            self._call("head_object", bucket, Key=key, ChecksumMode="ENABLED")
+            for bucket, key in map(self._split, (one.path, other.path))
+        )
+        for name in _CHECKSUMS:
+            # One that ends in a number of parts depends on where they were cut.
+            if all(head.get(name) and "-" not in head[name] for head in (ours, theirs)):
+                return bool(ours[name] == theirs[name])
+        return None
 
     def keeps_versions(self, path: str) -> bool:
         try:

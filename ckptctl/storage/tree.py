@@ -51,6 +51,14 @@ class Tree:
             below = sorted((d for d in listing.dirs if d not in listing.links), reverse=True)
             stack += [f"{listing.path}/{name}" for name in below]
 
+    def archived(self, maybe: bool = False) -> set[str]:
+        """Every file seen so far that is in an archive tier, or else those that may be."""
+        return {
+            f"{listing.path}/{name}"
+            for listing in self._listings.values()
+            for name in (listing.maybe_archived if maybe else listing.archived)
+        }
+
     def links(self) -> dict[str, str]:
         """Every symbolic link seen so far, with its real target."""
         return {

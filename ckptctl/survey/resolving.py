@@ -11,7 +11,7 @@ from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, Storage
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
-from ckptctl.scan import checks, corruption, load, unread
+from ckptctl.scan import checks, corruption, load, tiers, unread
 from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -73,7 +73,7 @@ def shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
             return None
         if corruption.may_be_recorded(found, options, run.checkpoints[-1].saves):
             return None
-        scan = Scan(site, run, options.depth)
+        scan = Scan(site, tiers.marked(run, tree, ask=False), options.depth)
         scan, position = check_until_usable(
             session, tree.storage, scan, options.depth, _trainers_pick
         )

@@ -13,7 +13,6 @@ from ckptctl.analysis.cadence import Cadence
 from ckptctl.database import scans
 from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import InputError, StorageError
-from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.selection import Selection, manifest_findings
@@ -135,9 +134,7 @@ def _about_the_scan(scan: Scan) -> Iterator[Finding]:
             yield Finding("unfinished", "warning", message, f"Run the same {what} of {path} again.")
     yield from passed_over.findings(scan)
     yield from manifest_findings(scan)
-    fmt = registry.get(run.format)
-    firsts = (checkpoint.saves[0] for checkpoint in run.checkpoints)
-    limits = (fmt.unchecked(save, scan.depth) for save in firsts if save.whole)
+    limits = (checks.unchecked(run.format, c, scan.depth) for c in run.checkpoints)
     for limit in dict.fromkeys(filter(None, limits)):
         yield Finding("unchecked", "info", limit)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 
 from ckptctl import text
@@ -14,7 +15,7 @@ from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.model import Role
-from ckptctl.storage import Storage, Tree
+from ckptctl.storage import Archived, Storage, Tree
 
 _TRAINING = Piece("", "optimizer, scheduler or RNG state", optimizer=True)
 _SCALER = Piece("training", names.SCALER)
@@ -48,8 +49,10 @@ class HuggingFace(StepFormat):
         return bool(records.read_arguments(tree.storage, files.get(names.ARGUMENTS)).model_only)
 
     def lone_step(self, tree: Tree, path: str) -> int | None:
-        state = records.read_state(tree.storage, tree.list(path).files.get(names.STATE))
-        return state.step if state else None
+        with suppress(Archived):
+            state = records.read_state(tree.storage, tree.list(path).files.get(names.STATE))
+            return state.step if state else None
+        return None
 
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
         folder.claim(names.own(folder.names), names.STATE)
@@ -100,7 +103,13 @@ class HuggingFace(StepFormat):
 
     def annotate(self, draft: Draft) -> None:
         storage = draft.tree.storage
-        histories.annotate(draft, lambda f: not self.check_index(storage, f.save()).problem)
+
+        def is_whole(folder: Folder) -> bool:
+            with suppress(Archived):
+                return not self.check_index(storage, folder.save()).problem
+            return False
+
+        histories.annotate(draft, is_whole)
 
     def inspect(self, inspection: Inspection) -> None:
         headers.inspect(inspection)

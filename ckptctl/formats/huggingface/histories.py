@@ -14,7 +14,8 @@ from ckptctl import text
 from ckptctl.formats.huggingface import names, records
 from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder
-from ckptctl.model import Depth, Finding
+from ckptctl.model import ARCHIVED, Depth, Finding
+from ckptctl.storage import Archived
 
 History = dict[int, dict[str, float]]
 
@@ -58,7 +59,11 @@ def annotate(draft: Draft, is_whole: Callable[[Folder], bool]) -> None:
 
 
 def _state(draft: Draft, folder: Folder) -> records.State | None:
-    return records.read_state(draft.tree.storage, folder.file(names.STATE))
+    try:
+        return records.read_state(draft.tree.storage, folder.file(names.STATE))
+    except Archived:
+        folder.leave_unjudged(ARCHIVED)
+        return None
 
 
 def _sample(draft: Draft, finished: list[Folder]) -> list[Folder]:
@@ -126,6 +131,9 @@ def _bests(
             usable = wanted and folder.usable and not folder.barred
             if usable and (state.best not in by_name or is_whole(folder)):
                 wanted -= 1
+        elif asked and folder.unjudged == ARCHIVED:
+            for other in draft.folders:
+                other.keep(f"{folder.name} is archived, and may name it as the best", guess=True)
 
 
 def _missing_best(draft: Draft, state: records.State) -> Iterator[Finding]:

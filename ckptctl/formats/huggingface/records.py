@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptctl.containers import opcodes, zips
 from ckptctl.containers.reading import Damage, Reader, json_object, read_whole
 from ckptctl.model import File
-from ckptctl.storage import Storage
+from ckptctl.storage import Archived, Storage
 
 _ARGUMENTS_LIMIT = 4 << 20
 
@@ -84,7 +84,7 @@ def read_arguments(storage: Storage, file: File | None) -> Arguments:
         for key, value in pairwise(opcodes.values(b"".join(zips.content(reader, pickled[0])))):
             if key in ("save_only_model", "fp16", "num_processes") and isinstance(value, int):
                 found.setdefault(key, value)
-    except Damage:
+    except (Damage, Archived):
         return Arguments()
     model_only, fp16, world = (found.get(k) for k in ("save_only_model", "fp16", "num_processes"))
     return Arguments(

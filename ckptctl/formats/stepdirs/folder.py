@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.formats.stepdirs.checks import problem
-from ckptctl.model import File, Problem, Role, Save
+from ckptctl.model import ARCHIVED, File, Problem, Role, Save
 from ckptctl.storage import Listing, Missing, Tree
 
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".tar")
@@ -140,7 +140,7 @@ class Folder:
             self.hold, self.hold_is_guess = reason, guess
 
     def leave_unjudged(self, what: str) -> None:
-        self.unjudged = self.unjudged or what
+        self.unjudged = what if what == ARCHIVED else self.unjudged or what
         self.keep(f"it holds {what}, which ckptctl cannot judge")
 
     @property

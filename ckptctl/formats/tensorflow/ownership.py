@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ckptctl.containers import signatures
 from ckptctl.formats.tensorflow import lfs, names
 from ckptctl.formats.tensorflow.table import MAGIC
-from ckptctl.storage import Listing, Missing, Storage
+from ckptctl.storage import Archived, Listing, Missing, Storage
 
 # A MetaGraphDef opens with its first or second field, in binary or as text.
 _GRAPH_STARTS = (b"\x0a", b"\x12", b"meta_info_def", b"graph_def")
@@ -22,12 +22,15 @@ def is_save(storage: Storage, listing: Listing, prefix: str, suffixes: Collectio
     try:
         index = listing.files[f"{prefix}.index"]
         return storage.read(index.path, max(0, index.size - len(MAGIC))) == MAGIC
-    except Missing:
+    except (Missing, Archived):
         return False
 
 
 def is_graph(storage: Storage, path: str) -> bool:
-    head = storage.read(path, 0, 64)
+    try:
+        head = storage.read(path, 0, 64)
+    except Archived:
+        return True  # which keeps its save
     return not head or head.startswith(_GRAPH_STARTS) or lfs.is_pointer(head)
 
 

@@ -14,7 +14,7 @@ from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft, StateFile
 from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
 from ckptctl.formats.tensorflow.steps import read_steps
 from ckptctl.model import Cut, Depth, Save
-from ckptctl.storage import Listing, Missing, Tree, is_denied
+from ckptctl.storage import Archived, Listing, Missing, Tree, is_denied
 
 _LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
 _OTHER_STATE_BYTES = 1 << 20
@@ -72,9 +72,9 @@ class _Reader:
                 try:
                     data = self.tree.storage.read(path)
                 except StorageError as error:
-                    if names.STATE in name or not is_denied(error):
+                    if names.STATE in name or not (is_denied(error) or isinstance(error, Archived)):
                         raise
-                    continue  # someone's private notes
+                    continue  # someone's private or old notes
                 likely = b"model_checkpoint_path" in data[:4096].replace(b"\0", b"")
                 other = state.parse(data).state if likely else None
                 if other and other.pointer:

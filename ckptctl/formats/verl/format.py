@@ -29,7 +29,7 @@ from ckptctl.model import (
     Run,
     Save,
 )
-from ckptctl.storage import Listing, Storage, Tree
+from ckptctl.storage import Archived, Listing, Storage, Tree
 
 
 class Verl(StepFormat):
@@ -171,7 +171,8 @@ def _has_export(folder: Folder, role: str) -> bool:
 def _world(worlds: dict[int, dict[str, set[int]]], config: File | None, storage: Storage) -> int:
     """A step that was saved again by another number of ranks has both sets of files."""
     if len(worlds) > 1 and config:
-        with suppress(Damage):  # it is written after the shards, so it names a finished set
+        # It is written after the shards, so it names a finished set.
+        with suppress(Damage, Archived):
             world = json_object(read_whole(storage, config, 1 << 20)).get("world_size")
             if isinstance(world, int) and world in worlds:
                 return world
