@@ -1,10 +1,18 @@
-"""Whether a file's first bytes are those of a container that trainers save in."""
+"""The suffixes and the first bytes of the containers that trainers save in."""
 
 from __future__ import annotations
 
 import re
 
 HEAD_BYTES = 512
+
+# Little but a save ends in one of these.
+SURE_SUFFIXES = (
+    *(".ckpt", ".pt", ".pth", ".safetensors", ".distcp", ".keras", ".h5", ".hdf5", ".msgpack"),
+    *(".gguf", ".nemo", ".pdparams", ".onnx", ".joblib", ".params", ".solverstate"),
+)
+# Saves end in these too, and so do other things.
+SAVE_SUFFIXES = (*SURE_SUFFIXES, ".bin", ".pkl", ".tar")
 
 _SIGNATURES = re.compile(
     rb"""
