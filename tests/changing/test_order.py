@@ -311,3 +311,13 @@ def test_one_undo_restores_a_state_file_that_an_interrupted_prune_rewrote_twice(
     prune(run, trash=True)
     undo(run)
     assert tree(run) == before
+
+
+def test_a_marker_still_comes_back_last_after_a_move_in_two_halves(tmp_path):
+    run = copy("dcp-2rank", tmp_path)
+    with refusing("move", ".distcp"), pytest.raises(Unfinished):
+        prune(run, 3, trash=True)
+    prune(run, 3, trash=True)
+    with watching() as seen:
+        undo(run)
+    assert [what for action, what in seen if action == "move"][2:] == [".metadata"]

@@ -182,6 +182,7 @@ def test_a_link_in_a_save_moves_and_comes_back_as_a_link(tmp_path):
     (tmp_path / "data").write_text("mine")
     link = run / "step-40/data"
     link.symlink_to(tmp_path / "data")
+    (run / "step-40/a/b").mkdir(parents=True)
     repair(run, 30)
     assert not (run / "step-40").exists()
     undo(run)
@@ -307,3 +308,15 @@ def test_a_link_beside_a_save_does_not_stop_a_repair(tmp_path):
     (run / "step").symlink_to("step-10")
     repair(run, 30)
     assert not (run / "step-40").exists()
+
+
+def test_a_change_reads_the_data_when_asked_to(run):
+    rot(run, 3)
+    assert repair(run, apply=False, check="data").step == 2
+
+
+def test_a_slow_job_is_still_live_when_a_prune_has_left_one_save(tmp_path):
+    day = 86400
+    Job(tmp_path, ranks=0, start=time.time() - 7 * day).train(6 * day, every=day)
+    prune(tmp_path)
+    assert repair(tmp_path, apply=False, stopped=False).live
