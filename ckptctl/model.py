@@ -40,6 +40,7 @@ class Problem:
     unfinished: bool = False  # the completion marker is absent, as it is during a save
     ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
     spares_weights: bool = False  # the weights passed the same check
+    unreachable: bool = False  # a link leads nowhere, so the save may be whole on an absent disk
 
 
 class Verdict(NamedTuple):
@@ -72,7 +73,8 @@ class Save(NamedTuple):
     unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
     hold_is_guess: bool = False  # `hold` is a precaution, which the user may lift
     has_model: bool = True  # false where no file is even named like its weights
-    also_checked: tuple[File, ...] = ()  # those of `user_files` that a check may read
+    no_optimizer: bool = False  # it is known to have no such state, whether or not it should
+    also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
 
     @property
     def whole(self) -> bool:

@@ -177,7 +177,7 @@ def _stray(run: Run, checkpoints: list[Checkpoint], saving: bool) -> Iterator[Fi
         yield Finding(
             "leftover",
             "info",
-            f"{text.count(len(paths), 'leftover')} ({text.size(size)}) of interrupted saves: "
+            f"{text.count(len(paths), 'leftover')} ({text.size(size)}) of incomplete saves: "
             f"{text.some([p.removeprefix(f'{run.path}/') for p in paths], 2)}.",
             f"ckptctl prune {path} --keep-every 1 --leftovers",
             numbers(save.rank for save in remnants),

@@ -148,7 +148,7 @@ def _descendants(
             what = "the last checkpoint shared with"
         else:
             what = "the last checkpoint copied to" if match.copy_only else "parent of"
-        how = "same content; the direction is a guess" if match.guess else "same content"
+        how = "same content" + "; the direction is a guess, see index --forget" * match.guess
         yield save.path, f"{what} {other.path} ({how}){absent(other.path, 'index --forget')}"
 
 

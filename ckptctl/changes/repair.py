@@ -20,6 +20,8 @@ from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.survey import resolving
 
+_ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts")
+
 
 def _at_step(step: int) -> resolving.Pick:
     def pick(run: Run) -> int | None:
@@ -51,6 +53,11 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
     with locking.locked(session, finder.one(), apply) as (found, lock):
         scan, position = _target(session, found, to)
         target = scan.run.checkpoints[position]
+        for finding in scan.run.findings:
+            if finding.code in _ABOUT_THE_TARGET:
+                session.observer.warn(finding.aside)
+        for step, reason in resume.skipped(scan.run, position)[:3] if to is None else ():
+            session.observer.warn(f"Skipped {text.steps([step])}: {reason}.")
         wanted = registry.get(scan.run.format).repair(scan.run, target)
         if scan.depth > Depth.state:  # the search for the target read only what could resume
             unread = [s for s in wanted.aside if s.weights_whole and s.path not in scan.results]
@@ -89,11 +96,9 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
-    never_delete = [file.path for save in aside for file in save.user_files]
-    never_delete += [save.path for save in aside if save.unjudged]
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
-        user_files=tuple({*change.user_files, *map(job.relative, never_delete)}),
+        user_files=tuple({*change.user_files, *map(job.relative, plan.never_emptied)}),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
     )
     job.record(change)

@@ -35,7 +35,12 @@ def _content(storage: Storage, path: str) -> bytes | None:
 
 def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
     root = scan.run.path
-    change = next((c for c in reversed(scan.changes) if c.kind.can_be_undone), None)
+    undoable = [c for c in reversed(scan.changes) if c.kind.can_be_undone]
+    # A trash that was spared can be older than one that was emptied.
+    spared = (c for c in undoable if c.stage != "emptied" and c.kind.removes_saves)
+    change = next(iter(undoable), None)
+    if change and change.stage == "emptied":
+        change = next(spared, change)
     if change is None or change.stage == "emptied":
         cause = "its trash was emptied" if change else "it has no repair or prune --trash on record"
         raise InputError(f"Nothing can be undone in {root}: {cause}.")

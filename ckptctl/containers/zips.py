@@ -76,7 +76,7 @@ def _locate(reader: Reader, start: int, end: int) -> tuple[int, int, int]:
     tail = reader.read(base, end)
     at = tail.rfind(END, 0, max(0, len(tail) - _END.size + len(END)))
     if at < 0:
-        raise Damage("is truncated: its zip directory is missing")
+        raise Damage("is truncated")
     _, count, size, offset, _ = _END.unpack_from(tail, at)
     if at >= _LOCATOR_SIZE + _END64.size and tail.startswith(_LOCATOR, at - _LOCATOR_SIZE):
         at -= _LOCATOR_SIZE + _END64.size

@@ -7,7 +7,7 @@ from dataclasses import InitVar, dataclass, replace
 
 from ckptctl import text
 from ckptctl.errors import NoUsableCheckpoint
-from ckptctl.model import Checkpoint, File, Leftover, Repair, Run
+from ckptctl.model import Checkpoint, File, Leftover, Repair, Run, Save
 from ckptctl.retention import rules
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Facts, Permissions, Protection, Stops, protections
@@ -51,6 +51,7 @@ class RepairPlan(Plan):
     repair: Repair
     needs_stop: bool  # the job may be running, so this can only be shown
     warnings: tuple[str, ...]
+    never_emptied: tuple[str, ...]  # the files and saves that stay in the trash for good
 
 
 @dataclass(frozen=True)
@@ -136,32 +137,42 @@ def repair(
     strays = [save for save in wanted.aside if save.path not in positions]
     found = list(protections(replace(facts, strays=strays), Permissions()))
 
-    def stopping(action: Stops) -> Iterator[tuple[str, str]]:
+    def stopping(action: Stops, saves: Sequence[Save] = wanted.aside) -> Iterator[tuple[str, str]]:
         reasons = _against(found, action)
-        for save in reversed(wanted.aside):
+        for save in reversed(saves):
             if own := reasons.get(positions.get(save.path, save.path)):
                 yield save.path, "; ".join(own)
 
-    if not named and (needed := next(stopping(Stops.UNASKED_MOVE), None)):
+    cut = [save for save in wanted.cut if not run.checkpoints[positions[save.path]].abandoned]
+    if not named and (needed := next(stopping(Stops.UNASKED_MOVE, [*cut, *wanted.aside]), None)):
         raise NoUsableCheckpoint(
-            f"For the trainer to load {text.steps([target.step])}, {needed[0]} would have to move "
-            f"aside, and {needed[1]}. Nothing was changed. To move it into the run's trash, from "
-            f"where undo brings it back: ckptctl repair {text.quote(run.path)} --to {target.step}"
+            f"For the trainer to load {text.steps([target.step])}, {needed[0]} would have to be "
+            f"set aside, and {needed[1]}. Nothing was changed. To set it aside, which undo takes "
+            f"back: ckptctl repair {text.quote(run.path)} --to {target.step}"
         )
-    noted = [*stopping(Stops.SILENT_MOVE)]
-    noted += [(save.path, "it holds files of yours") for save in wanted.aside if save.user_files]
-    warnings = [f"{path} moves aside ({why}). Nothing is lost." for path, why in noted]
+    noted = {save.path: "it holds files of yours" for save in wanted.aside if save.user_files}
+    noted |= stopping(Stops.SILENT_MOVE)
+    warnings = [f"{path} moves aside ({why}). Nothing is lost." for path, why in noted.items()]
     if target.unjudged:
         warnings.append(
             f"{target.saves[0].path} holds {target.unjudged}, which ckptctl cannot judge: "
             "it may not be whole."
         )
     writing = not stopped and any(stopping(Stops.MOVE))
-    return RepairPlan(_SEAL, run, target, wanted, facts.live or writing, tuple(warnings))
+    spared = [file.path for save in wanted.aside for file in save.user_files]
+    # The weights alone are what a job may end with, as well as what a kill may leave.
+    alone = [c.saves[0] for c in run.checkpoints if c.weights_whole and c.saves[0].no_optimizer]
+    final = {save.path for save in alone if not named}
+    spared += [save.path for save in wanted.aside if save.unjudged or save.path in final]
+    return RepairPlan(
+        _SEAL, run, target, wanted, facts.live or writing, tuple(warnings), tuple(spared)
+    )
 
 
 def empty_trash(facts: Facts, verified: Facts | None = None) -> TrashPlan:
-    reasons = _against(list(protections(verified or facts, Permissions())), Stops.EMPTYING)
+    views = (facts, verified) if verified else (facts,)
+    found = [protection for view in views for protection in protections(view, Permissions())]
+    reasons = _against(found, Stops.EMPTYING)
     spared = [trashed for trashed in facts.trash if trashed.path in reasons]
     going = [trashed for trashed in facts.trash if trashed.path not in reasons]
     notes = []
@@ -169,7 +180,8 @@ def empty_trash(facts: Facts, verified: Facts | None = None) -> TrashPlan:
         holding = f", with {text.steps(trashed.steps)}," if trashed.steps else ""
         notes.append(
             f"{trashed.path}{holding} stays: {text.some([*reasons[trashed.path]], 3)}. "
-            f"To take back the last change: ckptctl undo {text.quote(facts.run.path)}"
+            f"Delete it yourself, or take back the last change: ckptctl undo "
+            f"{text.quote(facts.run.path)}"
         )
     files = [file for trashed in going for file in trashed.files]
     if first := min((file.path for file in files if file.path in reasons), default=None):

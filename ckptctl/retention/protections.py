@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -90,6 +91,8 @@ def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
                 yield from _unlisted(n, checkpoint, save, facts.now, allowed)
     for stray in facts.strays:
         yield from _of_save(stray.path, stray, facts, allowed)
+        if stray.unjudged:
+            yield Protection(stray.path, _cannot_judge(stray.unjudged), Stops.UNASKED_MOVE)
     for leftover in run.leftovers:
         yield from _of_leftover(leftover, facts, allowed)
     for trashed in facts.trash:
@@ -145,21 +148,27 @@ def _phase_ends(run: Run, latest: int) -> Iterator[Protection]:
 
 def _by_content(n: int, checkpoint: Checkpoint) -> Iterator[Protection]:
     # What a crash tore is what a repair is for. Anything else, someone meant to have.
-    move = Stops.SILENT_MOVE if any(map(_torn, checkpoint.saves)) else Stops.UNASKED_MOVE
+    torn = any(_torn(save, checkpoint.ranks) for save in checkpoint.saves)
+    move = Stops.SILENT_MOVE if torn else Stops.UNASKED_MOVE
     if checkpoint.unjudged:
-        reason = f"it holds {checkpoint.unjudged}, which ckptctl cannot judge"
-        yield Protection(n, reason, Stops.PRUNE | move)
+        yield Protection(n, _cannot_judge(checkpoint.unjudged), Stops.PRUNE | move)
     elif checkpoint.weights_whole:
         yield Protection(n, "its weights are whole", move)
 
 
-def _torn(save: Save) -> bool:
+def _cannot_judge(what: str) -> str:
+    return f"it holds {what}, which ckptctl cannot judge"
+
+
+def _torn(save: Save, ranks: Sequence[int]) -> bool:
     """A write was cut short. The other damage is a file that is absent for every rank."""
     problem = save.problem
-    return problem is not None and (
+    if problem is None or (save.unjudged and not save.files):
+        return False
+    return (
         problem.unfinished
         or problem.depth > Depth.files
-        or bool(problem.ranks)
+        or 0 < len(problem.ranks) < len(ranks)
         or not all(file.size for file in save.files)
     )
 
@@ -221,13 +230,36 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     if trashed.format not in (None, run.format):
         reason = f"it came from the {trashed.format} run in this directory"
         yield Protection(path, reason, Stops.EMPTYING)
-    elif not any(c.consistent and not (c.abandoned or c.unjudged) for c in run.checkpoints):
+    elif not (whole := [c for c in run.checkpoints if _is_sound(c)]):
         reason = "the run has no checkpoint that is known to be whole, and this may hold one"
+        yield Protection(path, reason, Stops.EMPTYING)
+    elif all(s.no_optimizer for c in whole for s in c.saves) and _holds_more(trashed, whole):
+        reason = "no checkpoint in the run has optimizer state, and this may have"
         yield Protection(path, reason, Stops.EMPTYING)
     for file in trashed.files:
         if file.path in trashed.not_ours:
-            reason = "files that are yours, another run's, or cannot be judged"
+            reason = "files that are yours, another run's, unjudged, or a job's last weights"
             yield Protection(file.path, reason, Stops.EMPTYING)
+
+
+def _is_sound(c: Checkpoint) -> bool:
+    elsewhere = any(save.outside for save in c.saves)
+    return (
+        c.consistent
+        and c.weights_whole
+        and not (c.abandoned or c.barred or c.unjudged or elsewhere)
+    )
+
+
+def _holds_more(trashed: Trashed, left: Sequence[Checkpoint]) -> bool:
+    """Saves in the trash are not read, so their files' names and sizes must tell."""
+    sizes: Counter[str] = Counter()
+    for file in trashed.files:
+        save, _, name = file.path[len(trashed.path) + 1 :].partition("/")
+        if "optim" in name:
+            return True
+        sizes[save] += file.size
+    return max(sizes.values(), default=0) > 1.25 * max(c.bytes for c in left)
 
 
 def _dangles(run: Run, series: Series) -> bool:

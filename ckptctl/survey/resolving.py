@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint
+from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
@@ -101,6 +101,12 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
         raise InputError(run.over_limit)
     if unsure := doubt(session, run):
         raise NoUsableCheckpoint(f"{run.path}: {unsure}")
+    for checkpoint in run.checkpoints[(position or 0) :]:
+        for problem in (save.problem for save in checkpoint.saves if not checkpoint.abandoned):
+            if problem and problem.unreachable:
+                raise StorageError(
+                    f"{run.path}/{problem.message}. Check the mount, or remove the link."
+                )
     if position is not None:
         _mind_the_rest(session, scan, run.checkpoints[position])
         return position

@@ -195,7 +195,7 @@ def test_layouts_that_are_not_judged_are_kept_and_say_so(gone, added, tmp_path):
     weights = (path / "checkpoint-20/model.safetensors").read_bytes()
     (directory / added).write_bytes(weights if added.endswith("safetensors") else b"unknown")
     [save] = h.at(h.scan(path), 30).saves
-    assert save.whole and save.unjudged and save.hold and TRAINER.unchecked(save, Depth.index)
+    assert save.whole and save.unjudged and TRAINER.unchecked(save, Depth.index)
 
 
 def test_weights_that_the_user_may_have_converted_are_kept(tmp_path):

@@ -126,7 +126,11 @@ def test_the_megatron_backend_is_kept_and_not_judged(path):
         shutil.rmtree(role)
         shutil.copytree(h.RUNS / "dcp-2rank/step-10", role / "model/dist_ckpt")
     run = h.scan(path, Depth.data)
-    assert (h.latest(run), h.problems(run), list(h.holds(run))) == (50, {}, [20, 30, 40, 50])
+    assert (h.latest(run), h.problems(run), [c.step for c in run.checkpoints if c.unjudged]) == (
+        50,
+        {},
+        [20, 30, 40, 50],
+    )
     assert "other than FSDP" in VERL.unchecked(h.at(run, 50).saves[0], Depth.index)
 
 

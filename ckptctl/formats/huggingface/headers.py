@@ -6,7 +6,6 @@ from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.huggingface import names, records
 from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
-from ckptctl.formats.stepdirs.layout import inspect_by_suffix
 
 
 def inspect(inspection: Inspection) -> None:
@@ -43,8 +42,6 @@ def inspect(inspection: Inspection) -> None:
     # Headers and state alone can be equal in two jobs that differ in every weight.
     telling = (names.OPTIMIZER, names.FSDP_OPTIMIZER, names.FSDP_WEIGHTS)
     inspection.distinct |= any(inspection.archives.get(name) for name in telling)
-    if not inspection.save.unjudged:  # then all of the user's state is read
-        inspect_by_suffix(inspection, names.named_adapters(inspection.others))
 
 
 def _inspect_shards(inspection: Inspection, index: str) -> None:

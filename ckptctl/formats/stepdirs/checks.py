@@ -35,6 +35,7 @@ class Work(NamedTuple):
     end: int
     members: tuple[zips.Member, ...] = ()
     spans: tuple[Span, ...] = ()
+    weights: bool = False
 
 
 def problem(save_path: str, name: str, what: str, depth: Depth = Depth.files) -> Problem:
@@ -69,7 +70,7 @@ class Inspection:
     """
 
     def __init__(self, storage: Storage, save: Save, holds_model: Callable[[str], bool]) -> None:
-        self.storage, self.save, self.holds_model = storage, save, holds_model
+        self.storage, self.save, self._named_like_model = storage, save, holds_model
         self.files = {file.path[len(save.path) + 1 :]: file for file in save.files}
         self.others = {file.path[len(save.path) + 1 :]: file for file in save.also_checked}
         self.digest = hashlib.sha256()
@@ -78,6 +79,10 @@ class Inspection:
         self.shards: dict[str, Sequence[Span]] = {}
         self.has_data: dict[str, bool] = {}  # false for a file whose tensors are all empty
         self.faults: list[Problem] = []
+        self.extras: set[str] = set()  # read beside the model, whatever their names
+
+    def holds_model(self, name: str) -> bool:
+        return name not in self.extras and self._named_like_model(name)
 
     def fail(self, name: str, what: str) -> None:
         fault = problem(self.save.path, name, what, Depth.index)
@@ -146,7 +151,8 @@ class Inspection:
         for name, spans in self.shards.items():
             for first, last, start, end in _batches([s.start for s in spans], self.file(name)):
                 work.append(Work(name, start, end, spans=tuple(spans[first:last])))
-        work.sort(key=lambda item: not self.holds_model(item.name))  # the worse fault shows first
+        work = [item._replace(weights=self.holds_model(item.name)) for item in work]
+        work.sort(key=lambda item: not item.weights)  # the worse fault shows first
         return [Part(f"{w.name}@{w.start}", w.end - w.start, w) for w in work]
 
 
@@ -183,6 +189,7 @@ def check_part(
             for _ in zips.content(reader, member, reached):
                 pass
     except Damage as damage:
-        return problem(save.path, work.name, str(damage), Depth.data)
+        fault = problem(save.path, work.name, str(damage), Depth.data)
+        return replace(fault, spares_weights=not work.weights)
     reached(work.end)
     return None

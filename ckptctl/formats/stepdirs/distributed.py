@@ -26,7 +26,7 @@ def metadata_files(names: Collection[str]) -> list[str]:
     found = []
     for name in names:
         if name.endswith(MARKER):
-            prefix, leaf = _split(name)
+            prefix, leaf = split(name)
             if leaf == MARKER or (RANK_METADATA.fullmatch(leaf) and prefix + MARKER not in names):
                 found.append(name)
     return sorted(found)
@@ -35,8 +35,8 @@ def metadata_files(names: Collection[str]) -> list[str]:
 def need_nested(folder: Folder) -> None:
     """Have the distributed checkpoints among the user's files checked too."""
     files = [name for name in folder.user_files if name in folder.names]
-    for prefix in sorted({_split(name)[0] for name in files if SHARD.fullmatch(_split(name)[1])}):
-        inside = [name for name in files if (at := _split(name))[0] == prefix and writes(at[1])]
+    for prefix in sorted({split(name)[0] for name in files if writes(split(name)[1])}):
+        inside = [name for name in files if (at := split(name))[0] == prefix and writes(at[1])]
         folder.also_checked += inside
         if not metadata_files(inside):
             folder.fail(prefix + MARKER, "is missing")
@@ -44,7 +44,7 @@ def need_nested(folder: Folder) -> None:
 
 def inspect(inspection: Inspection, name: str) -> None:
     """Check the metadata file `name`, and the size and last item of each shard that it lists."""
-    storage, prefix = inspection.storage, _split(name)[0]
+    storage, prefix = inspection.storage, split(name)[0]
 
     def check(item: tuple[str, Shard]) -> None:
         shard, (size, spans) = prefix + item[0], item[1]
@@ -81,6 +81,6 @@ def _has_data(inspection: Inspection, prefix: str, metadata: Metadata) -> bool:
     return False
 
 
-def _split(name: str) -> tuple[str, str]:
+def split(name: str) -> tuple[str, str]:
     at = name.rfind("/") + 1
     return name[:at], name[at:]

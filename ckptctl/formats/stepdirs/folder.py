@@ -8,12 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from ckptctl import text
+from ckptctl.containers.signatures import SAVE_SUFFIXES
 from ckptctl.errors import StorageError
 from ckptctl.formats.stepdirs.checks import problem
 from ckptctl.model import File, Problem, Role, Save
 from ckptctl.storage import Listing, Missing, Tree
-
-_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".tar")
 
 
 class Names(Protocol):
@@ -101,11 +100,13 @@ class Folder:
         self.own = sorted(names, key=lambda name: (name != marker, name))
         self.finished = marker in self.names
 
-    def fail(self, name: str, what: str, unfinished: bool = False) -> None:
+    def fail(
+        self, name: str, what: str, unfinished: bool = False, unreachable: bool = False
+    ) -> None:
         """The first fault found is the one reported."""
         self.weights_harmed |= self._trainer.holds_model(name)
         self.problem = self.problem or replace(
-            problem(self.path, name, what), unfinished=unfinished
+            problem(self.path, name, what), unfinished=unfinished, unreachable=unreachable
         )
 
     def lack(self, piece: Piece, why: str) -> None:
@@ -134,6 +135,12 @@ class Folder:
             if name in self.names and not self.file(name).size:
                 self.fail(name, "is empty")
 
+    def check_too(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.also_checked.append(name)
+            if not name.endswith(".distcp") and not self.file(name).size:
+                self.problem = self.problem or problem(self.path, name, "is empty")
+
     def keep(self, reason: str, guess: bool = False) -> None:
         """A reason that is certain replaces a guess, so that no option lifts it."""
         if not self.hold or (self.hold_is_guess and not guess):
@@ -141,7 +148,6 @@ class Folder:
 
     def leave_unjudged(self, what: str) -> None:
         self.unjudged = self.unjudged or what
-        self.keep(f"it holds {what}, which ckptctl cannot judge")
 
     @property
     def usable(self) -> bool:
@@ -158,7 +164,7 @@ class Folder:
     @property
     def other_state(self) -> list[str]:
         """The user's files that are named like saved tensors."""
-        return [n for n in self.user_files if n.endswith(_STATE_SUFFIXES) and n in self.names]
+        return [n for n in self.user_files if n.endswith(SAVE_SUFFIXES) and n in self.names]
 
     @property
     def time(self) -> float | None:
@@ -210,11 +216,12 @@ class Folder:
             unjudged=self.unjudged,
             hold_is_guess=self.hold_is_guess,
             has_model=self.has_model,
+            no_optimizer=self.optimizer is False,
             also_checked=tuple(self.file(name) for name in sorted({*self.also_checked})),
         )
 
     def _user_file(self, name: str, sized: bool) -> File:
-        if name in self.names and (sized or name.endswith(_STATE_SUFFIXES)):
+        if name in self.names and (sized or name.endswith(SAVE_SUFFIXES)):
             with suppress(Missing):
                 return self.file(name)
         return File(f"{self.path}/{name}", 0, 0, "")

@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Literal
 
 from ckptctl import text
+from ckptctl.containers.signatures import SAVE_SUFFIXES
 from ckptctl.formats.base import Format, Options, Part, RunLocation
-from ckptctl.formats.stepdirs import checks, distributed, runs
+from ckptctl.formats.stepdirs import checks, runs
 from ckptctl.formats.stepdirs.checks import Broken, Inspection
 from ckptctl.formats.stepdirs.draft import Notes
-from ckptctl.formats.stepdirs.layout import Layout, inspect_by_suffix
+from ckptctl.formats.stepdirs.layout import ARCHIVES, Layout, inspect_by_suffix
 from ckptctl.model import Checkpoint, Cut, Depth, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
+_READABLE = (*ARCHIVES, ".safetensors", ".distcp")
 _LITTER = {".DS_Store", ".gitkeep", ".keep"}
 
 
@@ -92,13 +94,10 @@ class StepFormat(Layout, Format):
             as_written = save.whole and (not save.weights_only or "mixed" in save.roles)
             named = inspection.distinct and as_written
             fingerprint = inspection.digest.hexdigest()[:32] if named else None
-            others = inspection.others.keys() - inspection.has_data.keys()
-            if save.unjudged:  # its model may be a placeholder for state that is not read
-                inspect_by_suffix(inspection, others, certain=False)
-            else:
+            if not save.unjudged:  # there the model may be a placeholder
                 inspection.need_tensors()
-                for name in distributed.metadata_files(others):
-                    distributed.inspect(inspection, name)
+            inspection.extras = inspection.others.keys() - inspection.has_data.keys()
+            inspect_by_suffix(inspection, inspection.extras, certain=False)
         except Broken as broken:
             return inspection, Verdict(Depth.index, broken.problem)
         fault = min(inspection.faults, key=lambda fault: fault.message, default=None)
@@ -118,14 +117,20 @@ class StepFormat(Layout, Format):
     ) -> Problem | None:
         if isinstance(part.spec, Problem):
             return part.spec
-        fault = checks.check_part(storage, save, part.spec, progress)
-        return fault and replace(fault, spares_weights=not self.holds_model(part.spec.name))
+        return checks.check_part(storage, save, part.spec, progress)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.unjudged:
             return (
                 f"ckptctl cannot tell whether {save.unjudged} is whole."
                 " It never deletes such a save, and names one only if the trainer would load it."
+            )
+        read = {file.path for file in save.also_checked if file.path.endswith(_READABLE)}
+        state = {file.path for file in save.user_files if file.path.endswith(SAVE_SUFFIXES)}
+        if depth > Depth.state and state - read:
+            return (
+                "A save holds state of yours that is not checked:"
+                " no other save has a file of that name, or ckptctl cannot read its kind."
             )
         if depth == Depth.data and any(file.path.endswith(".safetensors") for file in save.files):
             return "safetensors files have no checksums, so a changed weight cannot be seen."

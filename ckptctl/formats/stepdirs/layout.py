@@ -20,7 +20,7 @@ from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.model import Role
 from ckptctl.storage import Listing, Tree
 
-_ARCHIVES = (".pt", ".pth", ".bin")
+ARCHIVES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 class Layout(ABC):
@@ -95,20 +95,22 @@ class Layout(ABC):
     def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
         folder = Folder(tree, path, step, self)
         for name in folder.dangling:
-            folder.fail(name, "is a link to something that is not there")
+            folder.fail(name, "is a link to something that is not there", unreachable=True)
         self.describe(folder, tree, options)
+        common = not folder.finished and all(self.role(name) == "side" for name in folder.own)
+        if folder.own and common and not self.recognises(tree, path):
+            folder.keep("nothing shows that the trainer wrote its files", guess=True)
         if not folder.user_files:
             return folder
         if mark := self.others_mark(folder.user_files):
             if not folder.finished:
                 folder.own = []
             folder.leave_unjudged(f"another trainer's {mark}")
+        elif folder.foreign and (folder.other_state or folder.directories):
+            folder.leave_unjudged("files in another layout")
         distributed.need_nested(folder)
         if folder.unjudged:
-            folder.also_checked += folder.other_state
-            for name in folder.other_state:
-                if name.endswith(_ARCHIVES) and not folder.file(name).size:
-                    folder.fail(name, "is empty")
+            folder.check_too(folder.other_state)
         elif folder.finished and not folder.has_model and folder.other_state:
             other = text.printable(folder.other_state[0])
             folder.keep(f"its weights may be in {other}", guess=True)
@@ -121,7 +123,7 @@ def inspect_by_suffix(inspection: Inspection, names: Iterable[str], certain: boo
     for name in distributed.metadata_files({*names}):
         distributed.inspect(inspection, name)
     inspection.read_safetensors({name: () for name in names if name.endswith(".safetensors")})
-    archives = [name for name in names if name.endswith(_ARCHIVES)]
+    archives = [name for name in names if name.endswith(ARCHIVES)]
     if inspection.read_archives(archives, certain):
         inspection.distinct |= any(map(inspection.holds_model, archives))
 

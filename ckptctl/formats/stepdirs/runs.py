@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from ckptctl import text
 from ckptctl.formats.base import Options
-from ckptctl.formats.stepdirs import neighbours, times
+from ckptctl.formats.stepdirs import extras, neighbours, times
 from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.layout import Layout
@@ -51,7 +51,8 @@ def peek(layout: Layout, tree: Tree, path: str, steps: Steps, options: Options) 
         f.barred or not f.usable for f in pair
     ):
         return None
-    if pair[0].pieces != pair[1].pieces or not layout.stands_alone(draft, pair[1]):
+    alike = [(folder.pieces, {*extras.kinds(folder).values()}) for folder in pair]
+    if alike[0] != alike[1] or not layout.stands_alone(draft, pair[1]):
         return None
     return _run(layout, draft)
 
@@ -108,6 +109,7 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
     )
     layout.judge(draft)
     neighbours.mark_weights_only(draft.folders, None if draft.named else draft.pointer)
+    extras.compare(draft.folders)
 
 
 def _run(layout: Layout, draft: Draft) -> Run:

@@ -127,8 +127,8 @@ def load(
     checkpoints = matching.match(tracks, ranks, bool(absent), past)
     series = tuple(map(_series, tracks))
     checkpoints = worlds.mark_smaller(checkpoints, series, past)
-    if joined and options.for_prune:
-        checkpoints = worlds.out_of_reach(tree.storage, checkpoints, joined)
+    if joined:
+        checkpoints = worlds.hold_beyond(checkpoints, joined)
     ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
     refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
     unseen = options.depth is Depth.state or options.resume_only

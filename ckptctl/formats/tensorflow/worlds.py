@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.formats.tensorflow import bundle
 from ckptctl.model import Checkpoint, Finding, Leftover, Moment, Series
-from ckptctl.storage import Storage
 
 
 def mark_smaller(
@@ -97,25 +95,10 @@ def _is_later(one: Checkpoint, other: Checkpoint) -> bool:
     return one.time is None or other.time is None or one.time >= other.time
 
 
-def out_of_reach(
-    storage: Storage, checkpoints: Sequence[Checkpoint], ranks: Collection[int]
-) -> list[Checkpoint]:
-    """The checkpoints as a prune sees them, which deletes nothing of ranks past `--world-size`.
-
-    Those ranks' saves still decide where the job resumes, so they are held down to that point.
-    """
+def hold_beyond(checkpoints: Sequence[Checkpoint], ranks: Collection[int]) -> list[Checkpoint]:
+    """A prune deletes nothing that ranks past `--world-size` took part in."""
     hold = f"{text.writers(ranks)}, past --world-size, saved it too: check that number"
-    seen, found = [], False
-    for checkpoint in reversed(checkpoints):
-        if found:
-            saves = [save for save in checkpoint.saves if save.rank not in ranks]
-        else:
-            saves = [s._replace(hold=hold) if s.rank in ranks else s for s in checkpoint.saves]
-            found = (
-                checkpoint.consistent
-                and not (checkpoint.abandoned or checkpoint.barred or checkpoint.last_resort)
-                and not any(s.files and bundle.check_index(storage, s).problem for s in saves)
-            )
-        if saves:
-            seen.append(replace(checkpoint, saves=tuple(saves)))
-    return seen[::-1]
+    return [
+        replace(c, saves=tuple(s._replace(hold=hold) if s.rank in ranks else s for s in c.saves))
+        for c in checkpoints
+    ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
@@ -28,6 +28,7 @@ from ckptctl.model import (
     Role,
     Run,
     Save,
+    Verdict,
 )
 from ckptctl.storage import Listing, Storage, Tree
 
@@ -102,11 +103,15 @@ class Verl(StepFormat):
                 _need_role(folder, role, grid[role], tree.storage, options)
             elif role in unjudged:
                 folder.leave_unjudged("state of a backend other than FSDP")
-            elif _has_export(folder, role):
+            elif folder.finished and _exports(folder.own, role):
                 folder.leave_unjudged("an exported model")
                 folder.barred = "holds an exported model and no shards to resume from"
             else:
                 folder.fail(names.join(role, "model_world_size_*"), "is missing")
+        exports = [name for role in roles for name in _exports(folder.own, role)]
+        folder.also_checked += exports
+        if folder.weights_harmed and any(map(self.holds_model, exports)):
+            folder.leave_unjudged("an exported model")
         if unjudged and not roles:
             folder.leave_unjudged("state of a backend other than FSDP")
         if supervised:
@@ -145,27 +150,26 @@ class Verl(StepFormat):
         checksums = inspection.read_archives(sorted(wanted))
         inspection.distinct = checksums and any("model_world_size_" in name for name in wanted)
 
+    def check_index(self, storage: Storage, save: Save) -> Verdict:
+        verdict = super().check_index(storage, save)
+        own = [file.path[len(save.path) + 1 :] for file in save.files]
+        if verdict.problem and (_exports(own, "actor") or _exports(own, "")):  # a second copy
+            return verdict._replace(problem=replace(verdict.problem, spares_weights=True))
+        return verdict
+
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        if depth > Depth.state and not save.unjudged:
-            if any(names.SHARD.fullmatch(text.name(file.path)) for file in save.user_files):
-                return f"Roles other than {', '.join(names.ROLES)} are neither checked nor deleted."
-            if (
-                save.whole
-                and not save.weights_only
-                and not any(text.name(f.path).startswith("optim_") for f in save.files)
-            ):
-                return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
+        if save.no_optimizer and save.whole and not (save.weights_only or save.unjudged):
+            return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
         return super().unchecked(save, depth)
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         return pointer.repair(run, target)
 
 
-def _has_export(folder: Folder, role: str) -> bool:
-    prefix = names.join(role, "huggingface/")
-    return folder.finished and any(
-        name.startswith(prefix) and pretrained.is_weights(text.name(name)) for name in folder.own
-    )
+def _exports(own: Iterable[str], role: str) -> list[str]:
+    """The role's weights as `from_pretrained` loads them, which no resume reads."""
+    places = tuple(names.join(role, f"{directory}/") for directory in names.EXPORTS)
+    return [n for n in own if n.startswith(places) and pretrained.is_weights(text.name(n))]
 
 
 def _world(worlds: dict[int, dict[str, set[int]]], config: File | None, storage: Storage) -> int:
@@ -216,7 +220,7 @@ def _is_rotated_away(folder: Folder) -> bool:
         names.MARKER in folder.own
         and all(map(names.is_data, folder.own))
         and not any(role in folder.directories for role in names.ROLES)
-        and not folder.hold
+        and not (folder.hold or folder.unjudged)
     )
 
 

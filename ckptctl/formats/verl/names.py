@@ -21,7 +21,7 @@ DATA = re.compile(r"data(?:_(0|[1-9][0-9]{0,5}))?\.pt")
 SHARD = re.compile(
     r"(model|optim|extra_state)_world_size_([1-9][0-9]{0,5})_rank_(0|[1-9][0-9]{0,5})\.pt"
 )
-_EXPORTS = ("huggingface", "lora_adapter")
+EXPORTS = ("huggingface", "lora_adapter")
 _BACKEND = re.compile(
     r"dist_ckpt|ckpt_contents\.json|transformer_config\.json|mp_rank_[0-9_]+|step-[0-9]+"
 )
@@ -41,7 +41,7 @@ def join(role: str, name: str) -> str:
 
 
 def is_own_directory(name: str) -> bool:
-    return name in ROLES or split(name)[1] in _EXPORTS or name.partition("/")[0] == QUEUE
+    return name in ROLES or split(name)[1] in EXPORTS or name.partition("/")[0] == QUEUE
 
 
 def is_data(name: str) -> bool:
@@ -53,7 +53,7 @@ def role(name: str) -> Role | None:
     """A file's role in ckptctl's sense. Elsewhere here a role is verl's: actor, critic."""
     inner = split(name)[1]
     directory, _, leaf = inner.partition("/")
-    if leaf and directory in _EXPORTS:
+    if leaf and directory in EXPORTS:
         return pretrained.role(leaf)
     if match := SHARD.fullmatch(inner):
         return "weights" if match[1] == "model" else "resume"
