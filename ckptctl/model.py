@@ -73,6 +73,7 @@ class Save(NamedTuple):
     unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
     hold_is_guess: bool = False  # `hold` is a precaution, which the user may lift
     has_model: bool = True  # false where no file is even named like its weights
+    extra_rank: bool = False  # past `--world-size`: judged with the others, and never deleted
     no_optimizer: bool = False  # it is known to have no such state, whether or not it should
     also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
 

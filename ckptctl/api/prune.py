@@ -83,9 +83,9 @@ class Prune:
 
 def _describe(scan: Scan, plan: PrunePlan, outcome: Outcome) -> RunPrune:
     checkpoints, changed, notes = scan.run.checkpoints, outcome.changed, [*outcome.notes]
-    late = [n for n in plan.remove if checkpoints[n].saves[0].path in changed]
+    late = [n for n in plan.remove if plan.going(n).saves[0].path in changed]
     keep = {**plan.keep, **dict.fromkeys(late, ("its files changed after the plan was made",))}
-    going = [checkpoints[n] for n in plan.remove if n not in keep]
+    going = [plan.going(n) for n in plan.remove if n not in keep]
     if user_files := [f.path for c in going for save in c.saves for f in save.user_files]:
         notes.append(
             f"{text.count(len(user_files), 'file')} that the trainer did not write "

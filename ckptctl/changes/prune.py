@@ -90,9 +90,9 @@ def _batches(units: Sequence[Unit], most: int) -> Iterator[Sequence[Unit]]:
 def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> Outcome:
     gate.require(plan, job.scan.run)
     run = job.scan.run
-    units: list[Unit] = [run.checkpoints[n].saves for n in plan.remove]
+    units: list[Unit] = [plan.going(n).saves for n in plan.remove]
     units += [(leftover,) for leftover in plan.leftovers]
-    saves = [save for n in plan.remove for save in run.checkpoints[n].saves]
+    saves = [save for n in plan.remove for save in plan.going(n).saves]
     # Entries that outlived their files: a killed prune's, or written back by a live trainer.
     stale = {
         s.path for c in run.checkpoints for s in c.saves if s.presence == "pruned" and not s.files

@@ -88,7 +88,7 @@ class Pruner:
             if lock is None:
                 return scan, plan, prune.Outcome(notes=notes)
 
-            files = sum(len(s.files) for n in plan.remove for s in scan.run.checkpoints[n].saves)
+            files = sum(len(s.files) for n in plan.remove for s in plan.going(n).saves)
             files += sum(len(item.files) for item in plan.leftovers)
             session.observer.start(f"Pruning {root}", files, "file")
             job = LockedRun(storage, scan, lock, session.now(), session.observer.advance)

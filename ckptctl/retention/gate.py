@@ -44,6 +44,10 @@ class PrunePlan(Plan):
     remove: tuple[int, ...]
     leftovers: tuple[Leftover, ...]
 
+    def going(self, position: int) -> Checkpoint:
+        """What is removed of a checkpoint in `remove`."""
+        return _in_reach(self.run.checkpoints[position])
+
 
 @dataclass(frozen=True)
 class RepairPlan(Plan):
@@ -80,7 +84,8 @@ def prune(
     for follow in (_witnesses, _sharing_files):
         for n, reason in list(follow(run, reasons)):
             reasons[n] = {reason: None}
-    there = [n for n, c in enumerate(run.checkpoints) if not c.gone or _has_remains(c)]
+    reachable = enumerate(map(_in_reach, run.checkpoints))
+    there = [n for n, c in reachable if not c.gone or _has_remains(c)]
     return PrunePlan(
         _SEAL,
         run,
@@ -97,6 +102,11 @@ def _kept(facts: Facts, policies: Policies, allowed: Permissions) -> Reasons:
     for policy, metrics in policies:
         found += [Protection(n, reason) for n, reason in rules.apply(policy, view, metrics)]
     return _against(found, Stops.PRUNE)
+
+
+def _in_reach(checkpoint: Checkpoint) -> Checkpoint:
+    saves = tuple([save for save in checkpoint.saves if not save.extra_rank])
+    return checkpoint if len(saves) == len(checkpoint.saves) else replace(checkpoint, saves=saves)
 
 
 def _has_remains(checkpoint: Checkpoint) -> bool:

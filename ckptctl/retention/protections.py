@@ -89,6 +89,8 @@ def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
             yield from _of_save(n, save, facts, allowed)
             if not save.listed and save.presence == "present":
                 yield from _unlisted(n, checkpoint, save, facts.now, allowed)
+    if not allowed.doubtful:
+        yield from _whole_in_the_given_world(run)
     for stray in facts.strays:
         yield from _of_save(stray.path, stray, facts, allowed)
         if stray.unjudged:
@@ -144,6 +146,14 @@ def _phase_ends(run: Run, latest: int) -> Iterator[Protection]:
     return (
         Protection(n, "last of its phase") for (phase, _), n in last.items() if phase != current
     )
+
+
+def _whole_in_the_given_world(run: Run) -> Iterator[Protection]:
+    extra = {save.series for c in run.checkpoints for save in c.saves if save.extra_rank}
+    for n, c in enumerate(run.checkpoints) if extra else ():
+        whole = sum(save.whole and not save.extra_rank for save in c.saves)
+        if not c.consistent and whole == len(run.series) - len(extra):
+            yield Protection(n, "whole if --world-size is right (see --include-doubtful)")
 
 
 def _by_content(n: int, checkpoint: Checkpoint) -> Iterator[Protection]:

@@ -37,7 +37,9 @@ def facts(kinds, latest=None, **given):
     checkpoints = []
     for n, kind in enumerate(kinds):
         save = Save(f"/r/{n}", 0, None, n, (File(f"/r/{n}/f", 10, 1, ""),))._replace(**KINDS[kind])
-        checkpoints.append(Checkpoint(n, (save,), time=3600.0 * n, metrics={"loss": n}))
+        checkpoints.append(
+            Checkpoint(n, (save,), ranks=(0, 1), time=3600.0 * n, metrics={"loss": n})
+        )
     run = Run("/r", "any", (Series("/r"),), tuple(checkpoints))
     latest = resume.latest(run) if latest is None else latest
     return Facts(run, latest, NOW, **{"live": False, "claims": Claims(), **given})

@@ -79,8 +79,15 @@ def test_a_prune_keeps_the_resume_point_of_ranks_past_the_world_size(tmp_path):
     before = tree(tmp_path / "iter_rank_03")
     for _ in range(2):
         cli("prune", tmp_path, "--keep-last", 1, "--world-size", 1, "--apply")
-        assert (steps_on_disk(tmp_path), latest(tmp_path)) == ([500, 1000, 1500, 2000], 1000)
+        assert (steps_on_disk(tmp_path), latest(tmp_path)) == ([1000, 1500, 2000], 1000)
         assert tree(tmp_path / "iter_rank_03") == before
+
+
+def test_a_prune_counts_the_damage_of_ranks_past_the_world_size(tmp_path):
+    job = Job(tmp_path, ranks=4).train(2500)
+    os.truncate(job.file(4, 2000, SHARD), 10)
+    cli("prune", tmp_path, "--keep-last", 2, "--world-size", 1, "--apply")
+    assert steps_on_disk(tmp_path) == [1500, 2000, 2500]
 
 
 def test_a_prune_deletes_no_abandoned_save_of_ranks_past_the_world_size(tmp_path):

@@ -128,7 +128,7 @@ def load(
     series = tuple(map(_series, tracks))
     checkpoints = worlds.mark_smaller(checkpoints, series, past)
     if joined:
-        checkpoints = worlds.hold_beyond(checkpoints, joined)
+        checkpoints = worlds.mark_extra(checkpoints, joined)
     ledgers = list({track.ledger.path: track.ledger for track in tracks}.values())
     refused = next((ledger for ledger in ledgers if ledger.over_limit), None)
     unseen = options.depth is Depth.state or options.resume_only

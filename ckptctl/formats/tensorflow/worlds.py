@@ -95,10 +95,8 @@ def _is_later(one: Checkpoint, other: Checkpoint) -> bool:
     return one.time is None or other.time is None or one.time >= other.time
 
 
-def hold_beyond(checkpoints: Sequence[Checkpoint], ranks: Collection[int]) -> list[Checkpoint]:
-    """A prune deletes nothing that ranks past `--world-size` took part in."""
-    hold = f"{text.writers(ranks)}, past --world-size, saved it too: check that number"
+def mark_extra(checkpoints: Sequence[Checkpoint], ranks: Collection[int]) -> list[Checkpoint]:
     return [
-        replace(c, saves=tuple(s._replace(hold=hold) if s.rank in ranks else s for s in c.saves))
+        replace(c, saves=tuple(save._replace(extra_rank=save.rank in ranks) for save in c.saves))
         for c in checkpoints
     ]
