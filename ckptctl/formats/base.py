@@ -73,6 +73,10 @@ class Format(ABC):
         """Of the files in a run's own directories, those that are no part of this format."""
         return names
 
+    def is_final_model(self, name: str) -> bool:
+        """Whether a job that ends writes weights under this name at the top of its run."""
+        return False
+
     @abstractmethod
     def load(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.containers import signatures
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
@@ -46,29 +47,41 @@ class Finder:
         self._search = unread.Search(storage, path, self.exclusion, in_run=False)
         self._tree = Tree(storage)
         self._named = self._resolve()
-        self.at_top = [self._named] if self._named else registry.detect(self._tree, path, options)
+        self.at_top = (
+            registry.detect(self._tree, path, options) if self._named is None else self._named
+        )
 
-    def _resolve(self) -> RunLocation | None:
+    def _resolve(self) -> list[RunLocation] | None:
+        """The runs that the path names by itself. None for a directory that must be searched."""
         kind = self.storage.kind(self.path)
         if kind is None:
             raise InputError(
                 f"{self.path} does not exist. Check the spelling and the mount; "
                 "for a job that has yet to start, create it first."
             )
-        if kind == "file" and self.storage.stat(self.path) is None:
-            raise InputError(f"{self.path} is not a regular file. Name a run or its state file.")
+        if kind == "file":
+            file = self.storage.stat(self.path)
+            if file is None:
+                raise InputError(
+                    f"{self.path} is not a regular file. Name a run or its state file."
+                )
+            head = self.storage.read(self.path, 0, signatures.HEAD_BYTES)
+            save = suspects.is_save(text.name(self.path)) or signatures.may_hold_tensors(head)
+            if save and not signatures.is_text(head):
+                self._search.unread[self.path] = file
+                return []
         # A link with another name can still lead into a larger run.
         spellings = [self.path, *([self.storage.real(self.path)] if kind == "dir" else [])]
         for path in dict.fromkeys(spellings):
             site = registry.detect_named(self._tree, path, kind == "file", self.options)
             if site and (path == self.path or site.part_of):
-                return site
+                return [site]
         return None
 
     def walk(self) -> Iterator[Found | Unreadable]:
         """Parents first, in name order. Only one run's listings are held at a time."""
-        if self._named:
-            yield Found(self._named, self._tree)
+        if self._named is not None:
+            yield from (Found(site, self._tree) for site in self._named)
             return
         top = self.storage.real(self.path)
         seen: set[str] = set()
@@ -93,9 +106,7 @@ class Finder:
                 if not place.in_run:
                     self._look(tree, listing, place.owner)
             except StorageError as error:
-                name = text.name(path)
-                harmless = is_denied(error) and suspects.holds_saves(name, place.owner) is False
-                if not harmless or path == self.path or tree.has(path):
+                if not (is_denied(error) and self._may_stay_closed(tree, place)):
                     yield Unreadable(path, error)
                 continue
             for site in sites:
@@ -106,6 +117,12 @@ class Finder:
             linked += [p for p in below if text.name(p.path) in listing.links]
         for item in self._search.result().unreachable:
             yield Unreadable(item.path, item.error)
+
+    def _may_stay_closed(self, tree: Tree, place: _Place) -> bool:
+        if self._search.was_pruned(place.path):
+            return True
+        harmless = suspects.holds_saves(text.name(place.path), place.owner) is False
+        return harmless and place.path != self.path and not tree.has(place.path)
 
     def _detect(self, tree: Tree, place: _Place) -> list[RunLocation]:
         if place.path == self.path:
@@ -127,7 +144,16 @@ class Finder:
 
     def _look(self, tree: Tree, listing: Listing, owner: Owner) -> None:
         self._search.files(listing, listing.files, owner)
-        self._search.dangling(listing, owner)
+        self._search.dangling(listing, listing.dangling, owner)
+        for name in unread.SNAPSHOTS:  # a file system keeps only directories there; a job, files
+            if name in listing.dirs and not self.exclusion.matches(f"{listing.path}/{name}"):
+                try:
+                    inner = tree.list(f"{listing.path}/{name}")
+                except StorageError as error:
+                    if not is_denied(error):
+                        raise
+                else:
+                    self._search.files(inner, inner.files, owner)
         if DIRECTORY in listing.dirs:  # the trash can outlive a run's last save
             for inner in tree.walk(f"{listing.path}/{DIRECTORY}/{journal.TRASH}"):
                 if not self.exclusion.covers(inner.path):

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from itertools import compress, takewhile
 from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.containers import signatures
 from ckptctl.errors import StorageError
-from ckptctl.formats import registry
-from ckptctl.formats.base import Options, RunLocation
-from ckptctl.model import Depth, File, Run
-from ckptctl.records import DIRECTORY
+from ckptctl.model import File
+from ckptctl.records import DIRECTORY, journal
 from ckptctl.scan import suspects
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.suspects import Owner
-from ckptctl.storage import Listing, Missing, Storage, Tree, is_denied
+from ckptctl.storage import Listing, Missing, Storage, is_denied
 
-NOT_SEARCHED = {DIRECTORY, ".git", ".snapshot", ".snapshots", ".zfs", "lost+found"}
+SNAPSHOTS = (".snapshot", ".snapshots")
+NOT_SEARCHED = {DIRECTORY, ".git", *SNAPSHOTS, ".zfs", "lost+found"}
 UNREAD_HINT = "Such files are never resumed from or deleted. If they are not saves, pass --exclude."
 UNREACHABLE_HINT = "Check the mount and the permissions. If it holds no save, pass --exclude."
-_SAMPLE = 4  # of small files whose names differ only in digits, this many from each end are opened
-_QUICK_DIRECTORIES = 100
+_SAMPLE = 4  # of files whose names differ only in digits, this many from each end are opened
+_LIKELY_OPENED = 100  # in one directory; further likely files are taken for saves unopened
 
 
 class Unread(NamedTuple):
@@ -52,6 +52,9 @@ class Unreachable(NamedTuple):
 class PassedOver(NamedTuple):
     unread: tuple[File, ...] = ()
     unreachable: tuple[Unreachable, ...] = ()
+    final_model: tuple[File, ...] = ()  # what a finished job exported beside its saves
+    runs: tuple[str, ...] = ()  # other runs, whose files a quick search took for unread
+    unsearched: int = 0  # directories that a quick search had no room for
 
 
 def sizes(files: Iterable[File]) -> tuple[Unread, ...]:
@@ -65,7 +68,20 @@ def describe(files: Collection[File], top: str = "") -> str:
     size = text.size(sum(file.size for file in files))
     if len(files) == 1:
         return f"{name} ({size}), which may be a save"
-    return f"{len(files):,} files ({size}) that may be saves, such as {name}"
+    where = _by_directory(files, top) if top else ""
+    return f"{len(files):,} files ({size}) that may be saves, such as {name}{where}"
+
+
+def _by_directory(files: Collection[File], top: str) -> str:
+    """Where the files part ways, the largest directory first."""
+    folders = [file.path.removeprefix(f"{top}/").split("/")[:-1] for file in files]
+    shared = takewhile(lambda names: len({*names}) == 1, zip(*folders, strict=False))
+    depth, totals = len([*shared]) + 1, Counter[str]()
+    for parts, file in zip(folders, files, strict=True):
+        if len(parts) >= depth:
+            totals["/".join(parts[:depth])] += file.size
+    named = [f"{name} ({text.size(size)})" for name, size in totals.most_common()]
+    return f"; in {text.some(named, 10)}" if named[1:] else ""
 
 
 class Search:
@@ -73,20 +89,36 @@ class Search:
 
     def __init__(self, storage: Storage, top: str, exclusion: Exclusion, in_run: bool) -> None:
         self.storage, self.exclusion, self.in_run = storage, exclusion, in_run
-        self.real_top = storage.real(top).rstrip("/")
+        self.top, self.real_top = top, storage.real(top).rstrip("/")
         self.unread: dict[str, File] = {}
         self.unreachable: dict[str, Unreachable] = {}
+        self._pruned: dict[str, list[str]] = {}
 
     def is_met(self, target: str) -> bool:
         """Whether a link leads to something that the search meets under its own name."""
         below = target.removeprefix(self.real_top)
         return below != target and below[:1] in ("", "/") and "/." not in below
 
+    def was_pruned(self, path: str) -> bool:
+        """Whether a path is among the user's things that a prune left of a save."""
+        root = path
+        while len(root := root.rpartition("/")[0]) >= len(self.top):
+            if root not in self._pruned:
+                try:
+                    changes = journal.removals(journal.read(self.storage, root))
+                except StorageError:
+                    changes = []  # the run reports it
+                self._pruned[root] = [f"{root}/{save.path}/" for c in changes for save in c.saves]
+            if any(map(f"{path}/".startswith, self._pruned[root])):
+                return True
+        return False
+
     def files(self, listing: Listing, names: Iterable[str], owner: Owner) -> None:
         base = listing.path.rstrip("/")
-        unsure: dict[str, list[File]] = {}
+        unsure: dict[tuple[bool, str], list[File]] = {}
         for name in names:
-            by_name, path = suspects.is_save(name, owner), f"{base}/{name}"
+            trace = name in suspects.TRACES and owner != "software" and not self.in_run
+            by_name, path = trace or suspects.is_save(name, owner), f"{base}/{name}"
             if by_name is False or self.exclusion.matches(path):
                 continue
             if name in listing.links and self.is_met(listing.links[name]):
@@ -98,16 +130,20 @@ class Search:
             except StorageError as error:
                 self.closed(path, owner, error)
                 continue
-            if by_name or file.size >= suspects.LARGE:
+            verdict = by_name or suspects.by_size(name, file.size, owner)
+            if verdict:
                 self.unread[path] = file
-            elif file.size:
-                unsure.setdefault(re.sub(r"\d+", "0", name), []).append(file)
-        groups = [sorted(group) for group in unsure.values()]
-        for group, found in zip(groups, self.storage.each(self._any_save, groups), strict=True):
-            if found:
-                self.unread.update((file.path, file) for file in group)
+            elif verdict is None:
+                likely = suspects.is_likely(name, file.size, owner)
+                unsure.setdefault((likely, re.sub(r"\d+", "0", name)), []).append(file)
+        for key in [key for key in unsure if key[0]][_LIKELY_OPENED:]:
+            self.unread.update((file.path, file) for file in unsure.pop(key))
+        groups = [(likely, sorted(group)) for (likely, _), group in unsure.items()]
+        found = self.storage.each(lambda group: self._any_save(*group), groups)
+        for _, group in compress(groups, found):
+            self.unread.update((file.path, file) for file in group)
 
-    def _any_save(self, files: list[File]) -> bool:
+    def _any_save(self, likely: bool, files: list[File]) -> bool:
         for file in dict.fromkeys(files[:_SAMPLE] + files[-_SAMPLE:]):
             try:
                 head = self.storage.read(file.path, 0, signatures.HEAD_BYTES)
@@ -117,14 +153,14 @@ class Search:
                 return True  # not knowing is no proof
             if signatures.may_hold_tensors(head):
                 return True
+            if likely and not (signatures.is_text(head) or signatures.is_program(head)):
+                return True
         return False
 
-    def dangling(self, listing: Listing, owner: Owner) -> None:
-        for name in listing.dangling:
+    def dangling(self, listing: Listing, names: Iterable[str], owner: Owner) -> None:
+        for name in names:
             path, target = f"{listing.path.rstrip('/')}/{name}", listing.links[name]
-            holds = suspects.holds_saves(name, owner)
-            if holds is None and suspects.holds_saves(text.name(target)) is False:
-                holds = False
+            holds = suspects.link_holds_saves(name, target, owner)
             if holds is False or self.exclusion.matches(path) or self.storage.kind(path):
                 continue
             # A link such as `best` outlives its save, or a move of the run. No mount is missing.
@@ -135,7 +171,7 @@ class Search:
             if self.is_met(target) and (alias or is_loop):
                 if not self.in_run and (holds or suspects.is_save(text.name(target))):
                     self.unread[path] = File(path, 0, 0.0, "")
-            else:
+            elif not self.was_pruned(listing.path):
                 cause = f"is a link to {target}, which is not there"
                 self.unreachable[path] = Unreachable(path, cause, bool(holds) and not alias)
 
@@ -143,7 +179,7 @@ class Search:
         if not is_denied(error):
             raise error
         holds = suspects.holds_saves(text.name(path), owner)
-        if holds is not False:
+        if holds is not False and not self.was_pruned(path):
             self.unreachable[path] = Unreachable(path, "you may not read it", bool(holds))
 
     def below(self, listing: Listing) -> Iterator[str]:
@@ -156,77 +192,3 @@ class Search:
         return PassedOver(
             tuple(sorted(self.unread.values())), tuple(sorted(self.unreachable.values()))
         )
-
-
-class _Place(NamedTuple):
-    path: str
-    owner: Owner
-    may_be_run: bool  # the search for runs goes here, so a run found here is reported by itself
-
-
-def in_run(
-    tree: Tree,
-    site: RunLocation,
-    run: Run,
-    options: Options,
-    exclusion: Exclusion,
-    quick: bool = False,
-    partial: bool = False,
-) -> PassedOver:
-    """What lies in a run's directory and belongs to none of its saves.
-
-    A `quick` search, for a job that waits to start, is bounded. It takes runs inside for unread.
-    With `partial`, the run shows only its newest saves, and the others are not listed.
-    """
-    storage = tree.storage
-    taken = {save.path for checkpoint in run.checkpoints for save in checkpoint.saves}
-    taken |= {leftover.path for leftover in run.leftovers}
-    if site.path in taken:  # one save was named
-        return PassedOver()
-    others = [o for o in registry.detect(tree, site.path, options) if o.format != site.format]
-    taken |= {f"{site.path}/{name}" for other in others for name in other.members}
-    formats = [registry.get(own.format) for own in (site, *others)]
-    members = {f"{site.path}/{name}" for name in site.members}
-    if partial:
-        known = [at for at, name in enumerate(site.members) if f"{site.path}/{name}" in taken]
-        skipped = site.members[: known[0]] if known else site.members
-        taken |= {f"{site.path}/{name}" for name in skipped}
-    search, seen = Search(storage, site.path, exclusion, in_run=True), set[str]()
-
-    places, room = deque([_Place(site.path, "user", True)]), _QUICK_DIRECTORIES
-    while places:
-        path, owner, may_be_run = places.popleft()
-        own = path == site.path or path in members
-        if quick and not own and (room := room - 1) < 0:
-            continue
-        try:
-            listing = tree.list(path)
-            owner = suspects.owner_within(owner, listing.files)
-            if may_be_run and not own and registry.detect(tree, path, options):
-                continue
-            names: Iterable[str] = listing.files
-            for fmt in formats if own else ():
-                names = fmt.not_own(names)
-            search.files(listing, (n for n in names if f"{path}/{n}" not in taken), owner)
-            if options.depth > Depth.state:
-                search.dangling(listing, owner)
-        except StorageError as error:
-            search.closed(path, owner, error)
-            continue
-        for name in search.below(listing):
-            inner, target = f"{path}/{name}", listing.links.get(name)
-            if inner in taken or (quick and suspects.is_dataset(name)):
-                continue
-            if target and inner not in members:
-                above = f"{search.real_top}/".startswith(f"{target.rstrip('/')}/")
-                if above or target in seen or search.is_met(target):
-                    continue
-                seen.add(target)
-            nested = may_be_run and not quick and inner not in members
-            nested = nested and not registry.is_scratch(tree, listing, name)
-            places.append(_Place(inner, suspects.owner_below(owner, name), nested))
-
-    if search.unread:  # a save that is no bundle may have files under any name
-        for file in (f for c in run.checkpoints for save in c.saves for f in save.files):
-            search.unread.pop(file.path, None)
-    return search.result()

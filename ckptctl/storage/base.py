@@ -124,6 +124,10 @@ class Storage(ABC):
     def make_directory(self, root: str, path: str) -> None:  # noqa: B027
         """Create a directory and its parents, where the store has directories."""
 
+    def directory_time(self, path: str) -> float | None:
+        """When a name in a directory last came or went. None where the store does not say."""
+        return None
+
     def free_bytes(self, path: str) -> int | None:
         """None where the store has no such figure."""
         return None

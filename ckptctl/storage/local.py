@@ -381,6 +381,12 @@ class LocalStorage(Storage):
         with _doing("create", path), _directory(root, path, create=True):
             pass
 
+    def directory_time(self, path: str) -> float | None:
+        try:
+            return os.stat(path).st_mtime
+        except OSError:
+            return None
+
     def free_bytes(self, path: str) -> int | None:
         try:
             info = os.statvfs(path)

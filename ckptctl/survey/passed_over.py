@@ -17,7 +17,14 @@ _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter)[-_=]?(\d{1,18})", re.IGNORECA
 
 
 def findings(scan: Scan) -> Iterator[Finding]:
-    files, unreachable = scan.passed_over
+    files, unreachable = scan.passed_over.unread, scan.passed_over.unreachable
+    if final := scan.passed_over.final_model:
+        names, size = [text.name(file.path) for file in final], sum(file.size for file in final)
+        message = (
+            f"The job's final model is beside its saves: {text.some(sorted(names))} "
+            f"({text.size(size)}). It is not checked, resumed from or deleted."
+        )
+        yield Finding("final-model", "info", message)
     if files:
         message = f"Not read: {unread.describe(files, scan.run.path)}."
         yield Finding("unread", "warning", message, unread.UNREAD_HINT)
@@ -52,6 +59,23 @@ def newer(session: Session, scan: Scan, checkpoint: Checkpoint) -> list[File]:
         return file.mtime >= saved or any(int(step) > (checkpoint.step or 0) for step in steps)
 
     return [*filter(is_newer, everything(session, scan.passed_over.unread))]
+
+
+def notes(session: Session, scan: Scan, checkpoint: Checkpoint) -> Iterator[str]:
+    """What whoever resumes from this checkpoint should know of the files that were not read."""
+    files, than = newer(session, scan, checkpoint), text.steps([checkpoint.step])
+    for run in scan.passed_over.runs:
+        rest = [file for file in files if not file.path.startswith(f"{run}/")]
+        if len(rest) < len(files):
+            yield f"Another run, perhaps newer than {than}, is inside this one: {run}"
+        files = rest
+    if files:
+        yield f"Not read, and perhaps newer than {than}: {unread.describe(files)}."
+    if left := scan.passed_over.unsearched:
+        yield (
+            f"To be quick, {left:,} of the run's directories went unsearched for other saves. "
+            f"To search them: ckptctl audit {text.quote(scan.run.path)}"
+        )
 
 
 def could_be_newer(item: Unreachable, checkpoint: Checkpoint) -> bool:

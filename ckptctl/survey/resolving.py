@@ -11,7 +11,7 @@ from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, Storage
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
-from ckptctl.scan import checks, load, unread
+from ckptctl.scan import around, checks, load, unread
 from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -77,7 +77,7 @@ def look_around(
     """The scan with what it passed over. Proof of an empty run takes a full search."""
     quick = quick and bool(scan.run.checkpoints)
     exclusion = session.exclusion(found.site)
-    rest = unread.in_run(
+    rest = around.in_run(
         found.tree, found.site, scan.run, session.options, exclusion, quick, partial
     )
     return replace(scan, passed_over=rest)
@@ -125,7 +125,7 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
         raise NothingSaved(f"No save was ever finished in {run.path}.")
     if not run.checkpoints:
         cause = run.needs_repair or ""
-    elif not any(save.files for c in run.checkpoints for save in c.saves) and scan.depth:
+    elif scan.depth and not any(s.files or s.directories for c in run.checkpoints for s in c.saves):
         cause = "Saves are listed, and none has any file here (--check state reads the list alone)."
     elif run.absent_ranks:
         cause = f"There are no saves from {text.writers(run.absent_ranks)}; see --world-size."
@@ -142,8 +142,5 @@ def _mind_the_rest(session: Session, scan: Scan, checkpoint: Checkpoint) -> None
             raise item.error
     if unreachable:
         session.observer.warn(str(unreachable[-1].error))
-    if newer := passed_over.newer(session, scan, checkpoint):
-        session.observer.warn(
-            f"Not read, and perhaps newer than {text.steps([checkpoint.step])}: "
-            f"{unread.describe(newer)}."
-        )
+    for note in passed_over.notes(session, scan, checkpoint):
+        session.observer.warn(note)

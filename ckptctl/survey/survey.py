@@ -18,7 +18,7 @@ from ckptctl.formats.base import Options, RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
-from ckptctl.scan import checks, data, load, unread
+from ckptctl.scan import around, checks, data, load
 from ckptctl.scan.discover import Found, nothing_in
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
@@ -55,7 +55,7 @@ def _scan(task: _Task, tree: Tree | None = None) -> Scan | StorageError:
         tree = tree or Tree(storage)
         scan = checks.everything(Found(site, tree), options, known)
         return replace(
-            scan, passed_over=unread.in_run(tree, scan.site, scan.run, options, exclusion)
+            scan, passed_over=around.in_run(tree, scan.site, scan.run, options, exclusion)
         )
     except StorageError as error:
         return error

@@ -68,6 +68,21 @@ SAVES = {
     "blob": LARGE,
     "wandb/run-1/files/last.ckpt": b"x",
     "train.log.pt": b"x",
+    "wandb/run-1/files/pytorch_model.bin": b"x",
+    "mlruns/0/a/artifacts/net": TORCH,
+    **dict.fromkeys(["model.pt.e10", "model.out.100", "bpe-big.model", "opt.bin"], TORCH),
+    **dict.fromkeys(["opt.pkl", "run.tar"], LARGE),
+    **dict.fromkeys(["last.pkl.gz", "net-0010.params", "a.tar", "policy.onnx"], b"\x12\x01\0"),
+    "xgb_checkpoint_100.json": b"1" * len(LARGE),
+    "model.json": b'{"learner":{',
+    "model_5.txt": b"tree\nversion=v4",
+    "w.eqx": b"\x93NUMPY",
+    "a.zip": b"PK\x03\x04" + bytes(26) + b"best.pt",
+    ".snapshots/ckpt_1.pt": b"x",
+    "5/default/manifest.ocdbt": b"x",
+    "5/default/_METADATA": b"{}",
+    "trainer_state.json": b"{}",
+    "latest": b"global_step10",
     ".ckptctl/trash/1/ckpt-5.data-00000-of-00001": b"x",
 }
 
@@ -93,7 +108,7 @@ def test_all_the_bytes_of_an_orbax_save_count(tmp_path):
 def test_what_a_job_writes_before_its_first_save_allows_one(tmp_path):
     large = """train.log train.log.1 slurm-1.out job.o123 config.yaml model.py metrics.jsonl
         tb/events.out.tfevents.1.host.0 samples/step_0.png tokenizer.json tokenizer.model
-        wandb/run-1/run-1.wandb wandb/run-1/files/table mlruns/0/model data/train.parquet
+        wandb/run-1/run-1.wandb wandb/run-1/files/table mlruns/0/blob data/train.parquet
         .venv/lib/site-packages/a.pth ckpt-1.data-00000-of-00001.tempstate12"""
     for name in large.split():
         put(tmp_path / name, LARGE)
@@ -245,5 +260,134 @@ def test_a_dataset_in_a_run_does_not_slow_a_resume(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     listed, real = [], LocalStorage.list
     monkeypatch.setattr(LocalStorage, "list", lambda s, p, **k: listed.append(p) or real(s, p, **k))
+    os.utime(tmp_path / "data", (START - 100, START - 100))
     assert latest(tmp_path) == 1
     assert len(listed) < 110 and f"{tmp_path}/data" not in listed
+
+
+def test_text_and_programs_are_no_saves_whatever_their_names(tmp_path):
+    small = """model.py~ model.yaml.bak model.proto train_model logs/epoch_1 job.params latest
+        metadata.json model_config.json mlruns/0/a/params/model"""
+    large = "logs/rank0 train.INFO log.jsonl.1 bpe.codes eval_step_5.json logs/epoch_2"
+    for names, times in ((small, 1), (large, 200_000)):
+        for name in names.split():
+            put(tmp_path / name, "\x1b[1mloss █\r\n".encode() * times)
+    binary = ".model.py.swp a.xplane.pb a.tfrecord-00000-of-00010 mlflow.db venv/bin/python"
+    for name in binary.split():
+        put(tmp_path / name, LARGE)
+    put(tmp_path / "core.123", b"\x7fELF" + LARGE)
+    put(tmp_path / "code.tar", bytes(600))
+    put(tmp_path / "opt.pkl", b"\x80\x04")
+    cli("latest", tmp_path, code=3)
+
+
+def test_a_pointer_beside_an_emptied_save_forbids_a_fresh_start(tmp_path):
+    (tmp_path / "iter_0000010").mkdir()
+    put(tmp_path / "latest_checkpointed_iteration.txt", b"10")
+    cli("latest", tmp_path, code=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "code"),
+    [
+        ("data", "checkpoints", 5),
+        ("cache", "outputs", 5),
+        ("sft_clean_data", "exp", 5),
+        ("run1", "data", 5),
+        ("llama", "llama/data", 5),
+        ("base_model", "llama", 5),
+        ("outputs", "x", 5),
+        ("logs", "x", 3),
+        ("train_data", "c4", 3),
+        ("imagenet", "data", 3),
+    ],
+)
+def test_a_link_that_is_not_named_like_saves_stops_no_resume(hf, tmp_path, name, target, code):
+    (empty := tmp_path / "empty").mkdir()
+    for top in (empty, hf):
+        (top / name).symlink_to(tmp_path / "gone" / target)
+    cli("latest", empty, code=code)
+    assert (name in cli("latest", hf).stderr) == (code == 5)
+
+
+def test_the_shallowest_check_sees_a_dangling_save(hf, tmp_path):
+    (hf / "checkpoint-50").symlink_to(tmp_path / "gone/checkpoint-50")
+    cli("latest", hf, "--check", "state", code=5)
+    run = write_series(tmp_path / "tf", [1])
+    (run / "ckpt-1.index").unlink()
+    (run / "ckpt-1.index").symlink_to(tmp_path / "gone/x")
+    assert latest(run, "--check", "state") == 1
+
+
+def test_the_final_model_of_a_trainer_is_information(hf):
+    for name in ("model.safetensors", "config.json", "training_args.bin", "trainer_state.json"):
+        shutil.copyfile(hf / "checkpoint-40" / name, hf / name)
+    assert "final-model" in cli("audit", hf, "--fail-on", "warning").stdout
+    assert cli("latest", hf).stderr == ""
+    for save in hf.glob("checkpoint-*"):
+        shutil.rmtree(save)
+    cli("latest", hf, code=4)
+    (hf / "checkpoint-10").mkdir()
+    said = cli("latest", hf, code=4).stderr
+    assert "model.safetensors" in said and "listed" not in said
+
+
+def test_latest_lists_only_the_ranks_that_changed_after_their_save(tmp_path, monkeypatch):
+    Job(tmp_path).train(1000)
+    for state in tmp_path.glob("*/checkpoint"):
+        for path in (state, state.parent):
+            os.utime(path, (START, START))
+    new = put(tmp_path / "iter_rank_01/ckpt-7000.pt")
+    listed, real = [], LocalStorage.list
+
+    def spy(self, path, prefix=""):
+        listed.append((path, prefix))
+        return real(self, path, prefix)
+
+    monkeypatch.setattr(LocalStorage, "list", spy)
+    assert [item.path for item in ckptctl.latest(tmp_path).unread] == [str(new)]
+    assert (f"{tmp_path}/iter_rank_00", "") not in listed
+
+
+def test_a_quick_search_looks_first_where_saves_may_be_and_says_what_it_left(hf):
+    for n in range(120):
+        (hf / f"eval_step_{n}").mkdir()
+    names = ["eval_step_119/a.pt", "new/ckpt/last.ckpt", "new_data/last.ckpt"]
+    for name in names:
+        put(hf / name)
+    assert unread(cli_json("latest", hf), hf) == names
+    assert "23 of the run's directories went unsearched" in cli("latest", hf).stderr
+
+
+def test_a_run_inside_a_run_is_called_one(hf):
+    shutil.copytree(HF, hf / "sft", copy_function=shutil.copyfile)
+    said = cli("latest", hf).stderr
+    assert f"inside this one: {hf}/sft" in said and "Not read" not in said
+    (hf / "sft").rename(hf / "checkpoint-40/sft")
+    assert "checkpoint-40/sft/checkpoint-10/optimizer.pt" in unread(cli_json("audit", hf), hf)
+    assert cli_json("audit", hf, "--exclude", "sft")["unread"] == []
+
+
+def test_a_save_that_is_named_is_not_taken_for_a_state_file(tmp_path):
+    for command in ("latest", "audit"):
+        assert "holds no run" in cli(command, put(tmp_path / "last.ckpt"), code=4).stderr
+
+
+def test_the_directories_of_unread_saves_are_named(tmp_path):
+    for name, size in (("a/1.pt", 1), ("b/x/1.pt", 2), ("b/2.pt", 3)):
+        put(tmp_path / "runs" / name, bytes(size))
+    assert "in runs/b (5 B)" in cli_json("audit", tmp_path, code=4)["error"]
+
+
+@pytest.mark.parametrize("name", ["private", "my_model", "step_5"])
+def test_what_a_prune_leaves_of_a_save_stops_nothing(hf, tmp_path, close, name):
+    (hf / "checkpoint-10" / name).mkdir()
+    (hf / "checkpoint-10/weights").symlink_to(tmp_path / "gone")
+    close(hf / "checkpoint-10" / name)
+    for path in (hf, hf, tmp_path):
+        cli("prune", path, "--keep-last", 1, "--apply")
+    assert not (hf / "checkpoint-10/optimizer.pt").exists()
+    assert "unreachable" not in codes(hf)
+    (hf / name).mkdir()
+    close(hf / name)
+    cli("audit", tmp_path, code=5)

@@ -40,6 +40,9 @@ class HuggingFace(StepFormat):
     def is_own_directory(self, name: str) -> bool:
         return name in names.SHARDED
 
+    def is_final_model(self, name: str) -> bool:
+        return pretrained.is_weights(name)
+
     def is_lone_save(self, tree: Tree, path: str) -> bool:
         # Many jobs end by writing their model and state to the output directory. That is no save.
         files = tree.list(path).files
