@@ -42,6 +42,7 @@ class Problem:
     ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
     spares_weights: bool = False  # the weights passed the same check
     part: str | None = field(default=None, compare=False)  # the key of the data that failed
+    unreachable: bool = False  # a link leads nowhere, so the save may be whole on an absent disk
 
 
 class Verdict(NamedTuple):
@@ -74,7 +75,9 @@ class Save(NamedTuple):
     unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
     hold_is_guess: bool = False  # `hold` is a precaution, which the user may lift
     has_model: bool = True  # false where no file is even named like its weights
-    also_checked: tuple[File, ...] = ()  # those of `user_files` that a check may read
+    extra_rank: bool = False  # past `--world-size`: judged with the others, and never deleted
+    no_optimizer: bool = False  # it is known to have no such state, whether or not it should
+    also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
 
     @property
     def whole(self) -> bool:

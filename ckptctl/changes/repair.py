@@ -20,6 +20,8 @@ from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.survey import resolving
 
+_ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts")
+
 
 def _at_step(step: int) -> resolving.Pick:
     def pick(run: Run) -> int | None:
@@ -53,6 +55,11 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
         if lock:
             facts.record_damage(session, storage, scan)
         target = scan.run.checkpoints[position]
+        for finding in scan.run.findings:
+            if finding.code in _ABOUT_THE_TARGET:
+                session.observer.warn(finding.aside)
+        for step, reason in resume.skipped(scan.run, position)[:3] if to is None else ():
+            session.observer.warn(f"Skipped {text.steps([step])}: {reason}.")
         chosen = branches.as_chosen(scan, position)
         wanted = registry.get(chosen.format).repair(chosen, chosen.checkpoints[position])
         wanted = branches.with_lifts(scan, position, wanted)
@@ -95,11 +102,9 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
-    never_delete = [file.path for save in aside for file in save.user_files]
-    never_delete += [save.path for save in aside if save.unjudged]
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
-        user_files=tuple({*change.user_files, *map(job.relative, never_delete)}),
+        user_files=tuple({*change.user_files, *map(job.relative, plan.never_emptied)}),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
         resume_step=target.step,
     )
