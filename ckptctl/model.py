@@ -255,5 +255,6 @@ class Repair:
 
     edits: tuple[Edit, ...] = ()
     cut: tuple[Save, ...] = ()  # stay in place, recorded as abandoned
-    aside: tuple[Save, ...] = ()  # directories moved, whole, out of the trainer's sight
+    aside: tuple[Save, ...] = ()  # moved, whole, out of the trainer's sight
+    in_order: tuple[Checkpoint, ...] = ()  # one branch by the user's word, whatever their times
     lifts: tuple[str, ...] = ()  # paths that an earlier repair cut off, and the job goes on from

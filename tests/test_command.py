@@ -123,12 +123,14 @@ def test_links_in_the_docs_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("state", "expected"), [("empty", ""), ("whole", "ckpt-1"), ("broken", None)]
+    ("state", "expected"), [("empty", ""), ("first", ""), ("whole", "ckpt-1"), ("broken", None)]
 )
 def test_the_slurm_recipe(tmp_path, state, expected):
     recipe = re.search(r"```bash\n(.*?)```", (ROOT / "docs/resume.md").read_text(), re.DOTALL)[1]
     run = tmp_path / "run"
-    if state != "empty":
+    if state == "first":
+        Job(run).save(1, only=[0])
+    elif state != "empty":
         Job(run).train(1, every=1).save(2, only=[0])
     if state == "broken":
         (run / "ckpt-1.index").unlink()

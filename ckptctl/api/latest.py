@@ -10,6 +10,7 @@ from ckptctl import text
 from ckptctl.analysis import pointers, resume
 from ckptctl.analysis.resume import Skipped
 from ckptctl.errors import InputError
+from ckptctl.model import Depth
 from ckptctl.scan import checks
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Path, Session, Settings
@@ -55,6 +56,11 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
         remarks += pointers.findings(run, position, (), True)
         for finding in remarks:
             session.observer.warn(finding.aside)
+        if depth >= Depth.index and resolving.lacks_model(found.tree.storage, scan, position):
+            session.observer.warn(
+                "The ranks have saved once, and no save holds a model. If the job was killed "
+                f"before it saved one: ckptctl repair {text.quote(run.path)} --allow-fresh-start"
+            )
         if scan.records_error:
             session.observer.warn(scan.records_error)
         if limit := checks.unchecked(run.format, checkpoint, depth):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Unpack
 
+from ckptctl import text
 from ckptctl.changes import facts, trash
 from ckptctl.changes import repair as repairing
 from ckptctl.changes import undo as undoing
 from ckptctl.changes.claims import Neighbours
-from ckptctl.errors import InputError, StorageError, Unfinished
+from ckptctl.errors import InputError, NothingSaved, StorageError, Unfinished
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
 from ckptctl.scan import discover
@@ -40,6 +41,7 @@ class Repair(_Result):
     move_aside: tuple[str, ...]
     abandon: tuple[int | None, ...]  # the steps that are cut off
     live: bool
+    in_order: tuple[int | None, ...] = ()  # the steps taken as one branch, against their times
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Undo(_Result):
     bytes: int
     rewrite: tuple[str, ...]
     notes: tuple[str, ...]
+    id: str = ""  # the change's, as `log` shows it
+    gave_up: str | None = None  # the unfinished command that was given up, in place of an undo
 
 
 @dataclass(frozen=True)
@@ -63,40 +67,88 @@ class EmptyTrash(_Result):
     bytes: int
 
 
+class StartedAfresh(NothingSaved):
+    """No save was ever finished. `result` says what moved aside, or would."""
+
+    def __init__(self, result: Repair) -> None:
+        what = text.some([path.removeprefix(f"{result.path}/") for path in result.move_aside])
+        if result.applied:
+            done = f"Moved {what} into .ckptctl/trash."
+        else:
+            done = f"Nothing was changed: add --apply to move {what} into .ckptctl/trash."
+        super().__init__(f"No save was ever finished in {result.path}. {done}")
+        self.result = result
+
+    def __reduce__(self) -> tuple[type, tuple[Repair]]:
+        return type(self), (self.result,)
+
+
 def repair(
-    path: Path, *, to: int | None = None, apply: bool = False, **settings: Unpack[Settings]
+    path: Path,
+    *,
+    to: int | None = None,
+    allow_fresh_start: bool = False,
+    apply: bool = False,
+    **settings: Unpack[Settings],
 ) -> Repair:
-    """Make the trainer's own resume load the latest checkpoint, or that of step `to`."""
+    """Make the trainer's own resume load the latest checkpoint, or that of step `to`.
+
+    With `allow_fresh_start`, a first save that was never finished moves aside, and NothingSaved
+    is raised as it is for an empty directory.
+    """
+    if allow_fresh_start and to is not None:
+        raise InputError("--to names a step to resume from: leave out --allow-fresh-start.")
     with Session(settings) as session:
         if apply and session.options.depth is Depth.state:
             raise InputError("--check state has not looked at any file, so it can only preview.")
-        plan = repairing.run(session, session.finder(path), to, apply)
-    return Repair(
+        plan = repairing.run(session, path, to, apply, allow_fresh_start)
+    result = Repair(
         applied=apply,
         path=plan.run.path,
-        step=plan.target.step,
+        step=plan.target.step if plan.target else None,
         checked=facts.trusted_depth(session).name,
         rewrite=tuple(Rewrite(edit.path, edit.summary) for edit in plan.repair.edits),
         move_aside=tuple(save.path for save in plan.repair.aside),
         abandon=tuple(dict.fromkeys(save.step for save in plan.repair.cut)),
         live=plan.needs_stop,
+        in_order=tuple(checkpoint.step for checkpoint in plan.repair.in_order),
     )
+    if plan.target is None:
+        raise StartedAfresh(result)
+    return result
 
 
-def undo(path: Path, *, apply: bool = False, **settings: Unpack[Settings]) -> Undo:
-    """Take back the last repair or `prune --trash`."""
+def undo(
+    path: Path,
+    *,
+    id: str | None = None,
+    partial: bool = False,
+    give_up: bool = False,
+    apply: bool = False,
+    **settings: Unpack[Settings],
+) -> Undo:
+    """Take back the last repair or `prune --trash`, or the one that `log` shows under `id`.
+
+    `partial` leaves in the trash what cannot come back. `give_up` moves nothing, and only closes
+    the record of an unfinished change.
+    """
+    if partial and give_up:
+        raise InputError("--give-up moves nothing, so --partial cannot go with it. Give one.")
     with Session(settings) as session:
-        root, plan = undoing.run(session, session.finder(path), apply)
+        name = None if id is None else str(id)
+        root, plan = undoing.run(session, session.finder(path), name, apply, partial, give_up)
     return Undo(
         applied=apply,
         path=root,
         change=plan.change.kind.command.split()[0],
         time=plan.change.time,
-        steps=tuple(dict.fromkeys(entry.step for entry in plan.change.saves)),
+        steps=plan.steps,
         files=len(plan.moves),
         bytes=plan.bytes,
         rewrite=tuple(edit.path for edit in plan.edits),
         notes=plan.notes,
+        id=plan.change.name,
+        gave_up=plan.change.unfinished if give_up else None,
     )
 
 

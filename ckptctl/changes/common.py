@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ckptctl.analysis import timeline
+from ckptctl.changes import obstacles
+from ckptctl.changes.trashed import Trash
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import Edit, File, Save
 from ckptctl.records import events, journal
@@ -15,7 +17,7 @@ from ckptctl.records.journal import Change, Entry
 from ckptctl.records.lock import Lock
 from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage, Tree
-from ckptctl.storage.base import archived
+from ckptctl.storage.base import archived, parts_below
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,17 @@ class LockedRun:
 
     def open_change(self, kind: journal.Kind) -> Change:
         """The record of the same change if a kill left it open, so that one undo covers both."""
-        changes = self.scan.changes
-        if changes and (changes[-1].kind, changes[-1].stage) == (kind, "started"):
-            return changes[-1]
+        for last in self.scan.changes[-1:]:
+            if (last.kind, last.stage) == (kind, "started") and self._can_go_on(last):
+                return last
         name = events.new_name(self.storage, self.root, kind.name)
         return Change(name, kind, "started", self.author.time, self.scan.run.format)
+
+    def _can_go_on(self, change: Change) -> bool:
+        """Not if the trainer has saved since, or a name in its trash is needed a second time."""
+        if change.kind.sets_resume_point and obstacles.saved_since(self.scan, change):
+            return False
+        return not any(Trash(self.storage, self.root, change).clashes())
 
     def signed(self, change: Change, sizes: Mapping[str, int]) -> Change:
         """Add who is at work on it, and the bytes of each thing that is to go."""
@@ -90,14 +98,21 @@ class LockedRun:
 
 
 @contextmanager
-def begun(what: str, root: str) -> Iterator[None]:
+def begun(what: str, root: str, otherwise: str = "") -> Iterator[None]:
     """From here on, a failure leaves the change unfinished rather than undone."""
     try:
         yield
     except StorageError as error:
-        raise Unfinished(f"The {what} of {root} did not finish: run it again. {error}") from error
+        message = f"The {what} of {root} did not finish: run it again. {error} {otherwise}"
+        raise Unfinished(message.strip()) from error
     except KeyboardInterrupt:
         raise Unfinished(f"The {what} of {root} was interrupted: run it again.") from None
+
+
+def content(storage: Storage, root: str, name: str) -> bytes | None:
+    """Of a state file that a record names."""
+    parts_below(root, path := f"{root}/{name}")
+    return storage.read(path) if storage.stat(path) else None
 
 
 def contents(storage: Storage, path: str) -> tuple[list[File], list[str], list[str]]:

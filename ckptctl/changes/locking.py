@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ckptctl import text
 from ckptctl.analysis import timeline
 from ckptctl.errors import StorageError
 from ckptctl.records.lock import Lock
@@ -32,11 +31,10 @@ def locked(
 def require_records(scan: Scan, undoing: bool = False) -> None:
     if scan.records_error:
         raise StorageError(f"{scan.records_error} Nothing was changed.")
-    if not undoing and any(change.stage == "undoing" for change in scan.changes):
-        raise StorageError(
-            f"An undo in {scan.run.path} did not finish. "
-            f"Finish it first: ckptctl undo {text.quote(scan.run.path)} --apply"
-        )
+    for change in scan.changes:
+        if change.stage == "undoing" and not undoing:
+            root = scan.run.path
+            raise StorageError(f"An undo in {root} did not finish. {change.ways_out(root)}")
 
 
 def may_be_live(session: Session, scan: Scan) -> bool:

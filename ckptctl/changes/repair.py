@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.changes import authors, branches, facts, locking
+from ckptctl.changes import authors, branches, facts, fresh_start, locking, unfinished
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories, require_movable
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
-from ckptctl.model import Depth, Run
-from ckptctl.records import journal
+from ckptctl.model import Depth, Repair, Run
+from ckptctl.records import files, journal
+from ckptctl.records.lock import Lock
 from ckptctl.retention import gate
 from ckptctl.scan import checks
-from ckptctl.scan.discover import Finder, Found
+from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
-from ckptctl.session import Session
+from ckptctl.session import Path, Session
+from ckptctl.storage import Missing
 from ckptctl.survey import resolving
 
 _ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts")
@@ -31,7 +35,7 @@ def _at_step(step: int) -> resolving.Pick:
     return pick
 
 
-def _target(session: Session, found: Found, to: int | None) -> tuple[Scan, int]:
+def _target(session: Session, found: Found, to: int | None) -> tuple[Scan, int | None]:
     pick = resume.latest if to is None else _at_step(to)
     scan, position = resolving.resolve(session, found, facts.trusted_depth(session), pick)
     run = scan.run
@@ -45,30 +49,73 @@ def _target(session: Session, found: Found, to: int | None) -> tuple[Scan, int]:
         raise NoUsableCheckpoint(
             f"Step {to} of {run.path} cannot be resumed from: {reason}. Choose another."
         )
-    return scan, resolving.require(session, scan, position)
+    return scan, position
 
 
-def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.RepairPlan:
-    storage = finder.storage
-    with locking.locked(session, finder.one(), apply) as (found, lock):
+@contextmanager
+def _locked(session: Session, path: Path, apply: bool) -> Iterator[tuple[Found, Lock | None]]:
+    """Every rank of a job may be here at once, and one may be moving the run's only save away."""
+    storage, root = session.open(path)
+    try:
+        found = session.finder(path).one()
+    except (Missing, NoUsableCheckpoint):
+        if not (apply and session.lock_wait and storage.kind(files.path(root))):
+            raise
+        with Lock(storage, root, session.lock_wait):
+            found = session.finder(path).one()
+    with locking.locked(session, found, apply) as (found, lock):
+        if lock and not registry.detect(found.tree, found.site.path, session.options):
+            session.finder(path).one()  # says why there is no run now
+        yield found, lock
+
+
+def _with_branch(run: Run, position: int, wanted: Repair) -> Repair:
+    """A step that the user names ends the right branch, even if the trainer would load it."""
+    if not (wanted.aside or registry.get(run.format).resumes_highest):
+        later = (c for c in run.checkpoints[position + 1 :] if not c.cut)
+        cut = (save for c in later for save in c.saves if save.files and not save.outside)
+        wanted = replace(wanted, cut=tuple(cut))
+    if any(finding.code == "rollback" for finding in run.findings):
+        wanted = replace(wanted, in_order=run.checkpoints[: position + 1])
+    return wanted
+
+
+def _plan(
+    session: Session, found: Found, scan: Scan, position: int, named: bool
+) -> tuple[Scan, gate.RepairPlan]:
+    storage, target = found.tree.storage, scan.run.checkpoints[position]
+    for finding in scan.run.findings:
+        if finding.code in _ABOUT_THE_TARGET:
+            session.observer.warn(finding.aside)
+    for step, reason in () if named else resume.skipped(scan.run, position)[:3]:
+        session.observer.warn(f"Skipped {text.steps([step])}: {reason}.")
+    chosen = branches.as_chosen(scan, position)
+    wanted = registry.get(chosen.format).repair(chosen, chosen.checkpoints[position])
+    if named:
+        wanted = _with_branch(chosen, position, wanted)
+    wanted = branches.with_lifts(scan, position, wanted)
+    if scan.depth > Depth.state:  # the search for the target read only what could resume
+        unread = [s for s in wanted.aside if s.weights_whole and s.path not in scan.results]
+        scan = checks.indexes(storage, scan, [s for s in unread if s.files])
+    neighbours = Neighbours(session, session.finders[-1:]) if wanted.aside else None
+    known = facts.gather(session, storage, scan, position, neighbours)
+    return scan, gate.repair(known, target, wanted, named, session.stopped)
+
+
+def run(
+    session: Session, path: Path, to: int | None, apply: bool, allow_fresh_start: bool
+) -> gate.RepairPlan:
+    with _locked(session, path, apply) as (found, lock):
+        storage = found.tree.storage
         scan, position = _target(session, found, to)
         if lock:
             facts.record_damage(session, storage, scan)
-        target = scan.run.checkpoints[position]
-        for finding in scan.run.findings:
-            if finding.code in _ABOUT_THE_TARGET:
-                session.observer.warn(finding.aside)
-        for step, reason in resume.skipped(scan.run, position)[:3] if to is None else ():
-            session.observer.warn(f"Skipped {text.steps([step])}: {reason}.")
-        chosen = branches.as_chosen(scan, position)
-        wanted = registry.get(chosen.format).repair(chosen, chosen.checkpoints[position])
-        wanted = branches.with_lifts(scan, position, wanted)
-        if scan.depth > Depth.state:  # the search for the target read only what could resume
-            unread = [s for s in wanted.aside if s.weights_whole and s.path not in scan.results]
-            scan = checks.indexes(storage, scan, [s for s in unread if s.files])
-        neighbours = Neighbours(session, [finder]) if wanted.aside else None
-        known = facts.gather(session, storage, scan, position, neighbours)
-        plan = gate.repair(known, target, wanted, named=to is not None, stopped=session.stopped)
+        fresh = None
+        if to is None:
+            fresh = fresh_start.plan(session, found, scan, position, allow_fresh_start)
+        scan, plan = fresh or _plan(
+            session, found, scan, resolving.require(session, scan, position), to is not None
+        )
         for warning in plan.warnings:
             session.observer.warn(warning)
         if lock:
@@ -80,13 +127,18 @@ def run(session: Session, finder: Finder, to: int | None, apply: bool) -> gate.R
 def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     gate.require(plan, job.scan.run)
     storage, root, repair, target = job.storage, job.root, plan.repair, plan.target
-    if plan.needs_stop and (repair.edits or repair.aside):
+    if plan.needs_stop and (repair.edits or repair.aside or repair.cut):
         raise StorageError(
             f"The job in {root} may be live, and would write its old state back or lose the "
             "save that it is writing. Stop it, then pass --stopped."
         )
-    change = job.open_change(journal.REPAIR)
-    if not (repair.edits or repair.aside or repair.lifts or change in job.scan.changes):
+    change = job.open_change(journal.REPAIR if target else journal.FRESH_START)
+    # A later repair supersedes an earlier one, so that one has nothing left to do.
+    earlier = [c for c in job.scan.changes if c.kind.sets_resume_point and c.stage == "started"]
+    for old in earlier:
+        if old is not change:
+            unfinished.close(job, old)
+    if repair == Repair() and change not in earlier:
         return
     for path in [*(edit.path for edit in repair.edits), *(save.path for save in repair.aside)]:
         for link in job.scan.links:
@@ -96,32 +148,46 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
                     "Put the real file or directory in its place, then repair again."
                 )
 
-    aside = {save: contents(storage, save.path) for save in repair.aside}
-    require_movable(storage, [file.path for files, _, _ in aside.values() for file in files])
-    pointed = {save.series: save for save in target.saves}
+    aside = {
+        save: contents(storage, save.path) if save.directories else ([*save.files], [], [])
+        for save in repair.aside
+    }
+    require_movable(storage, [file.path for found, _, _ in aside.values() for file in found])
+    pointed = {save.series: save for save in (target.saves if target else ())}
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
     directories = [job.relative(d) for _, _, found in aside.values() for d in found]
+    in_order = dict(change.in_order)
+    in_order |= {job.relative(c.saves[0].path): int(c.time or 0) for c in repair.in_order}
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
         user_files=tuple({*change.user_files, *map(job.relative, plan.never_emptied)}),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
-        resume_step=target.step,
+        resume_step=target.step if target else None,
+        in_order=tuple(in_order.items()),
     )
+    if not target:  # they were never checkpoints, so the next job has no history to take over
+        change = replace(change, moments=())
     sizes = {save.path: sum(file.size for file in found[0]) for save, found in aside.items()}
     change = job.signed(branches.noted(job, change, repair), sizes)
     job.record(change)
-    with begun("repair", root):
+
+    def move(paths: list[str]) -> None:
+        for path in paths:
+            job.lock.confirm()
+            storage.move(root, path, f"{change.trash(root)}/{job.relative(path)}")
+
+    with begun("repair", root, f"To take it back: {change.undo_command(root)}"):
         for edit in repair.edits:
             job.lock.confirm()
             storage.replace(root, edit.path, edit.before, edit.after)
+        # With no target, every marker goes first: what is left must never pass for a checkpoint.
+        move([save.files[0].path for save in aside if save.files and not target])
         # Oldest first: until the last has gone, the trainer's own pick stays what it was.
-        for save, (files, links, directories) in aside.items():
+        for save, (found, links, directories) in aside.items():
             # The marker first and the trainer's other files last, so what a kill leaves is a save.
             own = [file.path for file in save.files]
-            others = sorted({*(file.path for file in files), *links}.difference(own))
-            for path in (*own[:1], *others, *own[1:]):
-                job.lock.confirm()
-                storage.move(root, path, f"{change.trash(root)}/{job.relative(path)}")
+            others = sorted({*(file.path for file in found), *links}.difference(own))
+            move([*(own[:1] if target else ()), *others, *own[1:]])
             remove_directories(job, directories)
         job.record(replace(change, stage="finished"))

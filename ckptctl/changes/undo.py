@@ -1,130 +1,239 @@
-"""Take back the last repair or `prune --trash`."""
+"""Take back a repair or a `prune --trash`, or give up an unfinished change."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptctl import text
-from ckptctl.changes import authors, locking
-from ckptctl.changes.common import LockedRun, begun, contents, remove_directories, require_movable
+from ckptctl.changes import authors, locking, obstacles, unfinished
+from ckptctl.changes.common import (
+    LockedRun,
+    begun,
+    content,
+    contents,
+    remove_directories,
+    require_movable,
+)
+from ckptctl.changes.trashed import Trash
 from ckptctl.errors import InputError, StorageError
+from ckptctl.formats import registry
 from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth, Edit
 from ckptctl.records import files, journal
-from ckptctl.records.journal import Change
+from ckptctl.records.journal import Change, Entry
 from ckptctl.scan import checks, load
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage, Tree
-from ckptctl.storage.base import parts_below
+
+_OTHERS_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Undoing:
     change: Change
-    moves: tuple[tuple[str, str], ...]  # from the trash, to the run; markers last
-    edits: tuple[Edit, ...]
-    bytes: int
-    notes: tuple[str, ...]
+    moves: tuple[tuple[str, str], ...] = ()  # from the trash, to the run; markers last
+    edits: tuple[Edit, ...] = ()
+    bytes: int = 0
+    notes: tuple[str, ...] = ()
+    staying: frozenset[Entry] = frozenset()  # in the trash, after a partial undo
+
+    @property
+    def steps(self) -> tuple[int | None, ...]:
+        return tuple(dict.fromkeys(e.step for e in self.change.saves if e not in self.staying))
 
 
-def _content(storage: Storage, path: str) -> bytes | None:
-    return storage.read(path) if storage.stat(path) else None
+def _open_to_undo(change: Change) -> bool:
+    return change.kind.can_be_undone and change.stage not in ("undone", "emptied")
 
 
-def prepare(storage: Storage, scan: Scan, live: bool) -> Undoing:
+def _others(scan: Scan, change: Change | None) -> str:
+    """The other trash that can come back, for the end of a refusal."""
     root = scan.run.path
+    others = [c for c in scan.changes if c is not change and c.kind.removes_saves and c.saves]
+    return "".join(
+        f" To bring back {text.steps(e.step for e in c.saves)} from the trash: "
+        f"{c.undo_command(root)}."
+        for c in [*filter(_open_to_undo, reversed(others))][:_OTHERS_SHOWN]
+    ).removesuffix(".")
+
+
+def _named(scan: Scan, id: str) -> Change:
+    for change in scan.records.changes:
+        if id == change.name or (id and id.lstrip("0") == str(journal.number(change.name))):
+            if change.format != scan.run.format:
+                raise InputError(f"{change.name} was a change to the {change.format} run here.")
+            return change
+    root = text.quote(scan.run.path)
+    raise InputError(f"{scan.run.path} has no prune or repair {id!r}. See: ckptctl log {root}")
+
+
+def _choose(scan: Scan, id: str | None) -> Change:
+    root = scan.run.path
+    halfway = next((c for c in scan.changes if c.stage == "undoing"), None)
     undoable = [c for c in reversed(scan.changes) if c.kind.can_be_undone]
-    # A trash that was spared can be older than one that was emptied.
-    spared = (c for c in undoable if c.stage != "emptied" and c.kind.removes_saves)
-    change = next(iter(undoable), None)
-    if change and change.stage == "emptied":
-        change = next(spared, change)
-    if change is None or change.stage == "emptied":
-        cause = "its trash was emptied" if change else "it has no repair or prune --trash on record"
-        raise InputError(f"Nothing can be undone in {root}: {cause}.")
+    last = next(iter(undoable), None)
+    if last and last.stage == "emptied":  # a trash that was spared can be older
+        last = next((c for c in undoable if _open_to_undo(c) and c.kind.removes_saves), last)
+    change = (halfway or last) if id is None else _named(scan, id)
+    if change is not halfway:
+        locking.require_records(scan)
+    if change is None:
+        cause = "it has no repair or prune --trash on record."
+    elif _open_to_undo(change):
+        return change
+    elif not change.kind.can_be_undone:
+        cause = f"{change.name} deleted for good."
+        cause += f" {change.ways_out(root)}." if change.unfinished else ""
+    elif change.stage == "emptied":
+        cause = f"the trash of {change.name} was emptied."
+    else:
+        cause = f"{change.name} has been undone already."
+    raise InputError(f"Nothing can be undone in {root}: {cause}{_others(scan, change)}")
+
+
+def _choose_unfinished(scan: Scan, id: str | None) -> Change:
+    changes = scan.changes if id is None else [_named(scan, id)]
+    # An undo first: it is what stops the other commands.
+    for stage in ("undoing", "started"):
+        for change in reversed(changes):
+            if change.stage == stage:
+                return change
+    root, which = scan.run.path, "No change" if id is None else f"No change {id}"
+    raise InputError(f"{which} is unfinished in {root}. See: ckptctl log {text.quote(root)}")
+
+
+def _refusal(scan: Scan, change: Change, why: str, way_out: str) -> StorageError:
+    root = scan.run.path
+    if change.unfinished:
+        way_out += f". To leave things as they are: {change.undo_command(root, '--give-up')}"
+    others = _others(scan, change) if change.kind.sets_resume_point else ""
+    return StorageError(
+        f"{change.name} cannot be undone, and nothing was changed: {why}. "
+        f"{way_out}{'.' if others else ''}{others}"
+    )
+
+
+def _way_back(scan: Scan, change: Change) -> str:
+    """From a repair that has been overtaken to the saves that it gave up."""
+    root = scan.run.path
+    repair, step = f"ckptctl repair {text.quote(root)}", change.resume_step
+    if any(entry.target for entry in change.saves) or not change.saves:
+        return f"To resume from another checkpoint: {repair} --to STEP --apply"
+    if change.stage != "undoing" and any(
+        c.step == step and c.consistent for c in scan.run.checkpoints
+    ):
+        undo = change.undo_command(root)
+        return f"To go back to the old branch: {repair} --to {step} --apply, then {undo}"
+    return f"Its files are in {change.trash(root)}: move the new saves out of the run to undo it"
+
+
+def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str]) -> None:
+    root, repairs = scan.run.path, change.kind.sets_resume_point
+    for later, entry in obstacles.taken_since(scan, change):
+        if _open_to_undo(later):
+            why = f"{later.name} has taken {root}/{entry.path} since"
+            raise _refusal(scan, change, why, f"Undo that first: {later.undo_command(root)}")
+        if entry.target and later.kind.removes_saves:
+            why = f"{root}/{entry.path} has been pruned since, and the old state needs it"
+            raise _refusal(scan, change, why, _way_back(scan, change))
+    if repairs and rewritten:
+        why = f"{rewritten[0]} has been written since, and undoing would lose its entries"
+        raise _refusal(scan, change, why, _way_back(scan, change))
+    if repairs and (save := obstacles.saved_since(scan, change)):
+        why = f"the trainer has saved {save.path} since"
+        raise _refusal(scan, change, why, _way_back(scan, change))
+
+
+def prepare(storage: Storage, scan: Scan, change: Change, live: bool, partial: bool) -> Undoing:
+    root = scan.run.path
+    edits, rewritten = [], []
+    for edit in change.edits:
+        path, now = f"{root}/{edit.path}", content(storage, root, edit.path)
+        writable = storage.swaps or not live or change.kind.sets_resume_point
+        if now == edit.after and writable:
+            edits.append(Edit(path, edit.after, edit.before))
+        elif now != edit.before:
+            rewritten.append(path)
+    _require_not_overtaken(scan, change, rewritten)
+
+    trash = Trash(storage, root, change)
+    blocked = [*obstacles.in_the_way(scan, trash)]
+    if blocked and change.kind.sets_resume_point:
+        raise _refusal(scan, change, blocked[0].why, _way_back(scan, change))
+    if blocked and not partial:
+        way_out = f"To bring back the rest: {change.undo_command(root, '--partial')}"
+        raise _refusal(scan, change, blocked[0].why, way_out)
     if live and change.kind.sets_resume_point:
         raise StorageError(f"The job in {root} is live. Stop it, then pass --stopped.")
 
-    since = scan.changes[scan.changes.index(change) + 1 :]
-    needed = {entry.path for entry in change.saves if change.kind.sets_resume_point}
-    for path in sorted(needed.intersection(entry.path for c in since for entry in c.saves)):
-        raise StorageError(
-            f"{root}/{path} has been pruned since the repair, and the old state needs it. "
-            f"To resume from another checkpoint: ckptctl repair {text.quote(root)} --to STEP"
-        )
+    # A checkpoint comes back in all its series or in none.
+    paths = {obstacle.path for obstacle in blocked}
+    steps = {entry.step for path in paths if (entry := trash.owner(path))}
+    staying = frozenset(entry for entry in change.saves if entry.step in steps)
+    back = [path for path in trash.files if path not in paths and trash.owner(path) not in staying]
+    # A file that is in both places goes first: if the two differ, nothing else has moved.
+    doubled, markers = dict(trash.occupied()), {entry.marker for entry in change.saves}
+    back.sort(key=lambda path: (path not in doubled, path in markers, path))
 
-    edits, left = [], []
-    for edit in change.edits:
-        path = f"{root}/{edit.path}"
-        parts_below(root, path)
-        now = _content(storage, path)
-        if now == edit.after and (storage.swaps or not live):
-            edits.append(Edit(path, edit.after, edit.before))
-        elif now != edit.before:
-            left.append(path)
-    if left and change.kind.sets_resume_point:
-        raise StorageError(
-            f"{left[0]} has been written since the repair, and undoing would lose its entries. "
-            f"To resume from another checkpoint: ckptctl repair {text.quote(root)} --to STEP"
-        )
-    changed = text.count(len(left), "state file")
-    notes = [f"The trainer has rewritten {changed} since, so the saves come back unlisted."]
-
-    trash = change.trash(root)
-    found, links, _ = contents(storage, trash)
-    require_movable(storage, [file.path for file in found])
-    homes = {p: f"{root}/{p.removeprefix(f'{trash}/')}" for p in [*(f.path for f in found), *links]}
-    _refuse_clashes(scan, change, set(homes.values()))
-    markers = {f"{root}/{entry.marker}" for entry in change.saves}
-    moves = sorted(homes.items(), key=lambda move: (move[1] in markers, move[1]))
-    size = sum(file.size for file in found)
-    return Undoing(change, tuple(moves), tuple(edits), size, tuple(notes if left else ()))
-
-
-def _refuse_clashes(scan: Scan, change: Change, returning: set[str]) -> None:
-    """Old files must never be mixed into a save that was written again under the same name."""
-    root = scan.run.path
-    taken = {f"{root}/{entry.path}": entry for entry in change.saves if entry.target is None}
-    for save in (save for checkpoint in scan.run.checkpoints for save in checkpoint.saves):
-        entry = taken.get(save.path)
-        # What an interrupted undo has put back on an object store is new too.
-        newer = entry and change.stage != "undoing" and (save.mtime or 0) > (entry.mtime or 0)
-        if newer and any(path.startswith((f"{save.path}.", f"{save.path}/")) for path in returning):
-            raise StorageError(
-                f"{save.path} has been saved again, so the old one cannot come back. "
-                f"Its files are in {change.trash(root)}; move the new save away to undo."
-            )
+    notes = []
+    if rewritten:
+        changed = text.count(len(rewritten), "state file")
+        notes.append(f"{changed} changed since or may be in use, so the saves come back unlisted.")
+    if blocked:
+        what = text.steps(steps) if steps else blocked[0].path
+        notes.append(f"The trash keeps {what}: {blocked[0].why}.")
+    moves = tuple((f"{trash.path}/{path}", f"{root}/{path}") for path in back)
+    require_movable(storage, [file.path for path in back if (file := trash.files[path])])
+    size = sum(file.size for path in back if (file := trash.files[path]))
+    undoing = Undoing(change, moves, tuple(edits), size, (), staying)
+    if change.kind.removes_saves and registry.get(change.format).resumes_highest:
+        top = max((step or 0 for step in undoing.steps), default=-1)
+        if all(top > (c.step or 0) for c in scan.run.checkpoints) and back and undoing.steps:
+            notes.append(f"The trainer will then load step {top}.")
+    return replace(undoing, notes=tuple(notes))
 
 
 def _find(finder: Finder) -> Found:
     """A run whose last saves are in its trash is known only by its records."""
     storage, path = finder.storage, finder.path
-    if not finder.at_top and storage.kind(files.path(path, journal.TRASH)):
+    if not finder.at_top and storage.kind(files.path(path)):
+        trash = storage.kind(files.path(path, journal.TRASH))
         for change in journal.read(storage, path)[-1:]:
-            return Found(RunLocation(path, change.format), Tree(storage))
+            if trash or change.unfinished or change.kind.starts_afresh:
+                return Found(RunLocation(path, change.format), Tree(storage))
     return finder.one()
 
 
-def run(session: Session, finder: Finder, apply: bool) -> tuple[str, Undoing]:
+def run(
+    session: Session, finder: Finder, id: str | None, apply: bool, partial: bool, give_up: bool
+) -> tuple[str, Undoing]:
     """The run's path, and what comes back."""
     storage, options = finder.storage, replace(session.options, depth=Depth.files)
     with locking.locked(session, _find(finder), apply) as (found, lock):
         scan = checks.retry_if_files_vanish(found, options, lambda f: load.scan(f, options))
         locking.require_records(scan, undoing=True)
-        undoing = prepare(storage, scan, apply and locking.may_be_live(session, scan))
+        if give_up:
+            undoing = Undoing(_choose_unfinished(scan, id))
+        else:
+            live = apply and locking.may_be_live(session, scan)
+            undoing = prepare(storage, scan, _choose(scan, id), live, partial)
         if lock:
             session.observer.start("Moving back", len(undoing.moves), "file")
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
-            carry_out(job, undoing)
+            if give_up:
+                unfinished.close(job, undoing.change)
+            else:
+                carry_out(job, undoing)
     return scan.run.path, undoing
 
 
 def carry_out(job: LockedRun, undoing: Undoing) -> None:
     storage, root, change = job.storage, job.root, undoing.change
     job.record(replace(change, stage="undoing"))
-    with begun("undo", root):
+    with begun("undo", root, f"To give it up: {change.undo_command(root, '--give-up')}"):
         for source, target in undoing.moves:
             job.lock.confirm()
             storage.move(root, source, target)
@@ -135,4 +244,8 @@ def carry_out(job: LockedRun, undoing: Undoing) -> None:
             job.lock.confirm()
             storage.replace(root, edit.path, edit.before, edit.after)
         remove_directories(job, contents(storage, change.trash(root))[2])
-        job.record(replace(change, stage="undone"))
+        if undoing.staying:
+            rest = change.only(entry for entry in change.saves if entry in undoing.staying)
+            job.record(replace(rest, stage="finished", edits=()))
+        else:
+            job.record(replace(change, stage="undone"))

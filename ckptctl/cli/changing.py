@@ -58,29 +58,46 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
 @click.option(
     "--to", type=options.STEP, metavar="STEP", help="Resume from this step, not the latest."
 )
+@click.option(
+    "--allow-fresh-start",
+    is_flag=True,
+    help="If no save was ever finished, move the unfinished ones aside and exit 3.",
+)
 @options.stack(options.apply, options.check, options.stopped, options.scheduler, options.writing)
-def repair(path: str, to: int | None, apply: bool, **given: Any) -> None:
+def repair(path: str, to: int | None, allow_fresh_start: bool, apply: bool, **given: Any) -> None:
     """Make the trainer's own resume load the latest checkpoint.
 
     It deletes no save, and `undo` takes it back. Whole weights move aside only with --to.
     """
-    from ckptctl.api.repair import repair
+    from ckptctl.api.repair import StartedAfresh, repair
     from ckptctl.views.terminal import changes
 
-    with calling(given, lambda _: {"applied": False, "step": None}) as settings:
-        result = repair(path, to=to, apply=apply, **settings)
+    def empty(error: Exception) -> dict[str, Any]:
+        moved = error.result.to_json() if isinstance(error, StartedAfresh) else {}
+        return {"applied": False, "step": None, **moved}
+
+    with calling(given, empty) as settings:
+        result = repair(path, to=to, allow_fresh_start=allow_fresh_start, apply=apply, **settings)
     print_json(result.to_json()) if given["as_json"] else changes.show_repair(result)
 
 
 @click.command()
-@options.stack(options.path, options.apply, options.stopped, options.writing)
-def undo(path: str, apply: bool, **given: Any) -> None:
-    """Take back the last repair or prune --trash."""
+@options.path
+@click.option("--id", metavar="ID", help="The change that log shows under this id, not the last.")
+@click.option("--partial", is_flag=True, help="Leave in the trash the steps that cannot come back.")
+@click.option("--give-up", is_flag=True, help="Close an unfinished change, and move nothing.")
+@options.stack(options.apply, options.stopped, options.writing)
+def undo(path: str, **given: Any) -> None:
+    """Take back the last repair or prune --trash.
+
+    An undo that could not finish, or that the trainer has overtaken, is refused before it starts.
+    """
     from ckptctl.api.repair import undo
     from ckptctl.views.terminal import changes
 
+    flags = {name: given.pop(name) for name in ("id", "partial", "give_up", "apply")}
     with calling(given, lambda _: {"applied": False}) as settings:
-        result = undo(path, apply=apply, **settings)
+        result = undo(path, **flags, **settings)
     print_json(result.to_json()) if given["as_json"] else changes.show_undo(result)
 
 

@@ -23,6 +23,8 @@ class Options:
     resume_only: bool = False  # only the resume point is wanted: list as little as possible
     for_prune: bool = False  # a prune will be planned: look everywhere for reasons to keep
     fork: bool = False  # thousands of small files may be read in forked processes
+    # Saves that `repair --to` put on one branch, each with its time then, in whole seconds.
+    in_order: frozenset[tuple[str, int]] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Format(ABC):
     """Damage is a Problem or a Finding. Only storage's own errors are raised."""
 
     name: str
+    resumes_highest = False  # the trainer has no pointer, and loads the highest step that is there
 
     @abstractmethod
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
@@ -120,6 +123,14 @@ class Format(ABC):
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         """The state files without the saves at these paths."""
         return ()
+
+    def may_hold_model(self, storage: Storage, checkpoint: Checkpoint) -> bool:
+        """False for a whole checkpoint that has only such things as positions in the data."""
+        return True
+
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        """What makes the trainer forget these saves. None if it is known to have got past them."""
+        return None
 
     @abstractmethod
     def repair(self, run: Run, target: Checkpoint) -> Repair:

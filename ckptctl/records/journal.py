@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from ckptctl import text
 from ckptctl.model import Edit, Moment
 from ckptctl.records import author, cuts, files
 from ckptctl.records.author import Author
@@ -29,6 +30,7 @@ class Kind:
     removes_saves: bool  # its saves count as pruned, not as lost
     can_be_undone: bool  # it keeps the old state files, and what it takes goes to the trash
     sets_resume_point: bool  # its edits and moves only make sense together, with the job stopped
+    starts_afresh: bool = False  # its trash holds no finished save, and it leaves no save behind
     # Version 1 is for what the first release reads rightly. It changes no run that has another.
     version: int = VERSION
 
@@ -57,7 +59,15 @@ REPAIR = Kind(
     sets_resume_point=True,
     version=1,
 )
-_KINDS = {kind.name: kind for kind in (PRUNE, PRUNE_TO_TRASH, REPAIR)}
+FRESH_START = Kind(
+    name="fresh-start",
+    command="repair --allow-fresh-start",
+    removes_saves=False,
+    can_be_undone=True,
+    sets_resume_point=True,
+    starts_afresh=True,
+)
+_KINDS = {kind.name: kind for kind in (PRUNE, PRUNE_TO_TRASH, REPAIR, FRESH_START)}
 
 
 class Entry(NamedTuple):
@@ -86,10 +96,11 @@ class Change:
     user_files: tuple[str, ...] = ()  # moved, and not the trainer's or not judged: never deleted
     samples: Mapping[str, cuts.Sample] = field(default_factory=dict, hash=False)  # of the cut saves
     lifts: tuple[str, ...] = ()  # saves that were cut off before, and are not from now on
-    # The rest is for the log alone. The first release neither writes nor keeps it.
+    # The first release neither writes nor keeps the rest.
     authors: tuple[Author, ...] = ()  # who began it, then each who went on with it after a kill
     sizes: Mapping[str, int] | None = field(default=None, hash=False)  # of what went, by path
     resume_step: int | None = None  # that a repair chose
+    in_order: tuple[tuple[str, int], ...] = ()  # saves of the branch that the user chose, and when
 
     @property
     def unfinished(self) -> str | None:
@@ -98,6 +109,27 @@ class Change:
 
     def trash(self, root: str) -> str:
         return files.path(root, TRASH, self.name)
+
+    def only(self, saves: Iterable[Entry]) -> Change:
+        """The record as it would be had the change taken only these of its saves."""
+        saves = tuple(saves)
+        steps, spared = {e.step for e in saves}, {e.path for e in {*self.saves} - {*saves}}
+        moments = tuple(moment for moment in self.moments if moment.step in steps)
+        sizes = self.sizes and {p: size for p, size in self.sizes.items() if p not in spared}
+        return replace(self, saves=saves, moments=moments, sizes=sizes)
+
+    def undo_command(self, root: str, *options: str) -> str:
+        words = ("ckptctl", "undo", root, "--id", self.name, *options, "--apply")
+        return " ".join(map(text.quote, words))
+
+    def ways_out(self, root: str) -> str:
+        """What to tell the user of an unfinished change."""
+        undo = self.undo_command(root)
+        give_up = f"To leave things as they are: {self.undo_command(root, '--give-up')}"
+        if self.stage == "undoing":
+            return f"To finish it: {undo}. {give_up}"
+        back = f"To take it back: {undo}. " if self.kind.can_be_undone else ""
+        return f"To finish it, run the same {self.kind.command} again. {back}{give_up}"
 
 
 def number(name: str) -> int:
@@ -114,8 +146,8 @@ def _text(data: bytes | None) -> str | None:
     return None if data is None else b64encode(data).decode()
 
 
-def _bytes(text: str | None) -> bytes | None:
-    return None if text is None else b64decode(text, validate=True)
+def _bytes(encoded: str | None) -> bytes | None:
+    return None if encoded is None else b64decode(encoded, validate=True)
 
 
 def write(storage: Storage, root: str, change: Change) -> None:
@@ -135,6 +167,7 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "authors": [one._asdict() for one in change.authors],
         "sizes": change.sizes,
         "resume_step": change.resume_step,
+        "in_order": change.in_order,
     }
     files.write(storage, root, FOLDER, change.name, content)
 
@@ -183,6 +216,7 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         authors=tuple(map(author.decode, content.get("authors", ()))),
         sizes=None if sizes is None else {path: typed(size, int) for path, size in sizes.items()},
         resume_step=typed(content.get("resume_step"), int, None),
+        in_order=tuple((typed(p, str), typed(t, int)) for p, t in content.get("in_order", ())),
     )
 
 

@@ -51,7 +51,7 @@ class PrunePlan(Plan):
 
 @dataclass(frozen=True)
 class RepairPlan(Plan):
-    target: Checkpoint
+    target: Checkpoint | None  # None: the trainer starts afresh
     repair: Repair
     needs_stop: bool  # the job may be running, so this can only be shown
     warnings: tuple[str, ...]
@@ -164,10 +164,12 @@ def repair(
 
     cut = [save for save in wanted.cut if not run.checkpoints[positions[save.path]].abandoned]
     if not named and (needed := next(stopping(Stops.UNASKED_MOVE, [*cut, *wanted.aside]), None)):
+        repair, top = f"ckptctl repair {text.quote(run.path)} --to", run.checkpoints[-1]
+        keep = f"To go on from it instead: {repair} {top.step}. " if top.consistent else ""
         raise NoUsableCheckpoint(
             f"For the trainer to load {text.steps([target.step])}, {needed[0]} would have to be "
-            f"set aside, and {needed[1]}. Nothing was changed. To set it aside, which undo takes "
-            f"back: ckptctl repair {text.quote(run.path)} --to {target.step}"
+            f"set aside, and {needed[1]}. Nothing was changed. {keep}To set it aside, which undo "
+            f"takes back: {repair} {target.step}"
         )
     noted = {save.path: "it holds files of yours" for save in wanted.aside if save.user_files}
     noted |= stopping(Stops.SILENT_MOVE)
@@ -188,6 +190,27 @@ def repair(
     )
 
 
+def fresh_start(facts: Facts, wanted: Repair, stopped: bool) -> RepairPlan:
+    """Pass the setting aside of a first save that was never finished, unless it is claimed."""
+    run, found = facts.run, list(protections(facts, Permissions()))
+    for n in range(len(run.checkpoints)):
+        if claims := _against(found, Stops.EMPTYING).get(n):
+            raise NoUsableCheckpoint(
+                f"No checkpoint in {run.path} can be resumed from, but "
+                f"{run.checkpoints[n].saves[0].path} is needed ({'; '.join(claims)}), so this is "
+                "no fresh start. Lift that, as with ckptctl unpin, or use another directory."
+            )
+    yours = [save.path for save in wanted.aside if save.user_files]
+    warnings = [f"{path} moves aside (it holds files of yours). Nothing is lost." for path in yours]
+    writing = not stopped and bool(_against(found, Stops.MOVE))
+    spared = [file.path for save in wanted.aside for file in save.user_files]
+    # The weights alone are what a job may end with, as well as what a kill may leave.
+    spared += [s.path for s in wanted.aside if s.unjudged or (s.weights_whole and s.no_optimizer)]
+    return RepairPlan(
+        _SEAL, run, None, wanted, facts.live or writing, tuple(warnings), tuple(spared)
+    )
+
+
 def empty_trash(facts: Facts, verified: Facts | None = None) -> TrashPlan:
     views = (facts, verified) if verified else (facts,)
     found = [protection for view in views for protection in protections(view, Permissions())]
@@ -199,8 +222,8 @@ def empty_trash(facts: Facts, verified: Facts | None = None) -> TrashPlan:
         holding = f", with {text.steps(trashed.steps)}," if trashed.steps else ""
         notes.append(
             f"{trashed.path}{holding} stays: {text.some([*reasons[trashed.path]], 3)}. "
-            f"Delete it yourself, or take back the last change: ckptctl undo "
-            f"{text.quote(facts.run.path)}"
+            f"Delete it yourself, or bring it back: ckptctl undo {text.quote(facts.run.path)} "
+            f"--id {text.quote(text.name(trashed.path))}"
         )
     files = [file for trashed in going for file in trashed.files]
     if first := min((file.path for file in files if file.path in reasons), default=None):

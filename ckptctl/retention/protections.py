@@ -189,7 +189,7 @@ def _torn(save: Save, ranks: Sequence[int]) -> bool:
     return (
         problem.unfinished
         or problem.depth > Depth.files
-        or 0 < len(problem.ranks) < len(ranks)
+        or set() < {*problem.ranks} < {*ranks}  # ranks that it never had tore nothing
         or not all(file.size for file in save.files)
     )
 

@@ -155,8 +155,11 @@ class Finder:
                 else:
                     self._search.files(inner, inner.files, owner)
         if DIRECTORY in listing.dirs:  # the trash can outlive a run's last save
-            for inner in tree.walk(f"{listing.path}/{DIRECTORY}/{journal.TRASH}"):
-                if not self.exclusion.covers(inner.path):
+            trash = f"{listing.path}/{DIRECTORY}/{journal.TRASH}"
+            for inner in tree.walk(trash):
+                change = inner.path.removeprefix(f"{trash}/").partition("/")[0]
+                unfinished = change.partition("-")[2] == journal.FRESH_START.name
+                if not unfinished and not self.exclusion.covers(inner.path):
                     self._search.files(inner, inner.files, owner)
 
     @property

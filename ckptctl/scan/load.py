@@ -111,6 +111,8 @@ def scan(found: Found, options: Options) -> Scan:
         error = str(problem)
     changes = journal.in_force(kept.changes, site.format)
     past = [moment for change in changes for moment in change.moments]
+    if in_order := frozenset((f"{root}/{p}", t) for c in changes for p, t in c.in_order):
+        options = replace(options, in_order=in_order)
     load = partial(registry.get(site.format).load, tree, site, options)
     run = load({}, past)
     # After the load, which has listed the directories that may hold them.

@@ -107,6 +107,14 @@ def resolve(
     return checks.retry_if_files_vanish(found, session.options, once)
 
 
+def lacks_model(storage: Storage, scan: Scan, position: int) -> bool:
+    """The ranks have saved once. Nothing shows a shared series until it saves too."""
+    run = scan.run
+    if len(run.checkpoints) > 1 or scan.history or scan.site.part_of or scan.depth is Depth.state:
+        return False
+    return not registry.get(run.format).may_hold_model(storage, run.checkpoints[position])
+
+
 def require(session: Session, scan: Scan, position: int | None) -> int:
     """The position, or the error that says why there is none to trust."""
     run = scan.run

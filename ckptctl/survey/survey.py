@@ -119,7 +119,7 @@ def _verify(
 
 
 def _about_the_scan(scan: Scan) -> Iterator[Finding]:
-    run, path = scan.run, text.quote(scan.run.path)
+    run = scan.run
     if scan.site.part_of:
         message = f"This is only a part of the run {scan.site.part_of}."
         yield Finding(
@@ -131,7 +131,7 @@ def _about_the_scan(scan: Scan) -> Iterator[Finding]:
     for change in scan.changes:
         if what := change.unfinished:
             message = f"A ckptctl {what} is under way here, or was interrupted."
-            yield Finding("unfinished", "warning", message, f"Run the same {what} of {path} again.")
+            yield Finding("unfinished", "warning", message, change.ways_out(run.path))
     yield from passed_over.findings(scan)
     yield from manifest_findings(scan)
     limits = (checks.unchecked(run.format, c, scan.depth) for c in run.checkpoints)

@@ -13,7 +13,7 @@ from ckptctl.formats.stepdirs import checks, runs
 from ckptctl.formats.stepdirs.checks import Broken, Inspection
 from ckptctl.formats.stepdirs.draft import Notes
 from ckptctl.formats.stepdirs.layout import ARCHIVES, Layout, inspect_by_suffix
-from ckptctl.model import Checkpoint, Cut, Depth, Moment, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 _READABLE = (*ARCHIVES, ".safetensors", ".distcp")
@@ -21,6 +21,8 @@ _LITTER = {".DS_Store", ".gitkeep", ".keep"}
 
 
 class StepFormat(Layout, Format):
+    resumes_highest = True
+
     def basis(
         self, tree: Tree, path: str, saves: Sequence[str], options: Options
     ) -> Literal["files", "names"] | None:
@@ -136,6 +138,12 @@ class StepFormat(Layout, Format):
             return "safetensors files have no checksums, so a changed weight cannot be seen."
         return None
 
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        """The marker is written last, so one that is whole ends a save."""
+        assert isinstance(run.detail, Notes)
+        saves = (checkpoint.saves[0] for checkpoint in run.checkpoints)
+        return () if all(map(_lacks_marker, saves)) and not run.detail.strays else None
+
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         """For trainers that take the highest step: everything above the target goes aside.
 
@@ -147,3 +155,13 @@ class StepFormat(Layout, Format):
         saves = [*(checkpoint.saves[0] for checkpoint in run.checkpoints), *run.detail.strays]
         above = [save for save in saves if save.path != path and (save.step or 0) >= step]
         return Repair(aside=tuple(sorted(above, key=lambda save: save.step or 0)))
+
+
+def _lacks_marker(save: Save) -> bool:
+    """It is absent, or the kill came while it was written."""
+    if save.problem is None or save.problem.unfinished:
+        return save.problem is not None
+    if not save.files:
+        return False
+    marker = text.printable(save.files[0].path.removeprefix(save.path.rpartition("/")[0] + "/"))
+    return save.problem.message.startswith(f"{marker} ")

@@ -25,7 +25,8 @@ def load(
     layout.point(draft, steps)
     _judge(layout, draft, steps, cut)
     current = [folder for folder in draft.folders if not folder.cut]
-    draft.findings += times.suspect_rollback(current) + times.suspect_overwrite(current)
+    draft.findings += times.suspect_rollback(current, options.in_order)
+    draft.findings += times.suspect_overwrite(current)
     for one, other in pairwise(draft.folders):
         if one.step == other.step:
             one.keep(f"{other.name} has the same step")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 
 from ckptctl import text
@@ -12,9 +12,15 @@ from ckptctl.model import Finding
 LONG = 60.0  # seconds: more than clocks differ by, and less than a restart takes
 
 
-def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
+def suspect_rollback(
+    folders: Sequence[Folder], in_order: Collection[tuple[str, int]]
+) -> list[Finding]:
     """Keep both branches when a lower step was written long after a higher one."""
     timed = [(folder, time) for folder in folders if (time := folder.time) is not None]
+    # The saves that the user has put in order count as written at once, until one changes.
+    settled = {folder: time for folder, time in timed if (folder.path, int(time)) in in_order}
+    at_once = min(settled.values(), default=0.0)
+    timed = [(folder, at_once if folder in settled else time) for folder, time in timed]
     times = [time for _, time in timed]
     newest_below = accumulate(times, max)
     oldest_above = reversed(list(accumulate(reversed(times), min)))
@@ -35,8 +41,8 @@ def suspect_rollback(folders: Sequence[Folder]) -> list[Finding]:
             "warning",
             f"By file times, {text.steps(_steps(late))} came after {text.steps(_steps(overtaken))}:"
             " a rollback, a reused directory, or a copy that did not keep times.",
-            "Prune keeps both branches. If the lower steps are the job to continue,"
-            " run `ckptctl repair` with `--to STEP`.",
+            "Prune keeps both branches until you name the step to go on from:"
+            " run `ckptctl repair` with `--to STEP`. After a copy, that is the highest.",
             steps=_steps(late + overtaken),
         )
     ]

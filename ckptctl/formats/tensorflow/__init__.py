@@ -63,5 +63,14 @@ class TensorFlow(Format):
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         return edits.after_prune(run, gone)
 
+    def may_hold_model(self, storage: Storage, checkpoint: Checkpoint) -> bool:
+        saves = checkpoint.saves
+        return any(s.rank is None for s in saves) or any(
+            bundle.has_floats(storage, s) for s in saves
+        )
+
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        return edits.start_afresh(run)
+
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         return edits.repair(run, target)

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 LIMIT = 64 << 20
 # What `tf.train.Checkpoint` writes even when it tracks nothing.
 _BOOKKEEPING = (b"_CHECKPOINTABLE_OBJECT_GRAPH", b"save_counter/.ATTRIBUTES/VARIABLE_VALUE")
+# Of TensorFlow's DataType: int32, uint8, int16, int8, string, int64, bool, uint16, variant,
+# uint32 and uint64. No training step changes weights of these.
+_NOT_FLOAT = frozenset((3, 4, 5, 6, 7, 9, 10, 17, 21, 22, 23))
 
 
 @cache
@@ -86,6 +89,16 @@ def describe(key: bytes) -> str:
     name = name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")
     name = text.printable(name if len(name) <= 200 else f"{name[:197]}...")
     return f"a slice of tensor {name}" if is_slice else f"tensor {name}"
+
+
+def has_floats(storage: Storage, save: Save) -> bool:
+    """True too where the index cannot be read."""
+    try:
+        return is_v1(save) or any(
+            e.dtype not in _NOT_FLOAT for _, e in read_index(storage, save)[1]
+        )
+    except (Damaged, TooLarge):
+        return True
 
 
 def shard_path(save: Save, shard: int, shards: int) -> str:

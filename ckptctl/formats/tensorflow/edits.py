@@ -39,6 +39,20 @@ def after_prune(run: Run, gone: Collection[str]) -> list[Edit]:
     return edits
 
 
+def start_afresh(run: Run) -> list[Edit] | None:
+    """A save is listed once it is finished, so a listed one that is broken was damaged later."""
+    ledgers = _ledgers(run)
+    for save in (save for checkpoint in run.checkpoints for save in checkpoint.saves):
+        if save.outside or (save.problem and (save.entry or not save.problem.unfinished)):
+            return None
+    there = {ledger.path: ledger for ledger in ledgers if ledger.parsed}.values()
+    # A job that got as far as its second step in any series had finished with the first.
+    steps = {checkpoint.step for checkpoint in run.checkpoints}
+    if any(not ledger.usable for ledger in there) or (there and len(steps) > 1):
+        return None
+    return [Edit(ledger.path, ledger.data, None, "remove it") for ledger in there]
+
+
 def repair(run: Run, target: Checkpoint) -> Repair:
     # Of ranks that share a state file, it goes on describing the one that it points at.
     owners: dict[str, Save] = {}

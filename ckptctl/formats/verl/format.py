@@ -12,7 +12,7 @@ from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
-from ckptctl.formats.stepdirs.draft import Draft, Steps
+from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.formats.verl import names, pointer
@@ -20,6 +20,7 @@ from ckptctl.formats.verl.names import POINTER, PREFIX
 from ckptctl.model import (
     Checkpoint,
     Depth,
+    Edit,
     File,
     Finding,
     Leftover,
@@ -35,6 +36,7 @@ from ckptctl.storage import Archived, Listing, Storage, Tree
 
 class Verl(StepFormat):
     name = "verl"
+    resumes_highest = False
 
     def role(self, name: str) -> Role | None:
         return names.role(name)
@@ -161,6 +163,11 @@ class Verl(StepFormat):
         if save.no_optimizer and save.whole and not (save.weights_only or save.unjudged):
             return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
         return super().unchecked(save, depth)
+
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        """The pointer ends the first save, and only later ones leave anything to rotate."""
+        assert isinstance(run.detail, Notes)
+        return () if run.detail.pointer_file is None and not run.leftovers else None
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         return pointer.repair(run, target)

@@ -95,7 +95,7 @@ def show_prune(result: Prune, trash: bool, show_all: bool) -> None:
 
 def show_repair(result: Repair) -> None:
     screen, target = Screen(), text.steps([result.step])
-    if not result.rewrite and not result.move_aside:
+    if not (result.rewrite or result.move_aside or result.abandon or result.in_order):
         return screen.line(("✓ Nothing to repair", "bold"), f": the trainer will load {target}.")
     verb = "Repaired: the trainer will" if result.applied else "After a repair the trainer would"
     screen.line((f"{verb} load {target}.", "bold"))
@@ -114,6 +114,9 @@ def show_repair(result: Repair) -> None:
         screen.item(
             [("  abandon     ", "magenta")], f"{text.steps(result.abandon)}; the files stay"
         )
+    if result.in_order:
+        steps = text.steps(result.in_order)
+        screen.item([("  accept      ", "green")], f"{steps} as one branch, whatever their times")
     screen.line()
     if result.applied:
         screen.line(f"To take it back: ckptctl undo {text.quote(result.path)} --apply")
@@ -125,10 +128,14 @@ def show_repair(result: Repair) -> None:
 
 def show_undo(result: Undo) -> None:
     screen = Screen()
-    verb = "Took back" if result.applied else "Would take back"
-    screen.line(
-        (f"{verb} the {result.change}", "bold"), f" made {ago(result.time)} in {result.path}"
-    )
+    if result.gave_up:
+        what = f"{'Gave' if result.applied else 'Would give'} up the unfinished {result.gave_up}"
+    else:
+        what = f"{'Took' if result.applied else 'Would take'} back the {result.change}"
+    screen.line((what, "bold"), f" made {ago(result.time)} in {result.path} ({result.id})")
+    if result.gave_up:
+        audit = f"ckptctl audit {text.quote(result.path)}"
+        screen.item([("  note       ", "yellow")], f"No file moves. For what it left: {audit}")
     if result.files:
         amount = f"{text.count(result.files, 'file')} ({text.size(result.bytes)})"
         screen.item([("  move back  ", "green")], f"{amount} of {text.steps(result.steps)}")
