@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ckptctl.api.latest import latest as latest
     from ckptctl.api.listing import drift as drift
     from ckptctl.api.listing import ls as ls
+    from ckptctl.api.log import log as log
     from ckptctl.api.pins import pin as pin
     from ckptctl.api.pins import unpin as unpin
     from ckptctl.api.prune import prune as prune
@@ -35,6 +36,7 @@ _HOMES = {
     "api.audit": ("audit", "index", "verify"),
     "api.latest": ("latest",),
     "api.listing": ("drift", "ls"),
+    "api.log": ("log",),
     "api.pins": ("pin", "unpin"),
     "api.prune": ("prune",),
     "api.repair": ("empty_trash", "repair", "undo"),

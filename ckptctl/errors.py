@@ -47,6 +47,6 @@ class StorageError(CkptctlError):
 
 
 class Unfinished(CkptctlError):
-    """A change began and did not finish: run it again."""
+    """Done in part: a change did not finish, or some runs were changed and others refused."""
 
     exit_code = 6

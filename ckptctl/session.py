@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
 
 from ckptctl import units
-from ckptctl.errors import CkptctlError, InputError, StorageError
+from ckptctl.errors import CkptctlError, InputError, StorageError, Unfinished
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth
 from ckptctl.scan.discover import Finder, Found, Unreadable
@@ -78,6 +78,11 @@ class Failure(NamedTuple):
     path: str
     message: str
     exit_code: int
+
+    @property
+    def refused(self) -> bool:
+        """It was left as it was. Otherwise a change to it began, and did not finish."""
+        return self.exit_code != Unfinished.exit_code
 
     @classmethod
     def of(cls, path: str, error: CkptctlError) -> Failure:

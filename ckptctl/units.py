@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from ckptctl.errors import InputError
 
@@ -47,6 +47,23 @@ def _seconds(given: str) -> float:
     if any(unit not in _SECONDS for _, unit in terms):
         return 0
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+
+
+def moment(value: str | timedelta | date, now: float, what: str) -> float:
+    """A duration before now, or an ISO date or time, which is in UTC unless it names a zone."""
+    if isinstance(value, timedelta):
+        return now - seconds(value, what)
+    given = str(value).strip()
+    if ago := _seconds(given.removesuffix(" ago")):
+        return now - ago
+    try:
+        then = datetime.fromisoformat(given.removesuffix(" UTC"))  # as `log` prints it
+    except ValueError:
+        raise InputError(
+            f"{what}: cannot read {value!r} as a duration or a date. "
+            "Give one such as 12h, 7d, 2025-03-01 or 2025-03-01T08:00+01:00."
+        ) from None
+    return then.replace(tzinfo=then.tzinfo or UTC).timestamp()
 
 
 def size(value: str | int, what: str) -> int:

@@ -6,9 +6,11 @@ from typing import Unpack
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.changes import locking
+from ckptctl.changes import authors, locking, logbook
 from ckptctl.errors import InputError
+from ckptctl.lineage import secrets
 from ckptctl.records import pins
+from ckptctl.records.events import Event
 from ckptctl.records.lock import Lock
 from ckptctl.scan import checks, homes, load
 from ckptctl.session import Path, Session, Settings
@@ -36,7 +38,9 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
         old = scan.records.pins.get(step, pins.Pin("", ()))
         saves = [save.path.removeprefix(f"{run.path}/") for c in there for save in c.saves]
         new = pins.Pin(why or old.why, tuple(dict.fromkeys([*old.saves, *saves])))
-        pins.add(found.tree.storage, run.path, step, new, session.now())
+        event = Event("pin", authors.current(session), (step,), why=secrets.in_text(new.why))
+        pins.add(found.tree.storage, run.path, step, new, event.author.time)
+        logbook.enter_done(session, found.tree.storage, run.path, event)
         if not any(checkpoint.consistent for checkpoint in there):
             session.observer.warn(f"Step {step} is not whole: {resume.why_not(run, there[-1])}.")
         session.observer.warn(
@@ -68,5 +72,10 @@ def unpin(path: Path, step: int, **settings: Unpack[Settings]) -> bool:
 
 
 def _remove(session: Session, storage: Storage, root: str, step: int) -> bool:
-    with Lock(storage, root):
-        return step in pins.read(storage, root) and pins.remove(storage, root, step)
+    with Lock(storage, root, session.lock_wait):
+        old = pins.read(storage, root).get(step)
+        if old is None:
+            return False
+        event = Event("unpin", authors.current(session), (step,), why=secrets.in_text(old.why))
+        with logbook.entered(session, storage, root, event):
+            return pins.remove(storage, root, step)

@@ -65,7 +65,7 @@ class RunPrune:
 class Prune:
     applied: bool
     runs: tuple[RunPrune, ...]
-    failures: tuple[Failure, ...] = ()  # the runs of a folder that were refused
+    failures: tuple[Failure, ...] = ()  # the runs of a folder that were refused, or not finished
 
     @property
     def exit_code(self) -> int:
@@ -77,7 +77,9 @@ class Prune:
         return {
             "applied": self.applied,
             "runs": [run.to_json() for run in self.runs],
-            "failures": [failure._asdict() for failure in self.failures],
+            "failures": [
+                {**failure._asdict(), "refused": failure.refused} for failure in self.failures
+            ],
         }
 
 
@@ -161,7 +163,11 @@ def prune(
             try:
                 runs.append(_describe(*pruner.run(storage, site, apply, trash)))
             except CkptctlError as error:
+                failure = Failure.of(site.path, error)
+                if failure.refused and pruner.neighbours.excludes(site.path):
+                    continue
                 if found == 1 or isinstance(error.__context__, KeyboardInterrupt):
                     raise
-                session.failures.append(Failure.of(site.path, error))
+                session.failures.append(failure)
+        pruner.warn_of_blind_rules()
         return Prune(apply, tuple(runs), tuple(session.failures))

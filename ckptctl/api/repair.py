@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from typing import Any, Unpack
 
-from ckptctl import text
-from ckptctl.changes import facts, trash
+from ckptctl import text, units
+from ckptctl.changes import facts, refusals, trash
 from ckptctl.changes import repair as repairing
 from ckptctl.changes import undo as undoing
 from ckptctl.changes.claims import Neighbours
@@ -15,7 +16,7 @@ from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
 from ckptctl.scan import discover
 from ckptctl.scan.discover import Found
-from ckptctl.session import Path, Session, Settings
+from ckptctl.session import Failure, Path, Session, Settings
 from ckptctl.storage import Tree
 
 
@@ -65,6 +66,11 @@ class EmptyTrash(_Result):
     paths: tuple[str, ...]
     files: int
     bytes: int
+    changes: tuple[trash.Emptied, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        changes = [{**one._asdict(), "steps": [*one.steps]} for one in self.changes]
+        return {**super().to_json(), "changes": changes}
 
 
 class StartedAfresh(NothingSaved):
@@ -153,9 +159,18 @@ def undo(
 
 
 def empty_trash(
-    path: Path, *, all_runs: bool = False, dry_run: bool = False, **settings: Unpack[Settings]
+    path: Path,
+    *,
+    all_runs: bool = False,
+    older_than: str | timedelta | None = None,
+    dry_run: bool = False,
+    **settings: Unpack[Settings],
 ) -> EmptyTrash:
-    """Delete for good what `prune --trash` and `repair` set aside."""
+    """Delete for good what `prune --trash` and `repair` set aside.
+
+    In a folder, a run that is refused does not stop the others: the error comes at the end.
+    """
+    age = None if older_than is None else units.seconds(older_than, "--older-than")
     # Whether a whole checkpoint is left is never taken from less than its index.
     with Session({**settings, "check": "index"}) as session:
         finder = session.finder(path)
@@ -163,20 +178,33 @@ def empty_trash(
         neighbours = Neighbours(session, [finder])
         if only:
             session.failures.clear()  # they are no part of that run
-        paths, sizes = [], []
+        emptied: list[trash.Emptied] = []
         for site in [only] if only else [site for _, site in neighbours.runs]:
             discover.require_whole(site)
-            root = site.path
-            if not storage.kind(f"{root}/{DIRECTORY}"):
+            root, found = site.path, Found(site, Tree(storage))
+            try:
+                if not storage.kind(f"{root}/{DIRECTORY}"):
+                    continue
+                plan, own = trash.run(session, found, neighbours, not dry_run, age)
+            except (StorageError, Unfinished) as error:
+                if only or isinstance(error.__context__, KeyboardInterrupt):
+                    raise
+                session.failures.append(Failure.of(root, error))
                 continue
-            plan = trash.run(session, Found(site, Tree(storage)), neighbours, not dry_run)
+            emptied += own
             for note in plan.notes:
                 session.observer.warn(note)
-            if plan.files:
-                paths.append(root)
-                sizes += [file.size for file in plan.files]
-                if storage.keeps_versions(root):
-                    session.observer.warn(f"{root} keeps versions: no space is freed yet.")
-        for failure in session.failures:
-            raise (Unfinished if sizes and not dry_run else StorageError)(failure.message)
-        return EmptyTrash(not dry_run, tuple(paths), len(sizes), sum(sizes))
+            if own and storage.keeps_versions(root):
+                session.observer.warn(f"{root} keeps versions: no space is freed yet.")
+        paths = tuple(dict.fromkeys(one.run for one in emptied))
+        files, size = sum(one.files for one in emptied), sum(one.bytes for one in emptied)
+        if session.failures:
+            lines = refusals.lines(session.failures, policy=False)
+            if emptied:
+                verb = "can go from" if dry_run else "went from"
+                lines.append(
+                    f"{text.count(files, 'file')} ({text.size(size)}) {verb} the other runs."
+                )
+            changed = (emptied and not dry_run) or not all(f.refused for f in session.failures)
+            raise (Unfinished if changed else StorageError)(" ".join(lines))
+        return EmptyTrash(not dry_run, paths, files, size, tuple(emptied))

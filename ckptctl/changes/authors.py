@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -45,7 +46,7 @@ def _masked(words: Sequence[str]) -> Iterator[str]:
             yield f"{name}={secrets.MASK}" if equals else secrets.MASK
         elif name == "--storage-option" and equals:
             yield f"{name}={value.partition('=')[0]}={secrets.MASK}"
-        elif usual != secrets.MASK and name.replace("-", "_").isidentifier():
+        elif usual != secrets.MASK and re.fullmatch(r"[\w.+-]+", name):
             yield f"{name}={secrets.MASK}" if secrets.is_secret(name, value) else usual
         else:
             yield usual

@@ -48,6 +48,10 @@ class Neighbours:
                     self._add(session, found)
             self.links |= finder.links
 
+    def excludes(self, run: str) -> bool:
+        """A search never finds such a run, but a shell's `runs/*` names it."""
+        return any(exclusion.matches(run) for exclusion in self.exclusions)
+
     def _add(self, session: Session, found: Found) -> None:
         site, tree = found
         with suppress(StorageError):  # its own turn reports that

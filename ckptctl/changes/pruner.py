@@ -12,6 +12,7 @@ from ckptctl.changes.policies import Policies
 from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import NoUsableCheckpoint, StorageError
 from ckptctl.formats.base import RunLocation
+from ckptctl.model import Depth
 from ckptctl.retention import gate
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
@@ -28,6 +29,7 @@ class Pruner:
     ) -> None:
         self.session, self.policies, self.allowed = session, policies, allowed
         self.neighbours = Neighbours(session, finders, policies.exclude)
+        self._blind: dict[tuple[str, ...], list[str]] = {}  # rules, and the runs they cannot judge
 
     def targets(self) -> list[tuple[Storage, RunLocation]]:
         """The runs that the user meant."""
@@ -61,7 +63,20 @@ class Pruner:
                 f"An earlier verify found every checkpoint of {run.path} corrupt. "
                 f"See: ckptctl verify {path}"
             )
-        return gate.prune(known, rules, self.allowed, verified, facts.as_unverified(known))
+        plan = gate.prune(known, rules, self.allowed, verified, facts.as_unverified(known))
+        if plan.blind:
+            self._blind.setdefault(plan.blind, []).append(run.path)
+        return plan
+
+    def warn_of_blind_rules(self) -> None:
+        """Once for all the runs. Under cron, nothing else shows that a policy has no effect."""
+        state = " --check state reads none." if self.session.options.depth is Depth.state else ""
+        for rules, runs in self._blind.items():
+            self.session.observer.warn(
+                f"{' and '.join(rules)} can judge nothing in {text.some(runs)}, for want of "
+                "timestamps, so every checkpoint there stays. To go by the files' times, which a "
+                f"copy resets, add --file-times, or file-times = true in the policy.{state}"
+            )
 
     def run(
         self, storage: Storage, site: RunLocation, apply: bool, trash: bool

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.changes import authors, facts, locking
+from ckptctl.changes import authors, facts, locking, logbook
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY, files, journal
+from ckptctl.records.events import Event
 from ckptctl.records.journal import Change
 from ckptctl.retention import gate
 from ckptctl.retention.protections import Trashed
@@ -42,17 +45,46 @@ def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
             for file in found
             if f"{file.path}/".startswith(theirs) or f"/{DIRECTORY}/" in file.path[len(path) :]
         )
-        trashed = Trashed(path, tuple(found), tuple(directories), not_ours=not_ours)
+        trashed = Trashed(
+            path,
+            tuple(found),
+            tuple(directories),
+            not_ours=not_ours,
+            time=change.last_time if change else None,
+        )
         if change and _holds_saves(change):
             inside = (*directories[:-1], *(file.path for file in found))
             origins = [f"{root}/{entry.path}" for entry in change.saves]
             origins += [root + item[len(path) :] for item in inside]
-            steps = tuple(dict.fromkeys(entry.step for entry in change.saves))
-            trashed = replace(trashed, format=change.format, steps=steps, origins=tuple(origins))
+            trashed = replace(
+                trashed, format=change.format, steps=change.steps, origins=tuple(origins)
+            )
         yield trashed
 
 
-def run(session: Session, found: Found, neighbours: Neighbours, apply: bool) -> gate.TrashPlan:
+class Emptied(NamedTuple):
+    """What goes of one change's trash."""
+
+    run: str
+    id: str
+    steps: tuple[int | None, ...]
+    files: int
+    bytes: int
+
+
+def _emptied(scan: Scan, trash: Sequence[Trashed], plan: gate.TrashPlan) -> Iterator[Emptied]:
+    root, going = scan.run.path, {file.path for file in plan.files}
+    saves = {change.trash(root): change.saves for change in scan.records.changes}
+    for trashed in trash:
+        if sizes := [file.size for file in trashed.files if file.path in going]:
+            # What a repair only cut off its list was never moved.
+            steps = {entry.step: 0 for entry in saves.get(trashed.path, ()) if entry.target is None}
+            yield Emptied(root, text.name(trashed.path), (*steps,), len(sizes), sum(sizes))
+
+
+def run(
+    session: Session, found: Found, neighbours: Neighbours, apply: bool, older_than: float | None
+) -> tuple[gate.TrashPlan, list[Emptied]]:
     storage = found.tree.storage
     with locking.locked(session, found, apply) as (found, lock):
         if storage.list(files.path(found.site.path, journal.TRASH)).dirs:
@@ -60,27 +92,37 @@ def run(session: Session, found: Found, neighbours: Neighbours, apply: bool) -> 
         else:  # nothing hangs on whether the saves are whole
             scan, latest = resolving.resolve(session, found, Depth.files)
         locking.require_records(scan)
+        _require_finished(scan)
         trash = list(_read(storage, scan))
         known = facts.gather(session, storage, scan, latest, neighbours if trash else None, trash)
         verified = facts.as_verified(known, scan, session.recall(scan.site)) if trash else None
-        plan = gate.empty_trash(known, verified)
+        plan = gate.empty_trash(known, verified, older_than)
+        emptied = list(_emptied(scan, trash, plan))
         if lock:
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
-            carry_out(job, plan)
-    return plan
+            steps = tuple(dict.fromkeys(step for one in emptied for step in one.steps))
+            size, ids = sum(one.bytes for one in emptied), tuple(one.id for one in emptied)
+            event = Event("empty-trash", job.author, steps, size, ids)
+            with logbook.entered(session, storage, job.root, event) if emptied else nullcontext():
+                carry_out(job, plan)
+    return plan, emptied
 
 
-def carry_out(job: LockedRun, plan: gate.TrashPlan) -> None:
-    gate.require(plan, job.scan.run)
-    storage, root = job.storage, job.root
-    changes = job.scan.records.changes
-    for change in changes:
+def _require_finished(scan: Scan) -> None:
+    root = scan.run.path
+    for change in scan.records.changes:
         if change.stage == "undoing" or (change.kind, change.stage) == (journal.REPAIR, "started"):
             again = "undo" if change.stage == "undoing" else "repair"
             raise StorageError(
                 f"An earlier {again} of {root} did not finish, and its trash is still needed. "
                 f"Finish it first: ckptctl {again} {text.quote(root)} --apply"
             )
+
+
+def carry_out(job: LockedRun, plan: gate.TrashPlan) -> None:
+    gate.require(plan, job.scan.run)
+    storage, root = job.storage, job.root
+    changes = job.scan.records.changes
     found, directories = plan.files, [*plan.directories, files.path(root, journal.TRASH)]
     held = [c for c in changes if _holds_saves(c) and c.trash(root) not in plan.spared]
     markers = {f"{c.trash(root)}/{entry.marker}" for c in held for entry in c.saves}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptctl import text
-from ckptctl.changes import authors, locking, obstacles, unfinished
+from ckptctl.changes import authors, locking, logbook, obstacles, unfinished
 from ckptctl.changes.common import (
     LockedRun,
     begun,
@@ -21,6 +21,7 @@ from ckptctl.formats import registry
 from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth, Edit
 from ckptctl.records import files, journal
+from ckptctl.records.events import Event
 from ckptctl.records.journal import Change, Entry
 from ckptctl.scan import checks, load
 from ckptctl.scan.discover import Finder, Found
@@ -223,10 +224,16 @@ def run(
         if lock:
             session.observer.start("Moving back", len(undoing.moves), "file")
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
+            change = undoing.change
             if give_up:
-                unfinished.close(job, undoing.change)
+                event = Event("give-up", job.author, of=(change.name,))
             else:
-                carry_out(job, undoing)
+                event = Event("undo", job.author, change.steps, undoing.bytes, (change.name,))
+            with logbook.entered(session, storage, job.root, event):
+                if give_up:
+                    unfinished.close(job, change)
+                else:
+                    carry_out(job, undoing)
     return scan.run.path, undoing
 
 

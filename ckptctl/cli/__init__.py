@@ -16,7 +16,7 @@ Exit codes:
   3  nothing has been saved there: a fresh start is right
   4  saves exist and none is usable
   5  storage failed or the run is locked; nothing was changed
-  6  a change did not finish: run it again"""
+  6  done in part: a change did not finish, or some runs were refused"""
 
 
 @click.group(

@@ -1,4 +1,4 @@
-"""The commands that write in a run."""
+"""The commands that write in a run, and the log of what they did."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import click
 
 from ckptctl import text
 from ckptctl.cli import options
-from ckptctl.cli.shell import calling, finish, print_json
+from ckptctl.cli.shell import calling, finish, print_json, say
 
 
 @click.command()
@@ -38,6 +38,7 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     Example: ckptctl prune runs/ --keep-last 3 --keep-every 10000 --apply
     """
     from ckptctl.api.prune import prune
+    from ckptctl.changes import refusals
     from ckptctl.views.terminal import changes
 
     policies = options.take_policies(given)
@@ -50,7 +51,9 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
         print_json(result.to_json())
     else:
         changes.show_prune(result, flags["trash"], show_all)
-    finish(result.exit_code, result.failures)
+    for line in refusals.lines(result.failures):
+        say(f"error: {line}")
+    finish(result.exit_code)
 
 
 @click.command()
@@ -104,19 +107,21 @@ def undo(path: str, **given: Any) -> None:
 @click.command("empty-trash")
 @options.path
 @click.option("--all-runs", is_flag=True, help="Of every run under PATH.")
-@click.option("--dry-run", is_flag=True, help="Only say how much would go.")
+@click.option("--older-than", metavar="DURATION", help="Only what was trashed longer ago: 7d.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @options.writing
-def empty_trash(path: str, all_runs: bool, dry_run: bool, **given: Any) -> None:
+def empty_trash(
+    path: str, all_runs: bool, older_than: str | None, dry_run: bool, **given: Any
+) -> None:
     """Delete for good what prune --trash and repair set aside."""
     from ckptctl.api.repair import empty_trash
+    from ckptctl.views.terminal import changes
 
     with calling(given, lambda _: {"applied": False}) as settings:
-        result = empty_trash(path, all_runs=all_runs, dry_run=dry_run, **settings)
-    amount = f"{text.count(result.files, 'file')} ({text.size(result.bytes)})"
-    message = (
-        f"The trash holds {amount} that can go." if dry_run else f"Deleted {amount} from the trash."
-    )
-    print_json(result.to_json()) if given["as_json"] else click.echo(message)
+        result = empty_trash(
+            path, all_runs=all_runs, older_than=older_than, dry_run=dry_run, **settings
+        )
+    print_json(result.to_json()) if given["as_json"] else changes.show_empty_trash(result)
 
 
 @click.command()
@@ -152,4 +157,25 @@ def unpin(path: str, step: int, **given: Any) -> None:
         click.echo(f"Unpinned step {step}." if removed else f"Step {step} was not pinned.")
 
 
-COMMANDS = (prune, repair, undo, empty_trash, pin, unpin)
+@click.command()
+@options.paths
+@click.option("--since", metavar="WHEN", help="A duration or a UTC date: 12h, 7d, 2025-03-01.")
+@options.stack(options.show_all, options.common)
+def log(paths: tuple[str, ...], since: str | None, show_all: bool, **given: Any) -> None:
+    """Show what was changed, when, by whom and why.
+
+    Each prune, repair, undo, pin, unpin and emptied trash, oldest first. It changes no run.
+
+    \b
+    Example: ckptctl log runs/ --since 1d
+    """
+    from ckptctl.api.log import log
+    from ckptctl.views.terminal import logs
+
+    with calling(given) as settings:
+        result = log(paths, since=since, **settings)
+    print_json(result.to_json()) if given["as_json"] else logs.show(result, since, show_all)
+    finish(max((failure.exit_code for failure in result.failures), default=0), result.failures)
+
+
+COMMANDS = (prune, repair, undo, empty_trash, pin, unpin, log)

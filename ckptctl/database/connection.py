@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -28,6 +28,11 @@ def location(given: str | os.PathLike[str] | None) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def _writable(path: Path) -> bool:
+    """SQLite writes its journal beside the file."""
+    return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+
+
 class Index:
     """The journal is SQLite's default: WAL fails on the network home directories of clusters."""
 
@@ -39,13 +44,22 @@ class Index:
             self.db = Database(connection, execute_plugins=False)
         try:
             with self.reading():
-                current = self._version() == schema.VERSION
+                version = self._version()
+                current = version == schema.VERSION and not schema.migrations.pending(self.db)
+                # An earlier release's index that is someone else's can still be read.
+                copied = version and not current and not _writable(path)
+                if copied:
+                    self.db = Database(sqlite3.connect(":memory:"), execute_plugins=False)
+                    with closing(connection):
+                        connection.backup(self.db.conn)
             if not current:
                 with self.writing():
                     self._version()  # again, now that no other process can be migrating
                     schema.migrations.apply(self.db)
                     self.db.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
                     self.db.execute(f"PRAGMA user_version = {schema.VERSION}")
+            if copied:
+                self.db.execute("PRAGMA query_only = ON")
         except BaseException:
             self.close()
             raise

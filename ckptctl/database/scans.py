@@ -221,6 +221,7 @@ def forget(index: Index, paths: Collection[str]) -> None:
                     "run_id IN (SELECT id FROM runs WHERE path = ?)", [path]
                 )
             index.db.table("runs").delete_where("path = ?", [path])
+            index.db.table("changes").delete_where("run = ?", [path])
 
 
 def verified(index: Index, run: str, now: float) -> set[Key]:

@@ -1,4 +1,8 @@
-"""Tables and views. A released step never changes: add a step, and raise VERSION."""
+"""Tables and views. A released step never changes: add a step.
+
+Raise VERSION only if an earlier release would misread the result. That release then goes on without
+the index, and so prunes without the reasons to keep that are in it.
+"""
 
 from __future__ import annotations
 
@@ -114,4 +118,23 @@ def v1_lineage(db: Database) -> None:
             SELECT fingerprint FROM saves WHERE rank IS NULL AND NOT outside
             GROUP BY fingerprint HAVING count(DISTINCT run_id) > 1)
         ORDER BY fingerprint, run""",
+    )
+
+
+@migrations()
+def v1_changes(db: Database) -> None:
+    # By path, not by `runs.id`: a log can outlive the last save of its run.
+    db.table("changes").create(
+        {
+            "run": str, "id": str, "position": int, "kind": str, "status": str, "time": float,
+            "user": str, "host": str, "command": str, "rules": str, "steps": str, "bytes": int,
+            "trash": int, "of_changes": str, "why": str,
+        },
+        pk=("run", "id"),
+    )  # fmt: skip
+    db.create_view(
+        "change_log",
+        """SELECT datetime(time, 'unixepoch') AS time_utc, run, id, kind, status, user, host,
+        command, rules, steps, bytes, trash, of_changes, why
+        FROM changes ORDER BY time DESC, run, position DESC""",
     )

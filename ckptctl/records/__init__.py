@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptctl.records import damage, files, journal, links, manifest, pins
+from ckptctl.records import damage, events, files, journal, links, manifest, pins
 from ckptctl.records.damage import Damage
 from ckptctl.records.files import DIRECTORY
 from ckptctl.records.pins import Pin
@@ -22,6 +22,7 @@ class Records:
     lineage: tuple[links.Link, ...] = ()
     provenance: Mapping[str, Any] = field(default_factory=dict)  # the attached manifest
     damage: tuple[Damage, ...] = ()
+    logged: bool = False  # there is something for the log to tell
 
 
 def read(storage: Storage, root: str) -> Records:
@@ -33,4 +34,5 @@ def read(storage: Storage, root: str) -> Records:
         lineage=links.read(storage, root) if links.FOLDER in present else (),
         provenance=manifest.read(storage, root) if manifest.FOLDER in present else {},
         damage=damage.read(storage, root) if damage.FOLDER in present else (),
+        logged=any(folder in present for folder in (journal.FOLDER, events.FOLDER, pins.FOLDER)),
     )

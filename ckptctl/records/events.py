@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ckptctl.errors import StorageError
 from ckptctl.records import author, files, journal
 from ckptctl.records.author import Author
 from ckptctl.records.files import typed
@@ -43,7 +44,7 @@ def discard(storage: Storage, root: str, event: Event) -> None:
     files.remove(storage, root, files.path(root, FOLDER, f"{event.name}.json"))
 
 
-def decode(name: str, content: dict[str, Any]) -> Event:
+def _decode(name: str, content: dict[str, Any]) -> Event:
     return Event(
         typed(content["kind"], str),
         author.decode(content["author"]),
@@ -54,3 +55,7 @@ def decode(name: str, content: dict[str, Any]) -> Event:
         typed(content["finished"], bool),
         name,
     )
+
+
+def read(storage: Storage, root: str, damaged: list[StorageError]) -> list[Event]:
+    return files.read_all(storage, root, FOLDER, _decode, VERSION, damaged)

@@ -51,8 +51,12 @@ def read_all(
     folder: str,
     decode: Callable[[str, dict[str, Any]], T],
     newest: int = VERSION,
+    damaged: list[StorageError] | None = None,
 ) -> list[T]:
-    """Decode each record of a folder, in name order. `decode` may raise on a wrong shape."""
+    """Decode each record of a folder, in name order. `decode` may raise on a wrong shape.
+
+    With `damaged`, a record that cannot be read is left out, and its error goes there.
+    """
     listing = storage.list(path(root, folder))
     names = sorted(
         n for n in {*listing.files, *listing.links} if n.endswith(".json") and n[0] != "."
@@ -77,4 +81,13 @@ def read_all(
                 "backup, or move it away if what it protects is no longer needed."
             ) from e
 
-    return list(storage.each(one, names))
+    def readable(name: str) -> list[T]:
+        try:
+            return [one(name)]
+        except StorageError as error:
+            if damaged is None:
+                raise
+            damaged.append(error)
+            return []
+
+    return [record for found in storage.each(readable, names) for record in found]

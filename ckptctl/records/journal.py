@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ckptctl import text
+from ckptctl.errors import StorageError
 from ckptctl.model import Edit, Moment
 from ckptctl.records import author, cuts, files
 from ckptctl.records.author import Author
@@ -106,6 +107,15 @@ class Change:
     def unfinished(self) -> str | None:
         """The command that is under way, or was interrupted."""
         return {"started": self.kind.command, "undoing": "undo"}.get(self.stage)
+
+    @property
+    def steps(self) -> tuple[int | None, ...]:
+        return tuple(dict.fromkeys(entry.step for entry in self.saves))
+
+    @property
+    def last_time(self) -> float:
+        """When a command last went to work on it."""
+        return max([self.time, *(one.time for one in self.authors)])
 
     def trash(self, root: str) -> str:
         return files.path(root, TRASH, self.name)
@@ -220,8 +230,10 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
     )
 
 
-def read(storage: Storage, root: str) -> tuple[Change, ...]:
-    return tuple(files.read_all(storage, root, FOLDER, _decode, VERSION))
+def read(
+    storage: Storage, root: str, damaged: list[StorageError] | None = None
+) -> tuple[Change, ...]:
+    return tuple(files.read_all(storage, root, FOLDER, _decode, VERSION, damaged))
 
 
 def in_force(changes: Iterable[Change], format: str) -> list[Change]:

@@ -10,7 +10,15 @@ from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.model import Checkpoint, File, Leftover, Repair, Run, Save
 from ckptctl.retention import rules
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Facts, Permissions, Protection, Stops, protections
+from ckptctl.retention.protections import (
+    TOO_YOUNG,
+    Facts,
+    Permissions,
+    Protection,
+    Stops,
+    protections,
+    too_young,
+)
 
 Reasons = dict[int | str, dict[str, None]]  # by subject: each reason once, in order
 Policies = Sequence[tuple[Policy, Mapping[int, float] | None]]  # each with its metrics file
@@ -43,6 +51,7 @@ class PrunePlan(Plan):
     keep: Mapping[int, tuple[str, ...]]
     remove: tuple[int, ...]
     leftovers: tuple[Leftover, ...]
+    blind: tuple[str, ...]  # the time rules that could judge nothing, and so kept everything
 
     def going(self, position: int) -> Checkpoint:
         """What is removed of a checkpoint in `remove`."""
@@ -93,6 +102,8 @@ def prune(
     for follow in (_witnesses, _sharing_files):
         for n, reason in list(follow(run, reasons)):
             reasons[n] = {reason: None}
+    assert facts.latest is not None
+    view = rules.Candidates(run, facts.latest, facts.now)
     reachable = enumerate(map(_in_reach, run.checkpoints))
     there = [n for n, c in reachable if not c.gone or _has_remains(c)]
     return PrunePlan(
@@ -101,6 +112,7 @@ def prune(
         keep={n: tuple(reasons[n]) for n in there if n in reasons},
         remove=tuple(n for n in there if n not in reasons),
         leftovers=tuple(item for item in run.leftovers if item.path not in reasons),
+        blind=tuple({rule: 0 for policy, _ in policies for rule in rules.blind(policy, view)}),
     )
 
 
@@ -211,14 +223,19 @@ def fresh_start(facts: Facts, wanted: Repair, stopped: bool) -> RepairPlan:
     )
 
 
-def empty_trash(facts: Facts, verified: Facts | None = None) -> TrashPlan:
+def empty_trash(
+    facts: Facts, verified: Facts | None = None, older_than: float | None = None
+) -> TrashPlan:
     views = (facts, verified) if verified else (facts,)
     found = [protection for view in views for protection in protections(view, Permissions())]
+    if older_than is not None:
+        found += [p for trashed in facts.trash for p in too_young(trashed, facts.now, older_than)]
     reasons = _against(found, Stops.EMPTYING)
     spared = [trashed for trashed in facts.trash if trashed.path in reasons]
     going = [trashed for trashed in facts.trash if trashed.path not in reasons]
     notes = []
-    for trashed in (trashed for trashed in spared if trashed.files):
+    # What the user's own option keeps is worth no note, which cron would mail every night.
+    for trashed in (t for t in spared if t.files and TOO_YOUNG not in reasons[t.path]):
         holding = f", with {text.steps(trashed.steps)}," if trashed.steps else ""
         notes.append(
             f"{trashed.path}{holding} stays: {text.some([*reasons[trashed.path]], 3)}. "

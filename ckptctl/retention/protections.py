@@ -71,6 +71,7 @@ class Trashed:
     steps: tuple[int | None, ...] = ()
     origins: tuple[str, ...] = ()  # where its saves, files and directories were
     not_ours: frozenset[str] = frozenset()  # paths of files that are never deleted
+    time: float | None = None  # when it was last added to, if a record says
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Facts:
     strays: Sequence[Save] = ()  # directories in a repair's way that are no checkpoints
 
 
+TOO_YOUNG = "it is too recent for --older-than"
 _NEEDED = Stops.PRUNE | Stops.EMPTYING | Stops.SILENT_MOVE
 
 
@@ -283,6 +285,15 @@ def _holds_more(trashed: Trashed, left: Sequence[Checkpoint]) -> bool:
             return True
         sizes[save] += file.size
     return max(sizes.values(), default=0) > 1.25 * max(c.bytes for c in left)
+
+
+def too_young(trashed: Trashed, now: float, older_than: float) -> Iterator[Protection]:
+    """By the record, since a move keeps a file's time and a copy resets it."""
+    if trashed.time is None:
+        reason = "no record says how old it is (see --older-than)"
+        yield Protection(trashed.path, reason, Stops.EMPTYING)
+    elif now - trashed.time <= older_than:
+        yield Protection(trashed.path, TOO_YOUNG, Stops.EMPTYING)
 
 
 def _dangles(run: Run, series: Series) -> bool:

@@ -125,6 +125,16 @@ def _time(checkpoint: Checkpoint, file_times: bool) -> float | None:
     return max(filter(None, times), default=None)
 
 
+def blind(policy: Policy, view: Candidates) -> list[str]:
+    """The time rules that can judge no checkpoint of the run."""
+    timed = {n for n, c in view.judged.items() if _time(c, policy.file_times) is not None}
+    counts = {period: getattr(policy, f"keep_{period}") for period in _PERIODS}
+    names = [f"keep-{period} {count}" for period, count in counts.items() if count and not timed]
+    if policy.keep_within and view.latest not in timed:  # it measures from there
+        names.append(f"keep-within {policy.keep_within}")
+    return names
+
+
 def _calendar(view: Candidates, period: str, count: int, file_times: bool) -> Kept:
     name = f"keep-{period} {count}"
 

@@ -44,6 +44,7 @@ class Finder:
         self.storage, self.path, self.options = storage, path, options
         self.exclusion = Exclusion(exclude, path)
         self.links: dict[str, str] = {}  # every symbolic link met
+        self.with_records: list[str] = []  # the directories met that have any, run or not
         self._search = unread.Search(storage, path, self.exclusion, in_run=False)
         self._tree = Tree(storage)
         self._named = self._resolve()
@@ -109,6 +110,8 @@ class Finder:
                 if not (is_denied(error) and self._may_stay_closed(tree, place)):
                     yield Unreadable(path, error)
                 continue
+            if DIRECTORY in listing.dirs:
+                self.with_records.append(path)
             for site in sites:
                 yield Found(site, tree)
             seen.update(self.storage.real(f"{path}/{name}") for name in members)

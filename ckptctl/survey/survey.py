@@ -10,13 +10,14 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.analysis import cadence, findings, resume, timeline
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.database import scans
+from ckptctl.database import changes, scans
 from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.lineage import evidence
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
+from ckptctl.records import log
 from ckptctl.scan import around, checks, corruption, data, load
 from ckptctl.scan.discover import Found, nothing_in
 from ckptctl.scan.exclusion import Exclusion
@@ -145,8 +146,9 @@ def analyse(
     scan: Scan,
     memory: IndexedRun,
     max_age: tuple[float, bool] | None = None,
+    changed: bool = False,
 ) -> AnalysedRun:
-    """Also stores the result in the index."""
+    """Also stores the result in the index. `changed`: the journal has grown since the scan."""
     run, now = scan.run, session.now()
     inherit = memory.is_of(scan)
     line = timeline.whole_life(run, [*scan.history, *(memory.history if inherit else ())])
@@ -161,7 +163,21 @@ def analyse(
         session.try_index(scans.store, scan, latest, measured, found, memory, inherit)
         if scan.records.lineage:  # so that a link holds though its parent could not be written
             evidence.index_links(session, storage, run.path, scan.records.lineage)
+    if not scan.site.part_of and not scan.records_error:
+        _index_log(session, storage, scan, changed)
     return AnalysedRun(storage, scan, latest, measured, found, live)
+
+
+def _index_log(session: Session, storage: Storage, scan: Scan, changed: bool) -> None:
+    root, known = scan.run.path, None if changed else scan.records.changes
+    try:
+        entries, damaged = (
+            log.read(storage, root, known) if changed or scan.records.logged else ([], [])
+        )
+    except StorageError:  # `log` reports what it cannot read
+        return
+    if not damaged:
+        session.try_index(changes.store, root, entries)
 
 
 def none_selected(found: int) -> str:
@@ -248,7 +264,7 @@ def remember_removal(
     ]
     records = replace(scan.records, changes=tuple(ended))
     run = load.with_saves(scan.run, pruned)
-    analyse(session, storage, replace(scan, run=run, records=records), memory)
+    analyse(session, storage, replace(scan, run=run, records=records), memory, changed=bool(gone))
 
 
 def deeper(scan: Scan, memory: IndexedRun) -> dict[str, Result]:

@@ -1,14 +1,15 @@
-"""`prune`, `repair` and `undo`: what will change, or what did."""
+"""`prune`, `repair`, `undo` and `empty-trash`: what will change, or what did."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
 from ckptctl import text
 from ckptctl.analysis import overview
 from ckptctl.api.prune import Prune, RunPrune
-from ckptctl.api.repair import Repair, Undo
+from ckptctl.api.repair import EmptyTrash, Repair, Undo
 from ckptctl.views import words
 from ckptctl.views.terminal.screen import Piece, Screen, ago
 
@@ -71,8 +72,9 @@ def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
 
 def show_prune(result: Prune, trash: bool, show_all: bool) -> None:
     screen, runs = Screen(), result.runs
-    refused = f" {text.count(len(result.failures), 'run')} refused." if result.failures else ""
-    screen.line(*_headline(runs, result.applied, trash), (refused, "bold red"))
+    fates = Counter("refused" if one.refused else "did not finish" for one in result.failures)
+    failed = "".join(f" {text.count(number, 'run')} {fate}." for fate, number in fates.items())
+    screen.line(*_headline(runs, result.applied, trash), (failed, "bold red"))
     if len(runs) == 1 or show_all:
         for run in runs:
             _detail(screen, run, show_all)
@@ -124,6 +126,21 @@ def show_repair(result: Repair) -> None:
         screen.line(
             _PREVIEW, " The job may be live: stop it and add --stopped." if result.live else ""
         )
+
+
+def show_empty_trash(result: EmptyTrash) -> None:
+    screen = Screen()
+    amount = f"{text.count(result.files, 'file')} ({text.size(result.bytes)})"
+    if result.applied:
+        return screen.line(f"Deleted {amount} from the trash.")
+    screen.line(f"The trash holds {amount} that can go.")
+    rows = [
+        (one.run, one.id, text.size(one.bytes), text.steps(one.steps) if one.steps else "")
+        for one in result.changes
+    ]
+    if rows:
+        screen.line()
+        screen.table([("run", "id", "size", "holds"), *rows], right=(2,))
 
 
 def show_undo(result: Undo) -> None:
