@@ -228,7 +228,7 @@ def run(
             if give_up:
                 event = Event("give-up", job.author, of=(change.name,))
             else:
-                event = Event("undo", job.author, change.steps, undoing.bytes, (change.name,))
+                event = Event("undo", job.author, undoing.steps, undoing.bytes, (change.name,))
             with logbook.entered(session, storage, job.root, event):
                 if give_up:
                     unfinished.close(job, change)

@@ -109,6 +109,11 @@ class Change:
         return {"started": self.kind.command, "undoing": "undo"}.get(self.stage)
 
     @property
+    def version(self) -> int:
+        """The first release knows of no lifts, and would take the chosen branch for abandoned."""
+        return VERSION if self.lifts and self.stage != "undone" else self.kind.version
+
+    @property
     def steps(self) -> tuple[int | None, ...]:
         return tuple(dict.fromkeys(entry.step for entry in self.saves))
 
@@ -162,7 +167,7 @@ def _bytes(encoded: str | None) -> bytes | None:
 
 def write(storage: Storage, root: str, change: Change) -> None:
     content = {
-        "version": change.kind.version,
+        "version": change.version,
         "kind": change.kind.name,
         "stage": change.stage,
         "time": change.time,

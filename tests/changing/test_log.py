@@ -276,6 +276,22 @@ def test_a_prune_that_is_finished_by_another_tells_of_both(run, monkeypatch, clo
     assert [one["rules"] for one in entry["continued"]] == [["keep-last 1"], ["keep-last 2"]]
 
 
+def test_a_partial_undo_tells_only_of_what_came_back(run):
+    prune(run, "--trash")
+    write_bundle(run / "ckpt-2")
+    cli("undo", run, "--id", *column("id", run), "--partial", *APPLY)
+    found = [(entry["kind"], entry["steps"], entry["bytes"]) for entry in log(run)]
+    assert found == [("prune", [2], SAVE), ("undo", [1, 3], 2 * SAVE)]
+
+
+def test_giving_up_is_told(run):
+    prune(run)
+    record = run / ".ckptctl/changes/00000001-prune.json"
+    record.write_text(record.read_text().replace('"finished"', '"started"'))
+    cli("undo", run, "--give-up", *APPLY)
+    assert "gave up 00000001-prune" in cli("log", run).stdout
+
+
 def test_what_was_spared_at_the_last_moment_is_not_counted(run, monkeypatch):
     real = LocalStorage.changed
 

@@ -103,6 +103,19 @@ def test_the_kinds_that_the_release_knows_are_written_as_it_reads_them(tmp_path)
     assert json.loads((run / ".ckptctl/pins/3.json").read_text())["version"] == 1
 
 
+def test_a_repair_that_the_release_would_misread_has_a_version_that_it_refuses(tmp_path):
+    def versions():
+        paths = sorted(tmp_path.glob(".ckptctl/changes/*"))
+        return [json.loads(path.read_text())["version"] for path in paths]
+
+    write_series(tmp_path, [1, 2, 3, 4])
+    ckptctl.repair(tmp_path, to=2, **APPLY)
+    ckptctl.repair(tmp_path, to=4, **APPLY)
+    assert versions() == [1, 2]
+    ckptctl.undo(tmp_path, **APPLY)
+    assert versions() == [1, 1]
+
+
 def test_any_other_kind_has_a_version_that_the_release_refuses():
     first = {kind.name for kind in journal._KINDS.values() if kind.version == 1}
     assert first == {"prune", "trash", "repair"}
