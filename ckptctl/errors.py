@@ -1,6 +1,7 @@
 """One exception per exit code. A message names the file, the cause and the next step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class CkptctlError(Exception):
@@ -50,3 +51,15 @@ class Unfinished(CkptctlError):
     """Done in part: a change did not finish, or some runs were changed and others refused."""
 
     exit_code = 6
+
+
+@contextmanager
+def in_memory(path: str) -> Iterator[None]:
+    """Round the reading of a whole file. Running out of memory says nothing against the file."""
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"There is not enough memory to read {path}. Run the command with more: "
+            "see `ulimit -v`, or the job's memory limit."
+        ) from None

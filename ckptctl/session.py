@@ -137,6 +137,7 @@ class Session(ExitStack):
         self.needs_index = False
         self._index: Index | None = None
         self._index_failed = False
+        self._index_faults: set[str] = set()
         self._workers: dict[bool, Workers] = {}
 
     @staticmethod
@@ -189,9 +190,14 @@ class Session(ExitStack):
         except StorageError as error:
             if self.needs_index:
                 raise
-            # A name that SQLite cannot hold concerns one run only.
-            self._index_failed = not isinstance(error.__cause__, UnicodeError | OverflowError)
-            self.observer.warn(f"{error} Going on without it.")
+            from ckptctl.database.connection import DamagedRow
+
+            # A damaged row, or a name that SQLite cannot hold, concerns one run only.
+            odd_name = isinstance(error.__cause__, UnicodeError | OverflowError)
+            self._index_failed = not (odd_name or isinstance(error, DamagedRow))
+            if str(error) not in self._index_faults:
+                self._index_faults.add(str(error))
+                self.observer.warn(f"{error} Going on without it.")
             return None
 
     def recall(self, site: RunLocation) -> IndexedRun:

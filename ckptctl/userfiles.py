@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptctl import text
-from ckptctl.errors import InputError
+from ckptctl.errors import InputError, in_memory
 from ckptctl.session import Path, Session
 
 
@@ -18,7 +18,8 @@ def read_text(session: Session, path: Path, what: str, limit: int) -> str:
             f"The {what} {location} is {text.size(file.size)}, past the limit of "
             f"{limit >> 20} MiB. Check that it is the right file, or trim it."
         )
-    content, _ = text.decode(storage.read(location))
+    with in_memory(location):
+        content, _ = text.decode(storage.read(location))
     if "\0" in content:
         raise InputError(f"The {what} {location} is not text. Export it as plain text or CSV.")
     return content

@@ -26,17 +26,23 @@ class Overview:
     latest: int | None  # the resume point's column
 
 
-def _cell(checkpoint: Checkpoint, save: Save, rank: int | None) -> str:
+def _cell(checkpoint: Checkpoint, save: Save, affected: bool = True) -> str:
     """In the order of `resume.status`, so that the map and `ls` agree."""
     if save.presence != "present":
         return PRUNED
     if checkpoint.abandoned:
         return ABANDONED
-    if save.problem and (rank is None or not save.problem.ranks or rank in save.problem.ranks):
+    if save.problem and affected:
         return BROKEN
     if save.unjudged:
         return UNJUDGED
     return WEIGHTS_ONLY if save.weights_only and save.whole else WHOLE
+
+
+def _cells_by_rank(checkpoint: Checkpoint, world: Iterable[int]) -> dict[int, str]:
+    save = checkpoint.saves[0]
+    named = set(save.problem.ranks if save.problem else ())
+    return {rank: _cell(checkpoint, save, not named or rank in named) for rank in world}
 
 
 def worst(cells: Container[str]) -> str:
@@ -65,16 +71,14 @@ def draw(run: Run, latest: int | None) -> Overview:
     lines: list[tuple[int | None, str]] = []
     if run.ranks and all(series.rank is None for series in run.series):
         # Each save holds every rank of its own world.
-        worlds = [set(c.ranks or run.ranks) for c in checkpoints]
-        for rank in sorted(set().union(*worlds)):
-            pairs = zip(checkpoints, worlds, strict=True)
-            row = (_cell(c, c.saves[0], rank) if rank in world else NONE for c, world in pairs)
-            lines.append((rank, "".join(row)))
+        by_rank = [_cells_by_rank(c, c.ranks or run.ranks) for c in checkpoints]
+        for rank in sorted(set().union(*by_rank)):
+            lines.append((rank, "".join(cells.get(rank, NONE) for cells in by_rank)))
     else:
         grid = [[MISSING] * len(checkpoints) for _ in run.series]
         for column, checkpoint in enumerate(checkpoints):
             for save in checkpoint.saves:
-                grid[save.series][column] = _cell(checkpoint, save, None)
+                grid[save.series][column] = _cell(checkpoint, save)
         for series, cells in zip(run.series, grid, strict=True):
             # Before a series' first save is its own max_to_keep, and no fault.
             lines.append((series.rank, "".join(cells).lstrip(MISSING).rjust(len(cells), NONE)))

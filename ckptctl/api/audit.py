@@ -83,7 +83,7 @@ def forget(paths: Paths, **settings: Unpack[Settings]) -> list[str]:
     """Drop the runs at or under these paths from the index, and return them. Changes no run."""
     with Session(settings) as session:
         tops = tuple(f"{session.open(path)[1].rstrip('/')}/" for path in as_list(paths))
-        known = [row["path"] for row in scans.runs(session.index())]
+        known = scans.paths(session.index())
         known += sorted({*changes.runs(session.index())}.difference(known))
         dropped = [path for path in known if f"{path}/".startswith(tops)]
         scans.forget(session.index(), dropped)

@@ -152,7 +152,7 @@ def report(
         rules = previewer.options if previewer else None
         outside = list(passed_over.outside_runs(session))
         content = html.render(drawn, unreadable, outside, session.now(), rules, __version__)
-        storage.write(path.rpartition("/")[0] or "/", path, content)
+        storage.export(path, content)
         for _, message in unreadable:
             session.observer.warn(message)
         for finding in outside:

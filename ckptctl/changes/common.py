@@ -105,6 +105,8 @@ def begun(what: str, root: str, otherwise: str = "") -> Iterator[None]:
     except StorageError as error:
         message = f"The {what} of {root} did not finish: run it again. {error} {otherwise}"
         raise Unfinished(message.strip()) from error
+    except MemoryError:
+        raise Unfinished(f"The {what} of {root} ran out of memory: run it again.") from None
     except KeyboardInterrupt:
         raise Unfinished(f"The {what} of {root} was interrupted: run it again.") from None
 

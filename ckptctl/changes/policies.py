@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ckptctl import text, userfiles
-from ckptctl.errors import InputError
+from ckptctl.errors import InputError, in_memory
 from ckptctl.model import Run
 from ckptctl.retention import metrics
 from ckptctl.retention.policy import Policy, PolicyFile, parse
@@ -74,7 +74,8 @@ class Policies:
         column = policy.metric[0]
         if path := self._metrics_path(file, policy, run.path):
             content = userfiles.read_text(self._session, path, "metrics file", _METRICS_LIMIT)
-            return metrics.parse(content, column, path)
+            with in_memory(path):
+                return metrics.parse(content, column, path)
         recorded = {name: None for checkpoint in run.checkpoints for name in checkpoint.metrics}
         if policy.keep_best and column not in recorded:
             has = f"; it records {text.some([*recorded], 8)}" if recorded else ""

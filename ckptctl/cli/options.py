@@ -127,7 +127,9 @@ keep_rules = stack(
     ),
     _text("--keep-size", "SIZE", "Keep the newest that fit in SIZE: 500GB, 2TiB."),
     _count("--keep-best", "Keep the best N by a metric."),
-    _text("--metrics", "FILE", "CSV or JSON Lines of step and metric. {run} is the run's path."),
+    _text(
+        "--metrics", "FILE", "CSV, JSON or JSON Lines of step and metric. {run} is the run's path."
+    ),
     _text("--by", "COLUMN[:max]", "The metric. Lower is better, unless :max."),
     click.option("--file-times", is_flag=True, help="Let file times stand in for timestamps."),
     click.option("--policy", type=_PATH, metavar="FILE", multiple=True, help="Keep rules in TOML."),

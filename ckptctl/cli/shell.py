@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from ckptctl import text
-from ckptctl.errors import CkptctlError, NothingSaved, NoUsableCheckpoint
+from ckptctl.errors import CkptctlError, NothingSaved, NoUsableCheckpoint, StorageError
 
 if TYPE_CHECKING:
     from ckptctl.cli.progress import Bar
@@ -69,6 +69,9 @@ class Commands(click.Group):
             say_skipped(getattr(error, "skipped", ()))
             say(str(error) if isinstance(error, NothingSaved) else f"error: {error}")
             finish(error.exit_code)
+        except MemoryError:
+            say("error: Out of memory. Run the command again with more, or on fewer runs at once.")
+            finish(StorageError.exit_code)
         except KeyboardInterrupt:
             say("Interrupted.")
             finish(_INTERRUPTED)

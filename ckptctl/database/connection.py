@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from sqlite_utils import Database
 
-from ckptctl.database import schema
+from ckptctl import text
+from ckptctl.database import columns, schema
 from ckptctl.errors import StorageError
 
 _WAIT_SECONDS = 30
@@ -19,6 +21,10 @@ _WAIT_SECONDS = 30
 
 class IndexUnusable(StorageError):
     """The index cannot be read or written. Most commands warn and go on without it."""
+
+
+class DamagedRow(IndexUnusable):
+    """The rest of the index can still be used."""
 
 
 def location(given: str | os.PathLike[str] | None) -> Path:
@@ -88,6 +94,27 @@ class Index:
             raise IndexUnusable(
                 f"The index {self.path} cannot be used: {error}. Choose another file with --db."
             ) from error
+
+    def rows(self, query: str, values: Sequence[Any] = (), run: str = "") -> list[tuple[Any, ...]]:
+        """Every read of stored rows comes through here. `run` is the one that they are of."""
+        return self._fetch(query, values, run)[1]
+
+    def dicts(self, query: str, values: Sequence[Any] = (), run: str = "") -> list[dict[str, Any]]:
+        names, rows = self._fetch(query, values, run)
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    def _fetch(self, query: str, values: Sequence[Any], run: str) -> tuple[list[str], list[Any]]:
+        with self.reading():
+            cursor = self.db.execute(query, values)
+            names, rows = [column[0] for column in cursor.description], cursor.fetchall()
+        for name, column in zip(names, zip(*rows, strict=True), strict=False):
+            if not columns.are_sound(name, column):
+                forget = f"Run `ckptctl index --forget {text.quote(run)}`, or move"
+                raise DamagedRow(
+                    f"The index {self.path} has a damaged row: its {name} cannot be read. "
+                    f"{forget if run else 'Move'} the file away; then index the runs again."
+                )
+        return names, rows
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -47,8 +47,9 @@ class IndexedRun:
                 ),
             )
             for path, row in self.saves.items()
-            if row[_CHECKED] == "data"
-            or (row[_CHECKED] and row[_SIGNATURE].endswith(_CHECK_VERSION))
+            if row[_CHECKED]
+            and row[_SIGNATURE] is not None
+            and (row[_CHECKED] == "data" or row[_SIGNATURE].endswith(_CHECK_VERSION))
         }
 
     def is_of(self, scan: Scan) -> bool:
@@ -76,13 +77,14 @@ def _stored(problem: Problem) -> str:
     return json.dumps(content | {"spares_weights": problem.spares_weights})
 
 
-def _rows(index: Index, table: str, run_id: int) -> dict[Any, Row]:
-    found = index.db.execute(f"SELECT * FROM {table} WHERE run_id = ? ORDER BY 2", [run_id])
+def _rows(index: Index, table: str, run_id: int, run: str) -> dict[Any, Row]:
+    found = index.rows(f"SELECT * FROM {table} WHERE run_id = ? ORDER BY 2", [run_id], run)
     return {row[1]: row for row in found}
 
 
 def _run_row(index: Index, path: str, format: str) -> dict[str, Any] | None:
-    return next(index.db.table("runs").rows_where("path = ? AND format = ?", [path, format]), None)
+    found = index.dicts("SELECT * FROM runs WHERE path = ? AND format = ?", [path, format], path)
+    return found[0] if found else None
 
 
 def _stamp(index: Index) -> tuple[int, int]:
@@ -98,11 +100,11 @@ def recall(index: Index, path: str, format: str) -> IndexedRun:
         history = [
             Moment(phase, step, time, bool(estimated), follows)
             for _, _, phase, step, time, estimated, follows in _rows(
-                index, "history", run["id"]
+                index, "history", run["id"], path
             ).values()
         ]
         return IndexedRun(
-            path, run["origin"], history, _rows(index, "saves", run["id"]), _stamp(index)
+            path, run["origin"], history, _rows(index, "saves", run["id"], path), _stamp(index)
         )
 
 
@@ -190,7 +192,7 @@ def store(
         assert isinstance(run_id, int)
         if before and before != {"id": run_id, **summary}:
             runs.update(run_id, summary)
-        old = memory.saves if fresh else _rows(index, "saves", run_id)
+        old = memory.saves if fresh else _rows(index, "saves", run_id, run.path)
         _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
         tables: dict[str, Iterable[Row]] = {
             "checkpoints": (
@@ -205,12 +207,17 @@ def store(
         }
         for table, rows in tables.items():
             numbered = ((run_id, position, *row) for position, row in enumerate(rows))
-            _sync(index, table, "position", _rows(index, table, run_id), numbered)
+            _sync(index, table, "position", _rows(index, table, run_id, run.path), numbered)
 
 
 def runs(index: Index) -> list[dict[str, Any]]:
-    with index.reading():
-        return list(index.db.table("runs").rows_where(order_by="path"))
+    return index.dicts("SELECT * FROM runs ORDER BY path")
+
+
+def paths(index: Index) -> list[str]:
+    """Readable whatever else is damaged, so that a damaged run can be forgotten."""
+    query = "SELECT path FROM runs WHERE typeof(path) = 'text' ORDER BY path"
+    return [path for (path,) in index.rows(query)]
 
 
 def forget(index: Index, paths: Collection[str]) -> None:
@@ -227,8 +234,7 @@ def forget(index: Index, paths: Collection[str]) -> None:
 def verified(index: Index, run: str, now: float) -> set[Key]:
     """The parts that an interrupted verify had passed."""
     query = "SELECT path, signature, part FROM verify_progress WHERE run = ? AND time > ?"
-    with index.reading():
-        return set(index.db.execute(query, [run, now - _PROGRESS_SECONDS]))
+    return set(index.rows(query, [run, now - _PROGRESS_SECONDS]))
 
 
 def add_verified(index: Index, run: str, keys: Iterable[Key], now: float) -> None:
@@ -245,15 +251,12 @@ def clear_verified(index: Index, saves: Iterable[tuple[str, str | None]]) -> Non
 
 
 def checkpoints(index: Index, run_id: int) -> list[dict[str, Any]]:
-    with index.reading():
-        table = index.db.table("checkpoints")
-        columns = "step, status, bytes, time, phase"
-        return list(table.rows_where("run_id = ?", [run_id], "position", columns))
+    query = "SELECT step, status, bytes, time, phase FROM checkpoints WHERE run_id = ?"
+    return index.dicts(f"{query} ORDER BY position", [run_id])
 
 
 def listed_elsewhere(index: Index) -> dict[str, str]:
     """The saves that some run's state file lists outside itself, each with that run."""
     query = """SELECT saves.path, runs.path FROM saves JOIN runs ON runs.id = run_id
         WHERE outside AND status IN ('whole', 'broken')"""
-    with index.reading():
-        return dict(index.db.execute(query).fetchall())
+    return dict(index.rows(query))

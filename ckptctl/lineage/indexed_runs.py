@@ -34,8 +34,7 @@ def writes(index: Index) -> int:
 
 def run_ids(index: Index) -> dict[tuple[str, str], int]:
     """By path and format."""
-    with index.reading():
-        return {(p, f): id for p, f, id in index.db.execute("SELECT path, format, id FROM runs")}
+    return {(p, f): id for p, f, id in index.rows("SELECT path, format, id FROM runs")}
 
 
 def _save(root: str, path: str, *rest: Any) -> SaveContent:
@@ -45,46 +44,40 @@ def _save(root: str, path: str, *rest: Any) -> SaveContent:
 def fingerprints(index: Index, run_id: int, root: str) -> RunFingerprints:
     """Leaves out the ranks beside a shared series: they can be a thousand times as many."""
     query = f"SELECT {_COLUMNS} FROM saves WHERE run_id = ? AND NOT outside"
-    with index.reading():
-        rows = index.db.execute(f"{query} AND rank IS NULL", [run_id]).fetchall()
-        rows = rows or index.db.execute(query, [run_id]).fetchall()
-        return RunFingerprints(root, run_id, [_save(root, *row) for row in rows])
+    rows = index.rows(f"{query} AND rank IS NULL", [run_id])
+    rows = rows or index.rows(query, [run_id])
+    return RunFingerprints(root, run_id, [_save(root, *row) for row in rows])
 
 
 def holding(index: Index, fingerprints: Collection[str]) -> dict[int, str]:
     """The runs that hold, or held, any of these, by id."""
     query = """SELECT id, path FROM runs WHERE id IN (SELECT run_id FROM saves
         WHERE fingerprint IN (SELECT value FROM json_each(?)) AND NOT outside) ORDER BY id"""
-    with index.reading():
-        return dict(index.db.execute(query, [json.dumps(list(fingerprints))]).fetchall())
+    return dict(index.rows(query, [json.dumps(list(fingerprints))]))
 
 
 def matching(index: Index, fingerprint: str) -> list[tuple[str, SaveContent]]:
     """Each save of this content, with its run."""
     query = f"""SELECT runs.path, {_COLUMNS} FROM saves JOIN runs ON runs.id = run_id
         WHERE fingerprint = ? AND NOT outside ORDER BY run_id, step, rank"""
-    with index.reading():
-        return [(row[0], _save(*row)) for row in index.db.execute(query, [fingerprint])]
+    return [(row[0], _save(*row)) for row in index.rows(query, [fingerprint])]
 
 
 def listed(index: Index) -> list[ListedSave]:
     query = """SELECT runs.path, saves.path, step, rank FROM saves JOIN runs ON runs.id = run_id
         WHERE outside"""
-    with index.reading():
-        return [ListedSave(*row) for row in index.db.execute(query)]
+    return [ListedSave(*row) for row in index.rows(query)]
 
 
 def declared(index: Index) -> list[DeclaredLink]:
-    with index.reading():
-        return [DeclaredLink(*row) for row in index.db.execute("SELECT * FROM links")]
+    return [DeclaredLink(*row) for row in index.rows("SELECT * FROM links")]
 
 
 def set_parents(index: Index, child: str, parents: Iterable[tuple[str, int]]) -> None:
     """Mirror a child's records, for a parent that could not be written."""
     rows = {(child, parent, step) for parent, step in parents}
-    with index.reading():
-        if rows == set(index.db.execute("SELECT * FROM links WHERE child = ?", [child])):
-            return
+    if rows == set(index.rows("SELECT * FROM links WHERE child = ?", [child])):
+        return
     with index.writing():
         index.db.execute("DELETE FROM links WHERE child = ?", [child])
         index.db.conn.executemany("INSERT INTO links VALUES (?, ?, ?)", rows)

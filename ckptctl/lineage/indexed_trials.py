@@ -35,8 +35,8 @@ def store(index: Index, source: str, table: Table, keys: Mapping[str, Sequence[R
     digest = hashlib.sha256("".join(row[3] for row in rows).encode()).hexdigest()
     with index.writing():
         query = "SELECT source, digest FROM trial_tables WHERE source = ? OR digest = ?"
-        before = index.db.execute(query, [source, digest]).fetchall()
-        old = set(index.db.execute("SELECT * FROM trial_keys WHERE source = ?", [source]))
+        before = index.rows(query, [source, digest])
+        old = set(index.rows("SELECT * FROM trial_keys WHERE source = ?", [source]))
         if before == [(source, digest)] and old == ways:
             return False
         for other, _ in before:
@@ -57,28 +57,24 @@ def forget(index: Index, source: str) -> int:
 
 def sources(index: Index) -> dict[str, str]:
     """Each table's file, with the column that names its rows."""
-    with index.reading():
-        return dict(index.db.execute("SELECT source, key FROM trial_tables ORDER BY 1").fetchall())
+    return dict(index.rows("SELECT source, key FROM trial_tables ORDER BY 1"))
 
 
 def matcher(index: Index) -> RowMatcher:
-    with index.reading():
-        found = index.db.execute("SELECT source, kind, value, line FROM trial_keys")
-        return RowMatcher((source, RowKey(*key)) for source, *key in found)
+    found = index.rows("SELECT source, kind, value, line FROM trial_keys")
+    return RowMatcher((source, RowKey(*key)) for source, *key in found)
 
 
 def one(index: Index, source: str, line: int) -> Trial:
     """With no cells if another process has just replaced the table."""
-    with index.reading():
-        query = "SELECT name, cells FROM trials WHERE source = ? AND line = ?"
-        name, cells = index.db.execute(query, [source, line]).fetchone() or ("", "{}")
-        return Trial(source, line, name, json.loads(cells))
+    query = "SELECT name, cells FROM trials WHERE source = ? AND line = ?"
+    [(name, cells)] = index.rows(query, [source, line]) or [("", "{}")]
+    return Trial(source, line, name, json.loads(cells))
 
 
 def every(index: Index) -> list[Trial]:
-    with index.reading():
-        found = index.db.execute("SELECT * FROM trials ORDER BY source, line")
-        return [Trial(source, line, name, json.loads(cells)) for source, line, name, cells in found]
+    found = index.rows("SELECT * FROM trials ORDER BY source, line")
+    return [Trial(source, line, name, json.loads(cells)) for source, line, name, cells in found]
 
 
 def runs_by_row(matcher: RowMatcher, runs: Iterable[Mapping[str, Any]]) -> dict[Any, list[Any]]:

@@ -6,11 +6,14 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.storage import Missing, Storage
 
 DIRECTORY = ".ckptctl"
 VERSION = 1
+LIMIT = 1 << 30  # the record of a prune of several million saves
+_WAY_OUT = "Restore it from a backup, or move it away if what it protects is no longer needed."
 
 T = TypeVar("T")
 
@@ -65,6 +68,10 @@ def read_all(
     def one(name: str) -> T:
         where = f"{listing.path}/{name}"
         try:
+            if name in listing.files and (size := listing.files[name].size) > LIMIT:
+                raise StorageError(
+                    f"The record {where} is {text.size(size)}, past the limit of 1 GiB. {_WAY_OUT}"
+                )
             content = json.loads(storage.read(where))
             version = typed(content["version"], int)
             if version > newest:
@@ -75,10 +82,14 @@ def read_all(
             return decode(name.removesuffix(".json"), content)
         except Missing:
             raise
-        except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError) as e:
+        except MemoryError:
             raise StorageError(
-                f"The record {where} cannot be read ({type(e).__name__}: {e}). Restore it from a "
-                "backup, or move it away if what it protects is no longer needed."
+                f"There is not enough memory to read the record {where}. Run the command with "
+                f"more. If the record is damaged: {_WAY_OUT.lower()}"
+            ) from None
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as e:
+            raise StorageError(
+                f"The record {where} cannot be read ({type(e).__name__}: {e}). {_WAY_OUT}"
             ) from e
 
     def readable(name: str) -> list[T]:

@@ -1,4 +1,4 @@
-"""A metric's value at each step, from CSV or JSON Lines as people save them."""
+"""A metric's value at each step, from CSV, JSON or JSON Lines as people save them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ _STEP_NAMES = ("step", "global_step", "_step", "steps", "iteration", "iter")
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "none", "null", "-"}
 _PERCENT = re.compile(r"\s*%$")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.])\d{3}")
+_COMMENT = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
+_SPACE = re.compile(r"[\s,]*")
+# Not a CSV whose title or first column is in brackets, such as `[run 3]`.
+_JSON = re.compile(r'(?:\s*+(?:#|//|```)[^\r\n]*+)*+\s*(?:\{|\[\s*(?:[{\["]|\]?\s*\Z|#|//))')
 
 Rows = Iterator[tuple[int, str, str]]  # line, step, value
 
@@ -43,17 +47,33 @@ def _lacks(where: str, column: str, names: Sequence[str]) -> InputError:
     return InputError(f"{where} has no {what}; it has: {has}. Correct --by or the file.")
 
 
+def _json_values(content: str, where: str) -> Iterator[tuple[int, object]]:
+    """Each with its line: values one after another, or the items of an array, one at a time."""
+    content = _COMMENT.sub("", re.sub(r"\r\n?", "\n", content)).rstrip()
+    decoder, line, at, in_array = json.JSONDecoder(), 1, 0, False
+    while (gap := _SPACE.match(content, at)) and (start := gap.end()) < len(content):
+        line += content.count("\n", at, start)
+        if content[start] == ("]" if in_array else "["):
+            at, in_array = start + 1, not in_array
+            continue
+        try:
+            value, at = decoder.raw_decode(content, start)
+        except (ValueError, RecursionError) as error:
+            if not in_array and content.find("\n", start) < 0:
+                return  # a live job is part-way through its last line
+            raise InputError(f"{where}, line {line}, is not JSON: {error}. Correct it.") from None
+        # A trainer_state.json holds its rows in one list.
+        history = value.get("log_history") if isinstance(value, dict) else None
+        yield from ((line, row) for row in (history if isinstance(history, list) else [value]))
+        line += content.count("\n", start, at)
+    if in_array:
+        raise InputError(f"{where} is truncated: its JSON array never closes. Export it again.")
+
+
 def _json_rows(content: str, column: str, where: str) -> Rows:
-    lines = re.split(r"\r\n?|\n", content.rstrip())
     names: dict[str, None] = {}
     found = False
-    for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line) if line.strip() else {}
-        except (ValueError, RecursionError) as error:
-            if number == len(lines):  # a live job is part-way through its last line
-                break
-            raise InputError(f"{where}, line {number}, is not JSON: {error}. Correct it.") from None
+    for number, row in _json_values(content, where):
         if not isinstance(row, dict):
             raise InputError(f"{where}, line {number}, is not a JSON object. Correct it.")
         row = {**row["data"], **row} if isinstance(row.get("data"), dict) else row
@@ -125,7 +145,7 @@ def _value_marks(values: Sequence[str], decimal_commas: bool) -> set[str]:
 
 def parse(content: str, column: str, where: str) -> Mapping[int, float]:
     """The last value of each step wins, as after a rollback."""
-    if re.match(r"\s*\{", content):
+    if _JSON.match(content):
         found, decimal_commas = _json_rows(content, column, where), False
     else:
         found, decimal_commas = _csv_rows(content, column, where)

@@ -42,7 +42,10 @@ class Policy:
         for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
-                raise InputError(f"{_flag(name)} must be a whole number, 1 or more, not {value!r}.")
+                quoted = " Leave out the quotes." if str(value).isdecimal() and value else ""
+                raise InputError(
+                    f"{_flag(name)} must be a whole number, 1 or more, not {value!r}.{quoted}"
+                )
         steps = self.keep_step
         if not isinstance(steps, list | tuple) or any(type(s) is not int or s < 0 for s in steps):
             raise InputError(f"keep-step must be a list of steps, not {steps!r}.")
@@ -135,7 +138,12 @@ def parse(content: str, name: str) -> PolicyFile:
     except (ValueError, RecursionError) as error:
         raise InputError(f'{name} is not valid TOML: {error}. Text needs quotes: "6h".') from None
     version = table.pop("version", VERSION)
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int or version < VERSION:
+        quoted = ", with no quotes" if isinstance(version, str) else ""
+        raise InputError(
+            f"{name}: version cannot be {version!r}. Write version = {VERSION}{quoted}."
+        )
+    if version > VERSION:
         raise InputError(
             f"{name} has format version {version!r}, and this ckptctl reads {VERSION}. "
             "Upgrade ckptctl, or correct the version."

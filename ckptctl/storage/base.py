@@ -116,6 +116,14 @@ class Storage(ABC):
         Like `replace`, it returns only once the content has been read back.
         """
 
+    def export(self, path: str, data: bytes) -> None:
+        """Write a file that the user asked for, outside any run: their umask applies."""
+        self.write(path.rpartition("/")[0] or "/", path, data)
+
+    def may_change(self, path: str) -> bool:
+        """False if this user is known to be unable to rewrite this file, or fill this directory."""
+        return True
+
     def mark(self, root: str, path: str, data: bytes) -> None:
         """Create or freshen a file whose name is what matters: a full disk may lose `data`."""
         self.write(root, path, data)

@@ -11,13 +11,13 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.storage import mounts
+from ckptctl.storage import mounts, permissions
 from ckptctl.storage.base import (
     Conflict,
     DiskFull,
@@ -101,7 +101,7 @@ def _directory(root: str, path: str, create: bool = False) -> Iterator[int]:
     try:
         for part in parts_below(root, path) if path != root else ():
             if create:
-                _make(fd, part)
+                permissions.make_directory(fd, part)
             try:
                 inner = os.open(part, _DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
             except OSError as error:
@@ -113,17 +113,6 @@ def _directory(root: str, path: str, create: bool = False) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
-
-
-def _make(parent: int, name: str) -> None:
-    """Create a directory that everyone who may write in its parent may write in."""
-    with suppress(FileExistsError):
-        os.mkdir(name, dir_fd=parent)
-        like = os.fstat(parent)
-        with suppress(PermissionError):
-            os.chown(name, like.st_uid, like.st_gid, dir_fd=parent, follow_symlinks=False)
-        with suppress(PermissionError):
-            os.chmod(name, stat.S_IMODE(like.st_mode), dir_fd=parent)
 
 
 def _split(root: str, path: str) -> tuple[str, str]:
@@ -181,7 +170,7 @@ def _exists(root: str, parent: str, name: str) -> bool:
 
 
 @contextmanager
-def _staged(fd: int, name: str, data: bytes) -> Iterator[str]:
+def _staged(fd: int, name: str, data: bytes, rights: Callable[[int], None]) -> Iterator[str]:
     """A durable copy beside `name`. A retry clears what a kill left."""
     for left in os.listdir(fd):
         if is_temporary(left, name):
@@ -191,6 +180,7 @@ def _staged(fd: int, name: str, data: bytes) -> Iterator[str]:
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(temporary, flags, 0o666, dir_fd=fd), "wb") as stream:
+            rights(stream.fileno())
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
@@ -210,16 +200,6 @@ def _install(fd: int, temporary: str, path: str, data: bytes) -> None:
         if _content(fd, name) == data:
             return
     raise unconfirmed(path)
-
-
-def _inherit(fd: int, name: str, temporary: str) -> None:
-    old, new = os.stat(name, dir_fd=fd), os.stat(temporary, dir_fd=fd)
-    if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-        try:
-            os.chown(temporary, old.st_uid, old.st_gid, dir_fd=fd)
-        except PermissionError:
-            raise OSError(errno.EPERM, "only its owner or root can keep its owner") from None
-    os.chmod(temporary, stat.S_IMODE(old.st_mode), dir_fd=fd)
 
 
 class LocalStorage(Storage):
@@ -286,14 +266,27 @@ class LocalStorage(Storage):
         except OSError as error:
             raise _error("read", path, error) from error
 
+    def may_change(self, path: str) -> bool:
+        info = self._stat(path)
+        if info is None or stat.S_ISDIR(info.st_mode):
+            return info is None or os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=True)
+        parent = os.path.dirname(path)
+        return self.may_change(parent) and permissions.may_rewrite(info, os.stat(parent))
+
     def real(self, path: str) -> str:
         return os.path.realpath(path)
 
     def write(self, root: str, path: str, data: bytes) -> None:
+        self._write(root, path, data, permissions.share)
+
+    def export(self, path: str, data: bytes) -> None:
+        self._write(os.path.dirname(path), path, data, lambda *_: None)
+
+    def _write(self, root: str, path: str, data: bytes, rights: Callable[[int, int], None]) -> None:
         parent, name = _split(root, path)
         with _doing("write", path), _directory(root, parent, create=True) as fd:
             _take_turn(fd)
-            with _staged(fd, name, data) as temporary:
+            with _staged(fd, name, data, lambda file: rights(file, fd)) as temporary:
                 mounts.require_replace(fd, path, temporary_name(name), temporary_name(name))
                 _install(fd, temporary, path, data)
 
@@ -303,6 +296,7 @@ class LocalStorage(Storage):
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
             marker = os.open(name, flags, 0o666, dir_fd=fd)
             try:
+                permissions.share(marker, fd)
                 os.utime(marker)
                 with suppress(OSError):
                     os.ftruncate(marker, os.write(marker, data))
@@ -317,6 +311,12 @@ class LocalStorage(Storage):
             if _content(fd, name) != before:
                 raise Conflict(f"{path} has changed since it was read, so it was left alone.")
 
+        def rights(file: int) -> None:
+            if before is None:
+                permissions.share(file, fd)
+            else:
+                permissions.keep(file, os.stat(name, dir_fd=fd), fd)
+
         with _doing("rewrite", path), _directory(root, parent) as fd:
             _take_turn(fd)
             compare()
@@ -324,9 +324,7 @@ class LocalStorage(Storage):
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=fd)
                 return
-            with _staged(fd, name, after) as temporary:
-                if before is not None:
-                    _inherit(fd, name, temporary)
+            with _staged(fd, name, after, rights) as temporary:
                 compare()
                 _install(fd, temporary, path, after)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ckptctl import text
+from ckptctl.errors import in_memory
 from ckptctl.formats.huggingface import names, records
 from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder
@@ -81,7 +82,8 @@ def _jobs(draft: Draft, folders: Sequence[Folder]) -> list[_Job]:
     for folder in folders:
         if not (state := _state(draft, folder)):
             continue
-        history = state.metrics()
+        with in_memory(f"{folder.path}/{names.STATE}"):
+            history = state.metrics()
         agreeing = [job for job in jobs if not _disagree(history, job.history)]
         if not agreeing:
             jobs.append(_Job(history, state._replace(history=None)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckptctl.containers import opcodes, zips
 from ckptctl.containers.reading import Damage, Reader, json_object, read_whole
+from ckptctl.errors import in_memory
 from ckptctl.model import File
 from ckptctl.storage import Archived, Storage
 
@@ -63,8 +64,11 @@ def parse_state(raw: bytes) -> State:
 
 def read_state(storage: Storage, file: File | None) -> State | None:
     """None for damage too, which the `index` check reports."""
+    if file is None:
+        return None
     try:
-        return parse_state(read_whole(storage, file)) if file else None
+        with in_memory(file.path):
+            return parse_state(read_whole(storage, file))
     except Damage:
         return None
 

@@ -13,6 +13,7 @@ from ckptctl import text
 from ckptctl.containers import safetensors, zips
 from ckptctl.containers.reading import CHUNK, Damage, Reader
 from ckptctl.containers.zips import Span
+from ckptctl.errors import in_memory
 from ckptctl.formats.base import Part
 from ckptctl.model import Depth, File, Problem, Save
 from ckptctl.storage import Storage
@@ -93,7 +94,8 @@ class Inspection:
     @contextmanager
     def about(self, name: str) -> Iterator[None]:
         try:
-            yield
+            with in_memory(f"{self.save.path}/{name}"):
+                yield
         except Damage as damage:
             self.fail(name, str(damage))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from posixpath import basename
 
 from ckptctl import text
-from ckptctl.errors import StorageError
+from ckptctl.errors import StorageError, in_memory
 from ckptctl.formats.base import Options
 from ckptctl.formats.tensorflow import names, ownership, state
 from ckptctl.formats.tensorflow.contents import Contents, roles
@@ -28,8 +28,9 @@ def read_state(tree: Tree, path: str) -> StateFile:
         fault = f"is {text.size(file.size)}, past the limit of 64 MiB for a state file"
         hint = "If it is not a TensorFlow state file, rename it."
         return StateFile(path, None, state.Parsed(None, fault, hint), over_limit=True)
-    data = tree.storage.read(path)
-    return StateFile(path, data, state.parse(data))
+    with in_memory(path):
+        data = tree.storage.read(path)
+        return StateFile(path, data, state.parse(data))
 
 
 def timestamps(parsed: state.Parsed) -> list[float | None]:

@@ -1,0 +1,76 @@
+"""Who may use what we create on a disk: those who may use the run, whatever the umask."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+_NOBODY = 65534
+
+
+def _is_real(number: int, kind: str) -> bool:
+    """A container shows ids that it does not map as nobody's, which it may map to a stranger."""
+    if number == _NOBODY:
+        with suppress(OSError):
+            return Path(f"/proc/self/{kind}_map").read_text().split() == ["0", "0", "4294967295"]
+    return True
+
+
+def _copy(fd: int, like: os.stat_result, mode: int) -> None:
+    """As much as is allowed: a colleague may give the group and not the owner."""
+    now = os.fstat(fd)
+    if now.st_gid != like.st_gid and _is_real(like.st_gid, "gid"):
+        with suppress(OSError):
+            os.chown(fd, -1, like.st_gid)
+    if stat.S_IMODE(now.st_mode) != mode:  # a needless chmod can clear an inherited setgid bit
+        with suppress(OSError):
+            os.chmod(fd, mode)
+    if now.st_uid != like.st_uid and _is_real(like.st_uid, "uid"):
+        with suppress(OSError):
+            os.chown(fd, like.st_uid, -1)
+
+
+def make_directory(parent: int, name: str) -> None:
+    """One that everyone who may write in its parent may write in."""
+    like = os.fstat(parent)
+    with suppress(FileExistsError):
+        os.mkdir(name, dir_fd=parent)
+        with suppress(OSError):
+            if os.stat(name, dir_fd=parent).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(name, stat.S_IRWXU, dir_fd=parent)  # a umask can shut out even us
+        fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            _copy(fd, like, stat.S_IMODE(like.st_mode) | stat.S_IRWXU)
+        finally:
+            os.close(fd)
+
+
+def share(file: int, directory: int) -> None:
+    """A new file takes after its directory. In a sticky one, each user's files are their own."""
+    like = os.fstat(directory)
+    _copy(file, like, like.st_mode & (0o644 if like.st_mode & stat.S_ISVTX else 0o666) | 0o600)
+
+
+def may_rewrite(old: os.stat_result, directory: os.stat_result) -> bool:
+    """A rewritten file is a new one, and only root can give it away."""
+    user = os.geteuid()
+    is_root = user == 0 and _is_real(old.st_uid, "uid")
+    return is_root or user in _heirs(old, directory)
+
+
+def _heirs(old: os.stat_result, directory: os.stat_result) -> tuple[int, int]:
+    """The run's owner may take back a colleague's file, if the group can still write it then."""
+    return old.st_uid, directory.st_uid if old.st_mode & stat.S_IWGRP else old.st_uid
+
+
+def keep(file: int, old: os.stat_result, directory: int) -> None:
+    """Give a file the rights of the one that it replaces, or raise if someone would lose theirs."""
+    _copy(file, old, stat.S_IMODE(old.st_mode))
+    new = os.fstat(file)
+    if new.st_uid not in _heirs(old, os.fstat(directory)):
+        raise OSError(errno.EPERM, "only its owner or root can keep its owner")
+    if new.st_gid != old.st_gid and old.st_mode & 0o044 == 0o040:
+        raise OSError(errno.EPERM, "its group cannot be kept from here, and could not read it")
