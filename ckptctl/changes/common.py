@@ -122,7 +122,7 @@ def contents(storage: Storage, path: str) -> tuple[list[File], list[str], list[s
     tree = Tree(storage)
     tree.preload(path)
     files, links, directories = list[File](), list[str](), list[str]()
-    for listing in tree.walk(path):
+    for listing in tree.walk(path, pass_closed=True):
         files += [listing.files[name] for name in listing.files if name not in listing.links]
         links += [f"{listing.path}/{name}" for name in listing.links]
         directories.append(listing.path)
@@ -138,4 +138,6 @@ def require_movable(storage: Storage, paths: Sequence[str]) -> None:
 
 def remove_directories(job: LockedRun, directories: Sequence[str]) -> None:
     for directory in directories:
-        job.storage.remove_directory(job.root, directory)
+        # Another user's directory stays, with whatever is in it.
+        if all(map(job.storage.may_change, (directory.rpartition("/")[0], directory))):
+            job.storage.remove_directory(job.root, directory)

@@ -102,6 +102,18 @@ def _plan(
     return scan, gate.repair(known, target, wanted, named, session.stopped)
 
 
+def _require_rights(storage: Storage, repair: Repair) -> None:
+    """In the preview too. One who cannot write to the run at all may still see the plan."""
+    paths = [edit.path for edit in repair.edits]
+    paths += [save.path for save in repair.aside if save.directories]
+    for path in paths:
+        if not storage.may_change(path) and storage.may_change(path.rpartition("/")[0]):
+            raise StorageError(
+                f"The repair has to change {path}, and only its owner or root can. "
+                "Have one of them run it. Nothing was changed."
+            )
+
+
 def run(
     session: Session, path: Path, to: int | None, apply: bool, allow_fresh_start: bool
 ) -> gate.RepairPlan:
@@ -116,6 +128,7 @@ def run(
         scan, plan = fresh or _plan(
             session, found, scan, resolving.require(session, scan, position), to is not None
         )
+        _require_rights(storage, plan.repair)
         for warning in plan.warnings:
             session.observer.warn(warning)
         if lock:
@@ -156,7 +169,14 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     pointed = {save.series: save for save in (target.saves if target else ())}
     entries = [job.entry(save, target=pointed[save.series]) for save in repair.cut]
     entries += [job.entry(save, moved=True) for save in aside]
-    directories = [job.relative(d) for _, _, found in aside.values() for d in found]
+    whole = {
+        save
+        for save in aside
+        if storage.must_move_whole(save.path)
+        and not storage.kind(f"{change.trash(root)}/{job.relative(save.path)}")
+    }
+    emptied = ([save.path] if save in whole else found for save, (_, _, found) in aside.items())
+    directories = [job.relative(directory) for found in emptied for directory in found]
     in_order = dict(change.in_order)
     in_order |= {job.relative(c.saves[0].path): int(c.time or 0) for c in repair.in_order}
     change = replace(
@@ -182,9 +202,13 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
             job.lock.confirm()
             storage.replace(root, edit.path, edit.before, edit.after)
         # With no target, every marker goes first: what is left must never pass for a checkpoint.
-        move([save.files[0].path for save in aside if save.files and not target])
+        first = [] if target else [save for save in aside if save.files]
+        move([save.path if save in whole else save.files[0].path for save in first])
         # Oldest first: until the last has gone, the trainer's own pick stays what it was.
         for save, (found, links, directories) in aside.items():
+            if save in whole:
+                move([save.path])
+                continue
             # The marker first and the trainer's other files last, so what a kill leaves is a save.
             own = [file.path for file in save.files]
             others = sorted({*(file.path for file in found), *links}.difference(own))

@@ -16,10 +16,16 @@ class Trash:
     def __init__(self, storage: Storage, root: str, change: Change) -> None:
         self.root, self.change, self.path = root, change, change.trash(root)
         self.entries = {entry.path: entry for entry in change.saves if entry.target is None}
-        self.files: dict[str, File | None] = {}  # None for a symbolic link
+        self.files: dict[str, File | None] = {}  # None for a link, or a save that moves whole
         self._tree = Tree(storage)
         self._tree.preload(self.path)
-        for listing in self._tree.walk(self.path):
+        saves = self.entries.keys() & set(change.directories)
+        whole = [path for path in saves if storage.must_move_whole(f"{self.path}/{path}")]
+        self.files |= dict.fromkeys(whole)
+        inside = tuple(f"{self.path}/{path}/" for path in whole)
+        for listing in self._tree.walk(self.path, pass_closed=bool(whole)):
+            if f"{listing.path}/".startswith(inside):
+                continue
             for name in {*listing.files, *listing.links}:
                 file = None if name in listing.links else listing.files[name]
                 self.files[f"{listing.path}/{name}"[len(self.path) + 1 :]] = file

@@ -159,7 +159,7 @@ class Finder:
                     self._search.files(inner, inner.files, owner)
         if DIRECTORY in listing.dirs:  # the trash can outlive a run's last save
             trash = f"{listing.path}/{DIRECTORY}/{journal.TRASH}"
-            for inner in tree.walk(trash):
+            for inner in tree.walk(trash, pass_closed=True):
                 change = inner.path.removeprefix(f"{trash}/").partition("/")[0]
                 unfinished = change.partition("-")[2] == journal.FRESH_START.name
                 if not unfinished and not self.exclusion.covers(inner.path):

@@ -124,6 +124,13 @@ class Storage(ABC):
         """False if this user is known to be unable to rewrite this file, or fill this directory."""
         return True
 
+    def must_move_whole(self, path: str) -> bool:
+        """Whether a directory holds one that a move by files could not enter, or would open up.
+
+        `move` takes such a directory.
+        """
+        return False
+
     def mark(self, root: str, path: str, data: bytes) -> None:
         """Create or freshen a file whose name is what matters: a full disk may lose `data`."""
         self.write(root, path, data)

@@ -267,11 +267,13 @@ class LocalStorage(Storage):
             raise _error("read", path, error) from error
 
     def may_change(self, path: str) -> bool:
-        info = self._stat(path)
-        if info is None or stat.S_ISDIR(info.st_mode):
-            return info is None or os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=True)
-        parent = os.path.dirname(path)
-        return self.may_change(parent) and permissions.may_rewrite(info, os.stat(parent))
+        with _doing("read", path), suppress(FileNotFoundError):
+            return permissions.may_change(path)
+        return True
+
+    def must_move_whole(self, path: str) -> bool:
+        with _doing("read", path):
+            return self.kind(path) == "dir" and permissions.has_other_rights_inside(path)
 
     def real(self, path: str) -> str:
         return os.path.realpath(path)

@@ -54,11 +54,25 @@ def share(file: int, directory: int) -> None:
     _copy(file, like, like.st_mode & (0o644 if like.st_mode & stat.S_ISVTX else 0o666) | 0o600)
 
 
-def may_rewrite(old: os.stat_result, directory: os.stat_result) -> bool:
-    """A rewritten file is a new one, and only root can give it away."""
-    user = os.geteuid()
-    is_root = user == 0 and _is_real(old.st_uid, "uid")
-    return is_root or user in _heirs(old, directory)
+def may_change(path: str) -> bool:
+    info = os.stat(path)
+    if stat.S_ISDIR(info.st_mode):
+        return os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=True)
+    # A rewritten file is a new one, and only root can give it away.
+    user, parent = os.geteuid(), os.path.dirname(path)
+    is_root = user == 0 and _is_real(info.st_uid, "uid")
+    return may_change(parent) and (is_root or user in _heirs(info, os.stat(parent)))
+
+
+def has_other_rights_inside(path: str) -> bool:
+    top = os.stat(path)
+    for parent, names, _ in os.walk(path):
+        for inner in (f"{parent}/{name}" for name in names):
+            info = os.lstat(inner)
+            alike = (info.st_uid, info.st_mode) == (top.st_uid, top.st_mode)
+            if stat.S_ISDIR(info.st_mode) and not alike:
+                return True
+    return False
 
 
 def _heirs(old: os.stat_result, directory: os.stat_result) -> tuple[int, int]:

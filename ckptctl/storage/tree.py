@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Listing, Storage
+from ckptctl.storage.base import Listing, Storage, is_denied
 
 
 class Tree:
@@ -42,11 +43,22 @@ class Tree:
             self._flat.add(path)
             self._listings.update(self.storage.list_tree(path))
 
-    def walk(self, path: str) -> Iterator[Listing]:
-        """`path` and the directories below it, parents first, following no link."""
+    def walk(self, path: str, pass_closed: bool = False) -> Iterator[Listing]:
+        """`path` and the directories below it, parents first, following no link.
+
+        `pass_closed` leaves out those below it that are closed to this user.
+        """
         stack = [path]
         while stack:
-            listing = self.list(stack.pop())
+            at = stack.pop()
+            try:
+                if pass_closed and not self.storage.remote:
+                    self.storage.kind(f"{at}/.")  # one can be listed, and yet not entered
+                listing = self.list(at)
+            except StorageError as error:
+                if pass_closed and at != path and is_denied(error):
+                    continue
+                raise
             yield listing
             below = sorted((d for d in listing.dirs if d not in listing.links), reverse=True)
             stack += [f"{listing.path}/{name}" for name in below]

@@ -1,0 +1,199 @@
+"""Runs that several users share. Each command runs in a fork that has given up root."""
+
+import errno
+import importlib
+import os
+import pickle
+import pkgutil
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+
+import ckptctl
+from tests.formats import helpers
+from tests.jobs import Job
+from tests.support import cli
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+OWNER, COLLEAGUE, STRANGER, TEAM = 61001, 61002, 61003, 61000
+APPLY = ("--apply", "--stopped")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported(tmp_path_factory):
+    """Python itself may lie where other users cannot read."""
+    for module in pkgutil.walk_packages(ckptctl.__path__, "ckptctl."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    top = tmp_path_factory.mktemp("first")
+    run = helpers.copy("hf-1rank", top)
+    cli("report", run, "-o", top / "r.html", "--db", top / "db")
+    cli("audit", run, "--db", top / "db")
+    cli("ls", run, "--db", top / "db")
+
+
+@pytest.fixture
+def top():
+    with tempfile.TemporaryDirectory() as path:  # pytest's own are closed to others
+        os.chmod(path, 0o1777)
+        yield Path(path)
+
+
+def shared(run, mode=0o770):
+    """With no setgid bit, so that the group has to be given."""
+    for path in (run, *run.rglob("*")):
+        os.chown(path, OWNER, TEAM)
+        path.chmod(mode if path.is_dir() else mode & 0o666)
+    return run
+
+
+def by(user, command, run, *args, code=0, umask=0o077):
+    read, write = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.setgroups([TEAM]), os.setgid(user), os.setuid(user), os.umask(umask)
+            os.environ["CKPTCTL_DB"] = f"{run.parent}/{user}.db"
+            result = cli(command, run, *args, code=None)
+            answer = (result.exit_code, result.output)
+        except BaseException:
+            answer = (None, traceback.format_exc())
+        os.write(write, pickle.dumps(answer))
+        os._exit(0)
+    os.close(write)
+    with open(read, "rb") as stream:
+        status, output = pickle.load(stream)
+    os.waitpid(child, 0)
+    assert status == code, (command, output)
+    return output
+
+
+def tensorflow(top):
+    return Job(top / "run", ranks=1).train(1500).root
+
+
+def rights(path):
+    return path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o7777
+
+
+@pytest.mark.parametrize("umask", [0o077, 0o000, 0o777])
+def test_a_colleagues_records_are_the_teams(top, umask):
+    run = shared(tensorflow(top))
+    by(COLLEAGUE, "pin", run, 500, umask=umask)
+    assert rights(run / ".ckptctl/pins") == (COLLEAGUE, TEAM, 0o770)
+    assert rights(run / ".ckptctl/pins/500.json") == (COLLEAGUE, TEAM, 0o660)
+    assert "pinned" in by(OWNER, "prune", run, "--keep-last=1", *APPLY)
+    by(OWNER, "unpin", run, 500)
+
+
+def test_in_a_sticky_run_nobody_else_may_rewrite_a_record(top):
+    run = shared(tensorflow(top), 0o1777)
+    by(COLLEAGUE, "pin", run, 500)
+    assert rights(run / ".ckptctl/pins/500.json")[2] == 0o644
+
+
+@pytest.mark.parametrize(("user", "owner"), [(0, OWNER), (COLLEAGUE, COLLEAGUE)])
+def test_a_rebuilt_state_file_stays_in_the_owners_reach(top, user, owner):
+    run = shared(tensorflow(top))
+    (run / "checkpoint").unlink()
+    by(user, "repair", run, *APPLY)
+    assert rights(run / "checkpoint") == (owner, TEAM, 0o660)
+    by(OWNER, "repair", run, "--to", 1000, *APPLY)
+    assert rights(run / "checkpoint") == (OWNER, TEAM, 0o660)
+
+
+def test_a_colleague_prunes_and_leaves_the_owners_state_files(top):
+    run = shared(tensorflow(top))
+    before = (run / "checkpoint").read_bytes()
+    assert "of another user" in by(COLLEAGUE, "prune", run, "--keep-last=2", *APPLY)
+    assert (run / "checkpoint").read_bytes() == before and not (run / "ckpt-500.index").exists()
+    by(OWNER, "audit", run)
+
+
+def test_a_report_follows_the_umask_and_not_its_directory(top):
+    by(OWNER, "report", shared(tensorflow(top)), "-o", top / "r.html")
+    assert rights(top / "r.html") == (OWNER, OWNER, 0o600)
+
+
+@pytest.mark.parametrize(("mode", "kept"), [(0o775, True), (0o770, False)])
+def test_a_container_that_cannot_name_the_group(top, monkeypatch, mode, kept):
+    run = tensorflow(top)
+    for path in (run, *run.rglob("*")):
+        os.chown(path, 0, TEAM)
+        path.chmod(mode if path.is_dir() else mode & 0o666)
+
+    def unmapped(*_, **__):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "chown", unmapped)
+    cli("pin", run, 1000)
+    result = cli("repair", run, "--to", 1000, *APPLY, code=None)
+    assert (result.exit_code == 0) == kept
+    assert kept or ("group" in result.stderr and rights(run / "checkpoint")[1] == TEAM)
+
+
+def private(path, mode=0o700):
+    path.mkdir(parents=True)
+    (path / "results").write_text("theirs")
+    os.chown(path, STRANGER, STRANGER)
+    path.chmod(mode)
+
+
+def with_bystanders(top, name):
+    run = shared(tensorflow(top) if name == "tensorflow" else helpers.copy(name, top))
+    private(top / "home")
+    private(run / "logs")
+    for place in [run, *(() if name == "tensorflow" else helpers.saves(run))]:
+        (place / "notes.txt").touch(0o600)
+        (place / "readme.md").symlink_to(top / "home/results")
+        (place / "plot.png").symlink_to(top / "gone")
+        if place != run:
+            private(place / "private")
+            private(place / "unsearchable", 0o744)
+            private(place / "readable", 0o755)
+            (place / "mine").symlink_to(top / "home/inner")
+    return run
+
+
+@pytest.mark.parametrize("name", ["tensorflow", "hf-1rank", "verl-ppo", "dcp-2rank"])
+def test_private_files_and_links_stop_no_command(top, name):
+    run = with_bystanders(top, name)
+    theirs = len([*run.rglob("results")])
+    for command in ("latest", "audit", "ls", "drift", "verify", "index"):
+        by(OWNER, command, run)
+    by(OWNER, "report", run, "-o", top / "r.html")
+    by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
+    by(OWNER, "undo", run, *APPLY)
+    by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
+    by(OWNER, "empty-trash", run)
+    for command in (["latest"], ["audit"], ["repair", *APPLY], ["prune", "--keep-last=1", *APPLY]):
+        by(OWNER, command[0], run, *command[1:])
+    assert len([*run.rglob("results")]) == theirs
+
+
+@pytest.mark.parametrize("user", [OWNER, 0])
+@pytest.mark.parametrize("mode", [0o700, 0o744, 0o755])
+def test_a_save_moves_aside_and_back_with_a_private_folder_in_it(top, user, mode):
+    run = shared(helpers.copy("hf-1rank", top))
+    save = run / "checkpoint-40"
+    helpers.cut(save / "model.safetensors")
+    private(save / "private", mode)
+    by(user, "repair", run, *APPLY)
+    assert not save.exists()
+    by(user, "undo", run, *APPLY)
+    assert rights(save / "private") == (STRANGER, STRANGER, mode)
+    by(user, "repair", run, *APPLY)
+    by(user, "empty-trash", run)
+    assert [path.name for path in run.glob(".ckptctl/trash/*/*/*")] == ["private"]
+    assert len([*run.rglob("results")]) == 1
+    by(user, "prune", run, "--keep-last=1", *APPLY)
+
+
+def test_a_repair_that_lacks_the_rights_is_refused_in_the_preview(top):
+    run = shared(tensorflow(top))
+    assert "only its owner" in by(COLLEAGUE, "repair", run, "--to", 1000, code=5)
+    run = shared(helpers.copy("hf-1rank", top))
+    (run / "checkpoint-40").chmod(0o750)
+    assert "only its owner" in by(COLLEAGUE, "repair", run, "--to", 30, *APPLY, code=5)
+    assert not (run / ".ckptctl").exists()
