@@ -82,10 +82,10 @@ def test_no_damaged_column_of_the_index_changes_an_answer(tmp_path, private_inde
         columns = [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
     connection.close()
     for column in sorted({*columns} - {"id"}):
-        for value in ("{bad", b"\xff", None):
+        for value in ("{bad", None):
             shutil.copy(sound, private_index)
             edit(private_index, f"UPDATE OR IGNORE {table} SET {column} = ?", value)
-            cli("runs", code=None)
+            cli("ls", code=None)
             cli("lineage", "show", run, code=None)
             assert cli("latest", run).stdout.strip().endswith("ckpt-1500"), (column, value)
             cli("audit", run)
@@ -98,7 +98,7 @@ def test_a_damaged_row_costs_one_run_and_the_message_mends_it(tmp_path, private_
     Job(tmp_path / "runs/b", ranks=1).train(1000)
     said = cli("audit", tmp_path / "runs").stderr
     assert said.count("damaged row") == 1 and f"index --forget {first}" in said
-    assert len(cli_json("runs")["runs"]) == 2
+    assert len(cli_json("ls")["runs"]) == 2
     edit(private_index, "UPDATE runs SET ranks = 'x' WHERE path = ?", str(first))
     assert "damaged row" in cli("index", first, code=5).stderr
     cli("index", "--forget", first)

@@ -142,9 +142,10 @@ def private(path, mode=0o700):
 
 def with_bystanders(top, name):
     run = shared(tensorflow(top) if name == "tensorflow" else helpers.copy(name, top))
+    saves = [] if name == "tensorflow" else helpers.saves(run)
     private(top / "home")
     private(run / "logs")
-    for place in [run, *(() if name == "tensorflow" else helpers.saves(run))]:
+    for place in (run, *saves):
         (place / "notes.txt").touch(0o600)
         (place / "readme.md").symlink_to(top / "home/results")
         (place / "plot.png").symlink_to(top / "gone")

@@ -21,7 +21,7 @@ from ckptctl.scan import checks
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Path, Session
-from ckptctl.storage import Missing
+from ckptctl.storage import Missing, Storage
 from ckptctl.survey import resolving
 
 _ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -12,7 +11,7 @@ from ckptctl.containers.signatures import SAVE_SUFFIXES
 from ckptctl.errors import StorageError
 from ckptctl.formats.stepdirs.checks import problem
 from ckptctl.model import ARCHIVED, File, Problem, Role, Save
-from ckptctl.storage import Listing, Missing, Tree
+from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 
 class Names(Protocol):
@@ -222,6 +221,9 @@ class Folder:
 
     def _user_file(self, name: str, sized: bool) -> File:
         if name in self.names and (sized or name.endswith(SAVE_SUFFIXES)):
-            with suppress(Missing):
+            try:
                 return self.file(name)
+            except StorageError as error:
+                if not (isinstance(error, Missing) or is_denied(error)):
+                    raise
         return File(f"{self.path}/{name}", 0, 0, "")

@@ -69,13 +69,14 @@ class _Reader:
                 continue
             if names.is_temporary(name) or name.endswith(".ckptctl-tmp"):
                 continue
-            if files[name].size <= _OTHER_STATE_BYTES:
-                try:
-                    data = self.tree.storage.read(path)
-                except StorageError as error:
-                    if names.STATE in name or not (is_denied(error) or isinstance(error, Archived)):
-                        raise
-                    continue  # someone's private or old notes
+            try:
+                small = files[name].size <= _OTHER_STATE_BYTES
+                data = self.tree.storage.read(path) if small else b""
+            except StorageError as error:
+                if names.STATE in name or not (is_denied(error) or isinstance(error, Archived)):
+                    raise
+                continue  # someone's private or old notes
+            if data:
                 likely = b"model_checkpoint_path" in data[:4096].replace(b"\0", b"")
                 other = state.parse(data).state if likely else None
                 if other and other.pointer:
