@@ -9,7 +9,8 @@ from typing import Any
 from ckptctl.model import Depth
 
 _LAST_TIME = 253_370_764_800  # the year 9999, past which no date can be printed
-_REQUIRED = "id run_id position path format ranks status child parent source line name cells kind"
+_REQUIRED = """id run_id position path format ranks phase status child parent source line name
+    cells kind"""
 _NUMBERS = """id run_id position step rank bytes listed outside estimated follows line latest_step
     checkpoints saves errors warnings step_interval"""
 _TIMES = "origin latest_time timestamp time"
