@@ -41,6 +41,7 @@ class Problem:
     unfinished: bool = False  # the completion marker is absent, as it is during a save
     ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
     spares_weights: bool = False  # the weights passed the same check
+    loads_anyway: bool = field(default=False, compare=False)  # the trainer resumes without it
     part: str | None = field(default=None, compare=False)  # the key of the data that failed
     unreachable: bool = False  # a link leads nowhere, so the save may be whole on an absent disk
 

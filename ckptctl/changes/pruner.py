@@ -89,13 +89,12 @@ class Pruner:
                 facts.record_damage(session, storage, scan)
             memory = session.recall(scan.site)
             plan = self.plan(storage, scan, latest, memory)
-            if not trash and any(
-                c.kind.removes_saves and c.kind.can_be_undone and c.unfinished for c in scan.changes
-            ):
-                raise StorageError(
-                    f"A prune --trash of {root} did not finish. Run it again, or undo or "
-                    "empty-trash, before deleting for good."
-                )
+            for change in () if trash else scan.changes:
+                if change.kind.removes_saves and change.kind.can_be_undone and change.unfinished:
+                    raise StorageError(
+                        f"A prune --trash of {root} did not finish, so nothing is deleted for "
+                        f"good. {change.ways_out(root)}"
+                    )
             notes = self.policies.notes(scan.run)
             going = bool(plan.remove or plan.leftovers)
             if going and trash:

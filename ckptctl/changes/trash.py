@@ -27,7 +27,7 @@ from ckptctl.survey import resolving
 
 def _holds_saves(change: Change) -> bool:
     """Whether an undo would bring back what is in its trash."""
-    moved = change.kind.removes_saves or bool(change.directories)
+    moved = change.kind.removes_saves or change.kind.starts_afresh or bool(change.directories)
     return change.kind.can_be_undone and moved and change.stage in ("started", "finished")
 
 
@@ -111,11 +111,10 @@ def run(
 def _require_finished(scan: Scan) -> None:
     root = scan.run.path
     for change in scan.records.changes:
-        if change.stage == "undoing" or (change.kind, change.stage) == (journal.REPAIR, "started"):
-            again = "undo" if change.stage == "undoing" else "repair"
+        if change.stage == "undoing" or (change.unfinished and change.kind.sets_resume_point):
             raise StorageError(
-                f"An earlier {again} of {root} did not finish, and its trash is still needed. "
-                f"Finish it first: ckptctl {again} {text.quote(root)} --apply"
+                f"An earlier {change.unfinished} of {root} did not finish, and its trash is still "
+                f"needed. {change.ways_out(root)}"
             )
 
 

@@ -184,14 +184,14 @@ def _cannot_judge(what: str) -> str:
 
 
 def _torn(save: Save, ranks: Sequence[int]) -> bool:
-    """A write was cut short. The other damage is a file that is absent for every rank."""
+    """A write was cut short. Not so if a file is absent for every rank, or is never missed."""
     problem = save.problem
     if problem is None or (save.unjudged and not save.files):
         return False
     return (
         problem.unfinished
         or problem.depth > Depth.files
-        or set() < {*problem.ranks} < {*ranks}  # ranks that it never had tore nothing
+        or (set() < {*problem.ranks} < {*ranks} and not problem.loads_anyway)
         or not all(file.size for file in save.files)
     )
 

@@ -209,6 +209,35 @@ def test_what_the_trainer_can_load_with_fewer_rng_states_stays(recorded, tmp_pat
     assert cli_json("repair", run, *FRESH)["step"] == 40
 
 
+def test_a_save_that_lacks_one_ranks_rng_state_stays(tmp_path):
+    run = h.copy("hf-2rank", tmp_path)
+    h.remove(run, "checkpoint-40/rng_state_1.pth")
+    assert "--to 30" in stays(run)
+
+
+def test_ranks_that_a_save_never_had_did_not_tear_it(tmp_path):
+    run = h.copy("hf-2rank", tmp_path)
+    shutil.copy2(run / "checkpoint-10/rng_state_1.pth", run / "checkpoint-10/rng_state_2.pth")
+    h.remove(run, "*/training_args.bin")
+    stays(run, "--world-size", 3)
+
+
+@every_format
+def test_the_trash_of_a_fresh_start_is_emptied_like_any_other(format, tmp_path):
+    trainer = killed_in_first_save(format, tmp_path)
+    with dying("move", 0):
+        cli("repair", tmp_path, *FRESH, code=6)
+    resume(trainer, 0, saves=2)
+    follow(cli("empty-trash", tmp_path, code=5).stderr, "To leave things")
+    cli("empty-trash", tmp_path)
+
+    trainer = killed_in_first_save(format, run := tmp_path / "other")
+    cli("repair", run, *FRESH, code=3)
+    resume(trainer, 0)
+    assert cli_json("empty-trash", run)["applied"]
+    assert "emptied" in cli("undo", run, code=2).stderr
+
+
 @every_format
 @pytest.mark.parametrize("finished", [0, 2])
 def test_every_rank_may_repair_at_once(format, finished, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 from ckptctl import text
@@ -184,6 +185,8 @@ def _need_training_state(folder: Folder, unjudged: bool) -> None:
     if ranks:
         folder.ranks = tuple(range(max(ranks[-1] + 1, 2)))  # one rank alone gets no number
         folder.need([f"rng_state_{rank}.pth" for rank in folder.ranks], folder.ranks)
+        if folder.problem and folder.problem.ranks:  # the Trainer only logs an absent one
+            folder.problem = replace(folder.problem, loads_anyway=True)
         folder.scopes.add("ranks")
         folder.pieces.update(Piece("ranks", f"rng_state_{rank}.pth") for rank in ranks)
     elif present or not unjudged:
