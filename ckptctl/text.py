@@ -7,7 +7,7 @@ import re
 import shlex
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 # Control characters, line separators, bidirectional overrides, undecodable bytes.
@@ -128,3 +128,10 @@ def duration(seconds: float) -> str:
 
 def name(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+def ancestry(path: str) -> Iterator[str]:
+    """The path and each directory above it: to look up in a set, and not scan it."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

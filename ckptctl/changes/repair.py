@@ -154,8 +154,8 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     if repair == Repair() and change not in earlier:
         return
     for path in [*(edit.path for edit in repair.edits), *(save.path for save in repair.aside)]:
-        for link in job.scan.links:
-            if f"{path}/".startswith(f"{link}/") and link.startswith(f"{root}/"):
+        for link in text.ancestry(path):
+            if link in job.scan.links and link.startswith(f"{root}/"):
                 raise StorageError(
                     f"{link} is a symbolic link, and ckptctl changes nothing through one. "
                     "Put the real file or directory in its place, then repair again."

@@ -39,11 +39,12 @@ def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
         found, _, directories = contents(storage, path)
         change = changes.get(path)
         # A run that was nested in a save has moved with it, records and all.
-        theirs = tuple(f"{path}/{name}/" for name in change.user_files) if change else ()
+        theirs = {f"{path}/{name}" for name in change.user_files} if change else set()
         not_ours = frozenset(
             file.path
             for file in found
-            if f"{file.path}/".startswith(theirs) or f"/{DIRECTORY}/" in file.path[len(path) :]
+            if not theirs.isdisjoint(text.ancestry(file.path))
+            or f"/{DIRECTORY}/" in file.path[len(path) :]
         )
         trashed = Trashed(
             path,

@@ -102,6 +102,7 @@ def recall(index: Index, path: str, format: str) -> IndexedRun:
             for _, _, phase, step, time, estimated, follows in _rows(
                 index, "history", run["id"], path
             ).values()
+            if step is not None
         ]
         return IndexedRun(
             path, run["origin"], history, _rows(index, "saves", run["id"], path), _stamp(index)

@@ -94,7 +94,7 @@ class Search:
         self.unread: dict[str, File] = {}
         self.unreachable: dict[str, Unreachable] = {}
         self.lost: dict[str, str] = {}
-        self._pruned: dict[str, list[str]] = {}
+        self._pruned: dict[str, set[str]] = {}
 
     def is_met(self, target: str) -> bool:
         """Whether a link leads to something that the search meets under its own name."""
@@ -110,8 +110,8 @@ class Search:
                     changes = journal.removals(journal.read(self.storage, root))
                 except StorageError:
                     changes = []  # the run reports it
-                self._pruned[root] = [f"{root}/{save.path}/" for c in changes for save in c.saves]
-            if any(map(f"{path}/".startswith, self._pruned[root])):
+                self._pruned[root] = {f"{root}/{save.path}" for c in changes for save in c.saves}
+            if not self._pruned[root].isdisjoint(text.ancestry(path)):
                 return True
         return False
 

@@ -267,13 +267,10 @@ class LocalStorage(Storage):
             raise _error("read", path, error) from error
 
     def may_change(self, path: str) -> bool:
-        with _doing("read", path), suppress(FileNotFoundError):
-            return permissions.may_change(path)
-        return True
+        return permissions.may_change(path)
 
     def must_move_whole(self, path: str) -> bool:
-        with _doing("read", path):
-            return self.kind(path) == "dir" and permissions.has_other_rights_inside(path)
+        return permissions.has_other_rights_inside(path)
 
     def real(self, path: str) -> str:
         return os.path.realpath(path)

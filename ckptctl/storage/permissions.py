@@ -55,24 +55,26 @@ def share(file: int, directory: int) -> None:
 
 
 def may_change(path: str) -> bool:
-    info = os.stat(path)
+    try:
+        info, parent = os.stat(path), os.stat(os.path.dirname(path))
+    except OSError as error:  # any other fault is for the change itself to report
+        return not isinstance(error, PermissionError)
     if stat.S_ISDIR(info.st_mode):
         return os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=True)
     # A rewritten file is a new one, and only root can give it away.
-    user, parent = os.geteuid(), os.path.dirname(path)
+    user = os.geteuid()
     is_root = user == 0 and _is_real(info.st_uid, "uid")
-    return may_change(parent) and (is_root or user in _heirs(info, os.stat(parent)))
+    return may_change(os.path.dirname(path)) and (is_root or user in _heirs(info, parent))
 
 
 def has_other_rights_inside(path: str) -> bool:
-    top = os.stat(path)
+    rights = set()
     for parent, names, _ in os.walk(path):
-        for inner in (f"{parent}/{name}" for name in names):
-            info = os.lstat(inner)
-            alike = (info.st_uid, info.st_mode) == (top.st_uid, top.st_mode)
-            if stat.S_ISDIR(info.st_mode) and not alike:
-                return True
-    return False
+        for directory in (parent, *(f"{parent}/{name}" for name in names)):
+            with suppress(OSError):  # then its parent is closed, and differs
+                if stat.S_ISDIR((info := os.lstat(directory)).st_mode):
+                    rights.add((info.st_uid, info.st_mode))
+    return len(rights) > 1
 
 
 def _heirs(old: os.stat_result, directory: os.stat_result) -> tuple[int, int]:

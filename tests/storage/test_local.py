@@ -181,7 +181,8 @@ def test_a_retry_clears_the_temporary_file_that_a_kill_left(store):
 def test_what_the_trainer_writes_while_the_copy_is_made_is_not_lost(store, monkeypatch):
     store.put("checkpoint", b"old")
     storage, root = opened(store)
-    monkeypatch.setattr(os, "fsync", lambda *_, **__: store.put("checkpoint", b"trainer"))
+    for late in ("fsync", "chmod"):  # each way to a disk ends its copy with one of them
+        monkeypatch.setattr(os, late, lambda *_, **__: store.put("checkpoint", b"trainer"))
     with pytest.raises(Conflict):
         storage.replace(root, f"{root}/checkpoint", b"old", b"new")
     assert store.tree() == {"checkpoint": b"trainer"}

@@ -32,12 +32,12 @@ def compare(folders: Sequence[Folder]) -> None:
         written = {name: kind for name, kind in own.items() if count[kind] > 1}
         folder.check_too(written)
         parts[folder] = {part for kind in written.values() if (part := _resume_part(kind))}
-    finished = list(parts)
+    finished, links = list(parts), {folder: set(folder.links) for folder in parts}
     for part in sorted({part for folder in finished[-2:] for part in parts[folder]}):
         having = [folder for folder in finished if part in parts[folder]]
         label = text.printable(part)
         for folder in finished:
-            linked = any(part.startswith(f"{link}/") for link in folder.links)
+            linked = not links[folder].isdisjoint(text.ancestry(part.rpartition("/")[0]))
             if part in parts[folder] or folder.problem or linked:
                 continue
             if folder is finished[-1]:
