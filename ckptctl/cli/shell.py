@@ -83,7 +83,8 @@ class _Observer:
         self._bar: Bar | None = None
 
     def start(self, what: str, total: int | None, unit: str) -> None:
-        if not self._quiet and sys.stderr.isatty():
+        # While a bar is up, an older rich stands in for stderr and denies being a terminal.
+        if self._bar or (not self._quiet and sys.stderr.isatty()):
             from ckptctl.cli.progress import Bar
 
             self._bar = self._bar or Bar()
