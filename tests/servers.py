@@ -83,15 +83,19 @@ class S3Server:
 
     def _client(self, name):
         import botocore.config
+        import botocore.handlers
         import botocore.session
 
-        return botocore.session.Session().create_client(
+        client = botocore.session.Session().create_client(
             "s3",
             endpoint_url=self.endpoint,
             aws_access_key_id=f"{name}key",
             aws_secret_access_key=f"{name}secret",
             config=botocore.config.Config(proxies={}),
         )
+        # After an empty PUT that expects a 100, an older botocore stalls for a minute.
+        client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
+        return client
 
     def make_bucket(self, name):
         if name not in [bucket["Name"] for bucket in self.client.list_buckets().get("Buckets", ())]:

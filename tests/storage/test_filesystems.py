@@ -82,6 +82,11 @@ def remote(request):
     return request.getfixturevalue(request.param)
 
 
+def begun(run):
+    """Records of changes, and temporary files."""
+    return [*run.glob(".ckptctl/*/*.json"), *run.rglob("*.ckptctl-tmp")]
+
+
 def everything(run):
     return {path: path.is_file() and path.read_bytes() for path in run.rglob("*")}
 
@@ -114,7 +119,7 @@ def test_an_hdfs_gateway_that_cannot_replace_is_refused_first(hdfs, tmp_path, ch
     run, hdfs.overwrites = copy("verl-ppo", tmp_path), False
     result = cli(*change, f"{hdfs.url}/verl-ppo", "--stopped", "--apply", code=5)
     assert "cannot rename" in result.stderr and "NameNode" in result.stderr
-    assert tree(run) == tree(RUNS / "verl-ppo") and not [*run.rglob(".ckptctl/**/*.*")]
+    assert tree(run) == tree(RUNS / "verl-ppo") and not begun(run)
     cli("repair", f"{hdfs.url}/verl-ppo", "--stopped", "--apply")  # it has nothing to change
 
 
@@ -179,7 +184,7 @@ def test_a_mount_that_cannot_rename_is_refused_first(tmp_path, monkeypatch, chan
     monkeypatch.setattr(os, "replace", rename)
     result = cli(*change, run, "--stopped", "--apply", code=5)
     assert "rename" in result.stderr and "s3://" in result.stderr
-    assert tree(run) == tree(RUNS / "verl-ppo") and not [*run.rglob(".ckptctl/**/*.*")]
+    assert tree(run) == tree(RUNS / "verl-ppo") and not begun(run)
     cli("repair", run, "--stopped", "--apply")  # it has nothing to change
 
 
