@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckptctl.model import File, Save
 from ckptctl.records import files
 from ckptctl.records.files import typed
-from ckptctl.storage import Storage
+from ckptctl.storage import Archived, Storage
 
 _WITNESS = "times.json"
 _TAIL = 64 << 10  # the checksums of a zip, or of a TensorFlow index, are at its end
@@ -38,8 +38,11 @@ def need_witness(storage: Storage, root: str) -> float | None:
     return witness(storage, root)
 
 
-def _digest(storage: Storage, file: File) -> str:
-    tail = storage.read(file.path, max(0, file.size - _TAIL), file.size) if file.size else b""
+def _digest(storage: Storage, file: File) -> str | None:
+    try:
+        tail = storage.read(file.path, max(0, file.size - _TAIL), file.size) if file.size else b""
+    except Archived:
+        return None
     return hashlib.sha256(b"%d %b" % (file.size, tail)).hexdigest()[:16]
 
 
@@ -48,12 +51,14 @@ def digests(storage: Storage, save: Save) -> tuple[tuple[str, str], ...]:
     roles = save.roles or ["mixed"] * len(save.files)
     chosen = {role: file for role, file in zip(roles, save.files, strict=True) if role != "side"}
     sampled = dict.fromkeys([*save.files[:1], *chosen.values()])
-    return tuple((file.path[len(save.path) :], _digest(storage, file)) for file in sampled)
+    found = ((file.path[len(save.path) :], _digest(storage, file)) for file in sampled)
+    return tuple((name, digest) for name, digest in found if digest)
 
 
 def differs(storage: Storage, save: Save, sample: Sample) -> bool:
-    """A file that is gone says nothing: a prune may have been killed half way."""
+    """A file that is archived says nothing, nor one that is gone: a prune may have been killed."""
     there = {file.path[len(save.path) :]: file for file in save.files}
     return any(
-        name in there and _digest(storage, there[name]) != old for name, old in sample.digests
+        name in there and _digest(storage, there[name]) not in (old, None)
+        for name, old in sample.digests
     )

@@ -105,6 +105,13 @@ def test_a_repair_that_would_move_an_archived_file_is_refused_first(s3_stub, upl
     assert "Bring it back" in result.stderr and s3_stub.names() == before
 
 
+def test_a_repair_cuts_off_an_archived_save_that_need_not_move(s3_stub, upload):
+    run = upload("tensorflow")
+    archive(s3_stub, "-2000.")
+    cli("repair", *run, "--to", 1500, "--stopped", "--apply")
+    assert cli_json("latest", *run)["step"] == 1500
+
+
 def test_an_undo_from_an_archived_trash_is_refused_first(s3_stub, upload):
     run = upload("hf-1rank")
     cli("prune", *run, "--keep-last", 2, "--trash", "--apply")
