@@ -121,3 +121,8 @@ def test_each_phase_keeps_its_own_best():
     losses = [("a", 1), ("a", 2), ("a", 3), ("b", 4), ("b", 5), ("b", 6)]
     facts = known(*(saved(n, phase=p, metrics={"loss": n}) for p, n in losses))
     assert kept(facts, keep_best=1, by="loss") == [1, 3, 4, 6]
+
+
+def test_a_barred_save_does_not_use_up_the_count_in_a_run_of_ranks_alone():
+    facts = known(*(saved(n, rank=0, barred="another world" * (n == 2)) for n in range(4)))
+    assert kept(facts, keep_last=2) == [1, 2, 3]

@@ -321,3 +321,11 @@ def test_a_marker_still_comes_back_last_after_a_move_in_two_halves(tmp_path):
     with watching() as seen:
         undo(run)
     assert [what for action, what in seen if action == "move"][2:] == [".metadata"]
+
+
+def test_what_the_trainers_rotation_left_of_a_step_goes_on_record(tmp_path):
+    run = copy("verl-ppo", tmp_path)
+    shutil.rmtree(run / "global_step_30/actor")
+    shutil.rmtree(run / "global_step_30/critic")
+    prune(run, 9, leftovers=True)
+    assert [entry[0] for entry in records(run)[0]["saves"]] == ["global_step_30"]

@@ -107,3 +107,8 @@ def test_a_value_goes_to_its_own_step(content):
 def test_json_lines_that_cannot_be_trusted_are_refused(content, cause):
     with pytest.raises(InputError, match=cause):
         metrics.parse(content, "loss", "m")
+
+
+def test_an_override_matches_a_name_that_looks_like_a_pattern():
+    file = policy.parse('keep-last = 1\n[[override]]\nruns = "lr[0.1]"\nkeep-last = 9', "p")
+    assert file.for_run("/lab/lr[0.1]").keep_last == 9

@@ -320,3 +320,34 @@ def test_a_slow_job_is_still_live_when_a_prune_has_left_one_save(tmp_path):
     Job(tmp_path, ranks=0, start=time.time() - 7 * day).train(6 * day, every=day)
     prune(tmp_path)
     assert repair(tmp_path, apply=False, stopped=False).live
+
+
+def test_empty_trash_leaves_the_record_of_an_undone_change_alone(run):
+    prune(run, trash=True)
+    undo(run)
+    ckptctl.empty_trash(run)
+    assert stages(run) == [("trash", "undone")]
+
+
+def test_trash_with_no_record_waits_for_a_whole_checkpoint_like_any_other(run):
+    prune(run, trash=True)
+    shutil.rmtree(run / ".ckptctl/changes")
+    cut(run / "ckpt-3.index")
+    assert ckptctl.empty_trash(run).files == 0
+
+
+def test_no_pin_is_written_beside_a_record_that_cannot_be_read(run):
+    ckptctl.pin(run, 1)
+    (run / ".ckptctl/pins/1.json").write_text("not a record")
+    with pytest.raises(StorageError, match="Nothing was changed"):
+        ckptctl.pin(run, 2)
+
+
+def test_a_pruned_save_stays_listed_while_the_pointer_names_it(tmp_path):
+    job = Job(tmp_path, ranks=1).train(1500)
+    prune(tmp_path)
+    rank = job.managers[1].directory
+    write_state(rank, ["iter_rank_00-500", "iter_rank_00-1000"], [START + 500, START + 1000])
+    prune(tmp_path)
+    listed = (rank / "checkpoint").read_text()
+    assert (listed.count("-500"), listed.count("-1000")) == (0, 2)

@@ -244,3 +244,7 @@ def test_the_trash_stays_while_the_pointers_save_is_only_a_name():
     facts = known(saved(1), saved(2, presence="pruned", files=()), series=series, trash=[trashed])
     assert not gate.empty_trash(facts).files
     assert gate.empty_trash(replace(facts, trash=[replace(trashed, origins=("/r/0",))])).files
+
+
+def test_an_abandoned_save_that_goes_needs_no_witness():
+    assert kept(known(saved(20, abandoned=True), saved(10), saved(30))) == [30]
