@@ -329,3 +329,14 @@ def test_what_the_trainers_rotation_left_of_a_step_goes_on_record(tmp_path):
     shutil.rmtree(run / "global_step_30/critic")
     prune(run, 9, leftovers=True)
     assert [entry[0] for entry in records(run)[0]["saves"]] == ["global_step_30"]
+
+
+def test_a_held_lock_and_an_unfinished_undo_stop_a_pin(run, monkeypatch):
+    monkeypatch.setattr(lock, "_TRIES", 1)
+    with lock.Lock(LocalStorage(), str(run)), pytest.raises(StorageError, match="locked"):
+        ckptctl.pin(run, 2)
+    prune(run, 2, trash=True)
+    with refusing("move"), pytest.raises(Unfinished):
+        undo(run)
+    with pytest.raises(StorageError, match="undo"):
+        ckptctl.pin(run, 2)

@@ -233,6 +233,7 @@ def test_a_change_reads_the_index_of_the_checkpoint_that_it_relies_on(run):
     prune(run, 2, trash=True)
     cut(run / "ckpt-3.index")
     assert repair(run, apply=False).step == 2
+    assert repair(run, apply=False).checked == "index"
     prune(run)
     assert steps_on_disk(run) == [2, 3]
     cut(run / "ckpt-2.index")
@@ -351,3 +352,18 @@ def test_a_pruned_save_stays_listed_while_the_pointer_names_it(tmp_path):
     prune(tmp_path)
     listed = (rank / "checkpoint").read_text()
     assert (listed.count("-500"), listed.count("-1000")) == (0, 2)
+
+
+def test_undo_takes_back_a_repair_before_an_older_prune(run):
+    prune(run, 2, trash=True)
+    repair(run, 2)
+    assert undo(run).change == "repair"
+
+
+def test_undo_does_not_reach_past_an_emptied_trash_to_a_repair(tmp_path):
+    run = write_series(tmp_path, [1, 2, 3, 4])
+    repair(run, 3)
+    prune(run, trash=True)
+    ckptctl.empty_trash(run)
+    with pytest.raises(InputError, match="emptied"):
+        undo(run)
