@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import io
 import sys
@@ -57,7 +58,8 @@ class Commands(click.Group):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
         # A scan builds a million objects with no cycles, which the collector would keep walking.
-        gc.set_threshold(200_000, 20, 20)
+        gc.set_threshold(2_000_000, 20, 20)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except CkptctlError as error:

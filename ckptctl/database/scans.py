@@ -35,7 +35,8 @@ class IndexedRun:
     saves: Mapping[str, Row] = field(default_factory=dict)
     stamp: tuple[int, int] | None = None  # while it holds, `saves` is what the index has
 
-    def results(self) -> dict[str, Result]:
+    def results(self, beyond: Depth = Depth.files) -> dict[str, Result]:
+        """Those of checks that went deeper than `beyond`."""
         depths, root = dict(Depth.__members__), f"{self.root}/"
         return {
             path if row[_OUTSIDE] else root + path: Result(
@@ -48,7 +49,7 @@ class IndexedRun:
             )
             for path, row in self.saves.items()
             if row[_CHECKED] == "data"
-            or (row[_CHECKED] and row[_SIGNATURE].endswith(_CHECK_VERSION))
+            or (beyond < Depth.index and row[_CHECKED] and row[_SIGNATURE].endswith(_CHECK_VERSION))
         }
 
     def is_of(self, scan: Scan) -> bool:

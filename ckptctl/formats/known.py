@@ -13,7 +13,7 @@ from ckptctl.storage import Listing
 class Trainer(NamedTuple):
     name: str
     reader: str | None = None  # "module:Class"; None where its saves are not read
-    prefixes: tuple[str, ...] = ()  # how the names of its saves' directories begin
+    prefixes: tuple[str, ...] = ()  # the names of its saves' directories, less the number
     pointers: tuple[str, ...] = ()  # patterns for its files beside the saves
     signs: tuple[str, ...] = ()  # names inside a save, which show it under any name
     yields_to: tuple[str, ...] = ()  # trainers that write its files as a part of their own saves

@@ -61,7 +61,11 @@ def _is_asked(trainer: Trainer, directories: Iterable[str], options: Options) ->
 
 
 def _has_saves(trainer: Trainer, directories: Iterable[str]) -> bool:
-    return any(name.startswith(trainer.prefixes) for name in directories)
+    return any(
+        name.startswith(trainer.prefixes)
+        and name.rstrip("0123456789").rstrip("-_=") in {p.rstrip("-_") for p in trainer.prefixes}
+        for name in directories
+    )
 
 
 def _has_pointer(trainer: Trainer, listing: Listing) -> bool:

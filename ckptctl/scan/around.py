@@ -104,7 +104,7 @@ def in_run(
     if search.unread:  # a save that is no bundle may have files under any name
         for file in (file for save in saves for file in save.files):
             search.unread.pop(file.path, None)
-    for save in () if quick else saves:
+    for save in () if quick else (save for save in saves if save.user_files):
         inside = (f for f in _runs_in(tree, save, options) if not exclusion.covers(f.path))
         search.unread.update((file.path, file) for file in inside)
     top = (path for path in [*search.unread] if path.rpartition("/")[0] == site.path)

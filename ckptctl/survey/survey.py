@@ -253,9 +253,10 @@ def remember_removal(
 
 def deeper(scan: Scan, memory: IndexedRun) -> dict[str, Result]:
     """What the index knows of the same files from a deeper check than this scan's."""
+    least = min((result.verdict.depth for result in scan.results.values()), default=Depth.files)
     return {
         path: known
-        for path, known in memory.results().items()
+        for path, known in memory.results(least).items()
         if (now := scan.results.get(path))
         and now.signature == known.signature
         and now.verdict.depth < known.verdict.depth

@@ -229,7 +229,8 @@ def test_another_trainers_directory_inside_a_run_is_left_to_the_walk(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("directory", "imported"), [("logs", set()), ("step-5", {"dcp"}), ("global_step5", {"dcp"})]
+    ("directory", "imported"),
+    [("iter_ckpt_rank_00", set()), ("step-5", {"dcp"}), ("global_step5", {"dcp"})],
 )
 def test_a_format_is_imported_only_once_a_name_fits(directory, imported, tmp_path):
     (tmp_path / directory).mkdir()
