@@ -40,6 +40,7 @@ class Problem:
     unfinished: bool = False  # the completion marker is absent, as it is during a save
     ranks: tuple[int, ...] = ()  # in a save that holds several ranks, the ones affected
     spares_weights: bool = False  # the weights passed the same check
+    in_extra: bool = False  # in state beside the trainer's own, which the trainer can load without
     unreachable: bool = False  # a link leads nowhere, so the save may be whole on an absent disk
 
 

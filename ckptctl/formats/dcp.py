@@ -168,7 +168,7 @@ def _find_optimizers(draft: Draft, finished: Sequence[Folder]) -> None:
             kinds.append([])
         kinds[-1].append(folder)
     lone = len(draft.folders) == 1 and draft.folders[0].name.startswith(_TORCHTITAN)
-    for alike in kinds if kinds[1:] or lone else ():
+    for alike in kinds if kinds[1:] or lone or any(f.other_state for f in finished[-2:]) else ():
         answer = _has_optimizer(draft.tree.storage, alike)
         for folder in alike:
             folder.optimizer = answer or (None if folder.other_state else answer)

@@ -173,7 +173,9 @@ def _cannot_judge(what: str) -> str:
 def _torn(save: Save, ranks: Sequence[int]) -> bool:
     """A write was cut short. The other damage is a file that is absent for every rank."""
     problem = save.problem
-    if problem is None or (save.unjudged and not save.files):
+    if problem is None:
+        return not save.listed  # the job stopped before it wrote its state file
+    if not save.files if save.unjudged else problem.in_extra:
         return False
     return (
         problem.unfinished
@@ -243,8 +245,8 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     elif not (whole := [c for c in run.checkpoints if _is_sound(c)]):
         reason = "the run has no checkpoint that is known to be whole, and this may hold one"
         yield Protection(path, reason, Stops.EMPTYING)
-    elif all(s.no_optimizer for c in whole for s in c.saves) and _holds_more(trashed, whole):
-        reason = "no checkpoint in the run has optimizer state, and this may have"
+    elif _holds_more(trashed, [save for c in whole for save in c.saves]):
+        reason = "it may hold optimizer state or a role that no checkpoint in the run has"
         yield Protection(path, reason, Stops.EMPTYING)
     for file in trashed.files:
         if file.path in trashed.not_ours:
@@ -261,15 +263,26 @@ def _is_sound(c: Checkpoint) -> bool:
     )
 
 
-def _holds_more(trashed: Trashed, left: Sequence[Checkpoint]) -> bool:
+def _holds_more(trashed: Trashed, left: Sequence[Save]) -> bool:
     """Saves in the trash are not read, so their files' names and sizes must tell."""
+    if not all(save.directories for save in left):
+        return False
+    names = (file.path[len(save.path) + 1 :] for save in left for file in save.files)
+    have = {part for name in names for part in _telling(name)}
     sizes: Counter[str] = Counter()
-    for file in trashed.files:
+    for file in (file for file in trashed.files if file.path not in trashed.not_ours):
         save, _, name = file.path[len(trashed.path) + 1 :].partition("/")
-        if "optim" in name:
+        if not have.issuperset(_telling(name)):
             return True
         sizes[save] += file.size
-    return max(sizes.values(), default=0) > 1.25 * max(c.bytes for c in left)
+    bare = all(save.no_optimizer for save in left)
+    return bare and max(sizes.values(), default=0) > 1.25 * max(save.bytes for save in left)
+
+
+def _telling(name: str) -> Iterator[tuple[str, bool]]:
+    """The part of a save that a file is in, and again if it is that part's optimizer."""
+    part = name.partition("/")[0] if "/" in name else ""
+    yield from {(part, False), (part, "optim" in name)}
 
 
 def _dangles(run: Run, series: Series) -> bool:

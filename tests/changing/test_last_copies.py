@@ -22,6 +22,8 @@ def weights_alone(path):
     [
         ("verl-ppo", lambda path: h.remove(path, "global_step_50/*/optim_*")),
         ("verl-ppo", lambda path: h.remove(path, "global_step_50/actor")),
+        ("verl-ppo", lambda path: h.remove(path, "global_step_50/actor/optim_*")),
+        ("verl-ppo", lambda path: h.remove(path, "global_step_50/critic")),
         ("dcp-2rank", weights_alone),
     ],
 )
@@ -75,3 +77,9 @@ def test_repair_says_why_it_goes_back_and_that_there_are_more_ranks(tmp_path):
     os.truncate(job.file(4, 2000, ".data-00000-of-00001"), 10)
     said = cli("repair", tmp_path, "--world-size", 1).stderr
     assert "there are more ranks" in said and "Skipped step 2000" in said
+
+
+def test_a_crash_before_the_last_state_file_is_repaired(tmp_path):
+    job = Job(tmp_path, ranks=4).train(1500).save(2000, only=[0, 1, 2, 3])
+    job.managers[4].save(2000, job.now, True, False)
+    assert cli_json("repair", tmp_path, "--stopped", "--apply")["step"] == 1500

@@ -1,5 +1,7 @@
 """State that a job adds to its saves, and saves in a layout that is not the run's."""
 
+import errno
+import os
 import shutil
 
 import pytest
@@ -21,7 +23,7 @@ def add(save, name, source):
 
 def with_extra(name, extra, source, tmp_path):
     path = h.copy(name, tmp_path)
-    for save in h.saves(path)[-3:]:
+    for save in h.saves(path)[1 if name == "verl-ppo" else 0 :]:
         add(save, extra.format(h.step_of(save)), source)
     return path, *h.saves(path)[-3:]
 
@@ -66,10 +68,14 @@ def test_the_jobs_own_optimizer_is_missed(name, extra, source, gone, tmp_path):
 
 
 def test_a_resume_does_not_fall_back_to_a_save_without_it(tmp_path):
-    path, oldest, previous, newest = with_extra("dcp-2rank", "optim", NESTED, tmp_path)
-    h.remove(previous, "optim")
-    h.cut(newest / "__0_0.distcp")
-    assert cli("latest", path).stdout.strip() == str(oldest)
+    for step in 10, 20, 30:
+        shutil.copytree(h.RUNS / "dcp-empty-shard/step-20", tmp_path / f"run/step-{step}")
+        if step != 20:
+            add(tmp_path / f"run/step-{step}", "optim", NESTED)
+    h.cut(tmp_path / "run/step-30/__0_0.distcp")
+    assert h.latest(h.scan(tmp_path / "run")) == 10
+    h.remove(tmp_path / "run", "step-30")
+    assert h.latest(h.scan(tmp_path / "run")) == 10
 
 
 def test_a_linked_optimizer_is_not_missed(tmp_path):
@@ -114,11 +120,92 @@ def test_verls_export_stays_when_its_shards_do_not(harm, tmp_path):
     assert (path / "global_step_30/actor/huggingface/model.safetensors").exists()
 
 
-def test_verls_export_is_checked(tmp_path):
+def test_verls_export_changes_no_resume_point(tmp_path):
     path = h.copy("verl-ppo", tmp_path)
-    add(path / "global_step_50", "actor/lora_adapter/adapter_model.safetensors", WEIGHTS)
-    h.cut(path / "global_step_50/actor/lora_adapter/adapter_model.safetensors")
-    assert list(h.problems(h.scan(path))) == [50]
+    save = path / "global_step_50"
+    add(save, "actor/lora_adapter/adapter_model.safetensors", WEIGHTS)
+    h.cut(save / "actor/lora_adapter/adapter_model.safetensors")
+    result = cli("latest", path)
+    assert result.stdout.strip() == str(save) and "Exported weights are not" in result.stderr
+    h.cut(save / "actor/model_world_size_2_rank_0.pt")
+    assert not h.scan(path).checkpoints[-1].weights_whole
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "source"),
+    [
+        ("verl-ppo", "actor_backup", h.RUNS / "verl-ppo/global_step_30/actor"),
+        ("hf-1rank", "model_optimized.pt", ARCHIVE),
+        ("hf-1rank", "optimizer_backup.pt", ARCHIVE),
+        ("dcp-2rank", "resharded", NESTED),
+    ],
+)
+@pytest.mark.parametrize("count", [2, 9])
+def test_what_was_added_afterwards_is_not_missed(name, extra, source, count, tmp_path):
+    path = h.copy(name, tmp_path)
+    *older, newest = h.saves(path)
+    for save in older[-count:]:
+        add(save, extra, source)
+        h.date(save / extra, h.START + 86400)
+    result = cli("latest", path)
+    assert (result.stdout.strip(), result.stderr) == (str(newest), "")
+
+
+def test_one_witness_is_enough_to_warn_and_to_keep_it(tmp_path):
+    path = h.copy("dcp-2rank", tmp_path)
+    add(path / "step-30", "optim", NESTED)
+    cli("prune", path, "--keep-last", 1, "--apply")
+    assert "step-40 has no optim/" in cli("latest", path).stderr
+
+
+def test_a_conversion_that_is_under_way_changes_nothing(tmp_path):
+    path = h.copy("hf-1rank", tmp_path)
+    for save in h.saves(path)[-2:]:
+        (save / "merged.safetensors").write_bytes(WEIGHTS.read_bytes()[:3000])
+    for save in h.saves(path):
+        add(save, "eval/.metadata", WEIGHTS.with_name("generation_config.json"))
+        (save / "errors.pkl").touch()
+    assert h.latest(h.scan(path)) == 40
+
+
+@pytest.mark.parametrize("damage", [h.cut, h.rot, lambda file: h.rewrite(file, b"")])
+def test_a_plain_repair_leaves_a_save_that_the_trainer_can_load(damage, tmp_path):
+    path, *_, newest = with_extra("hf-2rank", "ema.pt", ARCHIVE, tmp_path)
+    damage(newest / "ema.pt")
+    assert "--to 30" in cli("repair", path, "--stopped", "--check", "data", code=4).stderr
+
+
+def test_a_private_file_in_a_save_stops_nothing(tmp_path, monkeypatch):
+    path, *_, newest = with_extra("hf-2rank", "ema.pt", ARCHIVE, tmp_path)
+    real = os.open
+
+    def refuse(name, *args, **options):
+        if str(name).endswith("ema.pt"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(name, *args, **options)
+
+    monkeypatch.setattr(os, "open", refuse)
+    assert cli("latest", path).stdout.strip() == str(newest)
+
+
+def test_a_crash_after_a_callback_wrote_is_repaired(tmp_path):
+    path = h.copy("hf-1rank", tmp_path)
+    add(path / "checkpoint-50", "samples/a.png", WEIGHTS.with_name("config.json"))
+    cli("repair", path, "--stopped", "--apply")
+    assert not (path / "checkpoint-50").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "link"),
+    [
+        ("hf-1rank", "checkpoint-40/pytorch_model.bin"),
+        ("verl-ppo", "global_step_50/actor/lora_adapter"),
+    ],
+)
+def test_a_dangling_link_that_no_resume_reads_stops_nothing(name, link, tmp_path):
+    path = h.copy(name, tmp_path)
+    (path / link).symlink_to(tmp_path / "unmounted")
+    assert cli("latest", path).stdout.strip() == str(h.saves(path)[-1])
 
 
 def test_a_directory_with_only_common_names_may_be_the_users(tmp_path):

@@ -13,9 +13,10 @@ from ckptctl import text
 from ckptctl.containers import safetensors, zips
 from ckptctl.containers.reading import CHUNK, Damage, Reader
 from ckptctl.containers.zips import Span
+from ckptctl.errors import StorageError
 from ckptctl.formats.base import Part
 from ckptctl.model import Depth, File, Problem, Save
-from ckptctl.storage import Storage
+from ckptctl.storage import Storage, is_denied
 
 PART_BYTES = 256 << 20  # one member has one checksum, so a larger member is a larger part
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"  # how `torch.save` began before it wrote zips
@@ -36,6 +37,7 @@ class Work(NamedTuple):
     members: tuple[zips.Member, ...] = ()
     spans: tuple[Span, ...] = ()
     weights: bool = False
+    extra: bool = False
 
 
 def problem(save_path: str, name: str, what: str, depth: Depth = Depth.files) -> Problem:
@@ -79,16 +81,24 @@ class Inspection:
         self.shards: dict[str, Sequence[Span]] = {}
         self.has_data: dict[str, bool] = {}  # false for a file whose tensors are all empty
         self.faults: list[Problem] = []
-        self.extras: set[str] = set()  # read beside the model, whatever their names
+        self._main: set[str] | None = None  # all that was read before the extras
+
+    def turn_to_extras(self) -> set[str]:
+        """The files that are left to read. From here on, none is the model, whatever its name."""
+        self._main = {*self.files, *self.has_data}
+        return self.others.keys() - self._main
+
+    def _is_extra(self, name: str) -> bool:
+        return self._main is not None and name not in self._main
 
     def holds_model(self, name: str) -> bool:
-        return name not in self.extras and self._named_like_model(name)
+        return not self._is_extra(name) and self._named_like_model(name)
 
     def fail(self, name: str, what: str) -> None:
         fault = problem(self.save.path, name, what, Depth.index)
         if self.holds_model(name):
             raise Broken(fault)
-        self.faults.append(replace(fault, spares_weights=True))
+        self.faults.append(replace(fault, spares_weights=True, in_extra=self._is_extra(name)))
 
     @contextmanager
     def about(self, name: str) -> Iterator[None]:
@@ -96,6 +106,9 @@ class Inspection:
             yield
         except Damage as damage:
             self.fail(name, str(damage))
+        except StorageError as error:
+            if not (is_denied(error) and self._is_extra(name)):  # a private file stops nothing
+                raise
 
     def file(self, name: str) -> File:
         if file := self.files.get(name) or self.others.get(name):
@@ -151,7 +164,10 @@ class Inspection:
         for name, spans in self.shards.items():
             for first, last, start, end in _batches([s.start for s in spans], self.file(name)):
                 work.append(Work(name, start, end, spans=tuple(spans[first:last])))
-        work = [item._replace(weights=self.holds_model(item.name)) for item in work]
+        work = [
+            item._replace(weights=self.holds_model(item.name), extra=self._is_extra(item.name))
+            for item in work
+        ]
         work.sort(key=lambda item: not item.weights)  # the worse fault shows first
         return [Part(f"{w.name}@{w.start}", w.end - w.start, w) for w in work]
 
@@ -190,6 +206,6 @@ def check_part(
                 pass
     except Damage as damage:
         fault = problem(save.path, work.name, str(damage), Depth.data)
-        return replace(fault, spares_weights=not work.weights)
+        return replace(fault, spares_weights=not work.weights, in_extra=work.extra)
     reached(work.end)
     return None

@@ -14,6 +14,7 @@ from ckptctl.formats.stepdirs.folder import Folder
 MARKER, RANK_MARKER = ".metadata", "__0.metadata"
 RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
 _ANY_METADATA = re.compile(r"(__[0-9]{1,6})?\.metadata(\.tmp)?")
+_LEAST_METADATA = 500  # bytes: a smaller file of that name, with no shards, is something else
 _EMPTY_ITEM = 4096  # bytes: the archive of an empty tensor is smaller
 
 
@@ -35,7 +36,9 @@ def metadata_files(names: Collection[str]) -> list[str]:
 def need_nested(folder: Folder) -> None:
     """Have the distributed checkpoints among the user's files checked too."""
     files = [name for name in folder.user_files if name in folder.names]
-    for prefix in sorted({split(name)[0] for name in files if writes(split(name)[1])}):
+    signs = [name for name in files if SHARD.fullmatch(split(name)[1])]
+    signs += [name for name in metadata_files(files) if folder.file(name).size > _LEAST_METADATA]
+    for prefix in sorted({split(name)[0] for name in signs}):
         inside = [name for name in files if (at := split(name))[0] == prefix and writes(at[1])]
         folder.also_checked += inside
         if not metadata_files(inside):

@@ -100,14 +100,18 @@ class Folder:
         self.own = sorted(names, key=lambda name: (name != marker, name))
         self.finished = marker in self.names
 
-    def fail(
-        self, name: str, what: str, unfinished: bool = False, unreachable: bool = False
-    ) -> None:
+    def fail(self, name: str, what: str, unfinished: bool = False) -> None:
         """The first fault found is the one reported."""
         self.weights_harmed |= self._trainer.holds_model(name)
         self.problem = self.problem or replace(
-            problem(self.path, name, what), unfinished=unfinished, unreachable=unreachable
+            problem(self.path, name, what), unfinished=unfinished
         )
+
+    def fail_for_link(self, name: str) -> None:
+        """Whatever else seems to be missing may be behind it, so this is the fault reported."""
+        self.weights_harmed |= self._trainer.holds_model(name)
+        fault = problem(self.path, name, "is a link to something that is not there")
+        self.problem = replace(fault, unreachable=True)
 
     def lack(self, piece: Piece, why: str) -> None:
         self.weights_harmed |= not piece.optimizer and self._trainer.holds_model(piece.label)
@@ -139,7 +143,8 @@ class Folder:
         for name in names:
             self.also_checked.append(name)
             if not name.endswith(".distcp") and not self.file(name).size:
-                self.problem = self.problem or problem(self.path, name, "is empty")
+                fault = replace(problem(self.path, name, "is empty"), in_extra=True)
+                self.problem = self.problem or fault
 
     def keep(self, reason: str, guess: bool = False) -> None:
         """A reason that is certain replaces a guess, so that no option lifts it."""

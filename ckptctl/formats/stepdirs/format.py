@@ -96,8 +96,7 @@ class StepFormat(Layout, Format):
             fingerprint = inspection.digest.hexdigest()[:32] if named else None
             if not save.unjudged:  # there the model may be a placeholder
                 inspection.need_tensors()
-            inspection.extras = inspection.others.keys() - inspection.has_data.keys()
-            inspect_by_suffix(inspection, inspection.extras, certain=False)
+            inspect_by_suffix(inspection, inspection.turn_to_extras(), certain=False)
         except Broken as broken:
             return inspection, Verdict(Depth.index, broken.problem)
         fault = min(inspection.faults, key=lambda fault: fault.message, default=None)

@@ -21,6 +21,7 @@ from ckptctl.model import Role
 from ckptctl.storage import Listing, Tree
 
 ARCHIVES = (".pt", ".pth", ".bin", ".ckpt")
+_MARKS = ("_METADATA", ".ocdbt", ".index", ".pb")  # of saves whose other files have no suffix
 
 
 class Layout(ABC):
@@ -44,6 +45,12 @@ class Layout(ABC):
 
     def is_own_directory(self, name: str) -> bool:
         return False
+
+    def resume_reads(self, folder: Folder, link: str) -> bool:
+        """Whether the target of a dangling link is needed. A second copy of the weights is not."""
+        return not (
+            self.role(link) == "weights" and self.holds_model(link) and folder.weights_whole
+        )
 
     def steps(self, listing: Listing, options: Options) -> Steps:
         """The subdirectories that are named like saves."""
@@ -94,9 +101,10 @@ class Layout(ABC):
 
     def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
         folder = Folder(tree, path, step, self)
-        for name in folder.dangling:
-            folder.fail(name, "is a link to something that is not there", unreachable=True)
         self.describe(folder, tree, options)
+        for name in folder.dangling:
+            if self.resume_reads(folder, name):
+                folder.fail_for_link(name)
         common = not folder.finished and all(self.role(name) == "side" for name in folder.own)
         if folder.own and common and not self.recognises(tree, path):
             folder.keep("nothing shows that the trainer wrote its files", guess=True)
@@ -106,11 +114,13 @@ class Layout(ABC):
             if not folder.finished:
                 folder.own = []
             folder.leave_unjudged(f"another trainer's {mark}")
-        elif folder.foreign and (folder.other_state or folder.directories):
+        elif folder.foreign and (
+            folder.other_state or any(n.endswith(_MARKS) for n in folder.names)
+        ):
             folder.leave_unjudged("files in another layout")
         distributed.need_nested(folder)
         if folder.unjudged:
-            folder.check_too(folder.other_state)
+            folder.check_too(n for n in folder.other_state if not n.endswith(".pkl"))
         elif folder.finished and not folder.has_model and folder.other_state:
             other = text.printable(folder.other_state[0])
             folder.keep(f"its weights may be in {other}", guess=True)

@@ -109,7 +109,7 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
     )
     layout.judge(draft)
     neighbours.mark_weights_only(draft.folders, None if draft.named else draft.pointer)
-    extras.compare(draft.folders)
+    draft.findings += extras.compare(draft.folders)
 
 
 def _run(layout: Layout, draft: Draft) -> Run:

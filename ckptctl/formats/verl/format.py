@@ -11,10 +11,11 @@ from ckptctl import text
 from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.stepdirs import neighbours, pretrained
-from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.checks import Broken, Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
+from ckptctl.formats.stepdirs.layout import inspect_by_suffix
 from ckptctl.formats.verl import names, pointer
 from ckptctl.formats.verl.names import POINTER, PREFIX
 from ckptctl.model import (
@@ -109,7 +110,6 @@ class Verl(StepFormat):
             else:
                 folder.fail(names.join(role, "model_world_size_*"), "is missing")
         exports = [name for role in roles for name in _exports(folder.own, role)]
-        folder.also_checked += exports
         if folder.weights_harmed and any(map(self.holds_model, exports)):
             folder.leave_unjudged("an exported model")
         if unjudged and not roles:
@@ -150,16 +150,29 @@ class Verl(StepFormat):
         checksums = inspection.read_archives(sorted(wanted))
         inspection.distinct = checksums and any("model_world_size_" in name for name in wanted)
 
+    def resume_reads(self, folder: Folder, link: str) -> bool:
+        return names.split(link)[1].partition("/")[0] not in names.EXPORTS
+
     def check_index(self, storage: Storage, save: Save) -> Verdict:
+        """An export is a second copy of the weights, which may be whole when the shards are not."""
         verdict = super().check_index(storage, save)
-        own = [file.path[len(save.path) + 1 :] for file in save.files]
-        if verdict.problem and (_exports(own, "actor") or _exports(own, "")):  # a second copy
-            return verdict._replace(problem=replace(verdict.problem, spares_weights=True))
-        return verdict
+        if verdict.problem is None or verdict.problem.spares_weights:
+            return verdict
+        inspection = Inspection(storage, save, self.holds_model)
+        exports = [*_exports(inspection.files, "actor"), *_exports(inspection.files, "")]
+        try:
+            inspect_by_suffix(inspection, exports)
+            inspection.need_tensors()
+        except Broken:
+            return verdict
+        return verdict._replace(problem=replace(verdict.problem, spares_weights=bool(exports)))
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.no_optimizer and save.whole and not (save.weights_only or save.unjudged):
             return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
+        exported = any(pretrained.is_weights(text.name(file.path)) for file in save.files)
+        if exported and depth > Depth.state and not save.unjudged:
+            return "Exported weights are not checked, since no resume reads them."
         return super().unchecked(save, depth)
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
