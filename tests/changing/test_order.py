@@ -321,3 +321,22 @@ def test_a_marker_still_comes_back_last_after_a_move_in_two_halves(tmp_path):
     with watching() as seen:
         undo(run)
     assert [what for action, what in seen if action == "move"][2:] == [".metadata"]
+
+
+def test_what_the_trainers_rotation_left_of_a_step_goes_on_record(tmp_path):
+    run = copy("verl-ppo", tmp_path)
+    shutil.rmtree(run / "global_step_30/actor")
+    shutil.rmtree(run / "global_step_30/critic")
+    prune(run, 9, leftovers=True)
+    assert [entry[0] for entry in records(run)[0]["saves"]] == ["global_step_30"]
+
+
+def test_a_held_lock_and_an_unfinished_undo_stop_a_pin(run, monkeypatch):
+    monkeypatch.setattr(lock, "_TRIES", 1)
+    with lock.Lock(LocalStorage(), str(run)), pytest.raises(StorageError, match="locked"):
+        ckptctl.pin(run, 2)
+    prune(run, 2, trash=True)
+    with refusing("move"), pytest.raises(Unfinished):
+        undo(run)
+    with pytest.raises(StorageError, match="undo"):
+        ckptctl.pin(run, 2)
