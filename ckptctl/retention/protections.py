@@ -193,7 +193,7 @@ def _torn(save: Save, ranks: Sequence[int]) -> bool:
     return (
         problem.unfinished
         or problem.depth > Depth.files
-        or (set() < {*problem.ranks} < {*ranks} and not problem.loads_anyway)
+        or set() < {*problem.ranks} < {*ranks}
         or not all(file.size for file in save.files)
     )
 
