@@ -44,6 +44,7 @@ def test_metrics_as_people_save_them(content):
         (json.dumps(ROWS)[:-9], "line 1, is not JSON"),
         ("[[1700000000, 10, 0.5]]", "not a JSON object"),
         ('# note\n[\n{"step": 1, "loss": 1},\n{"step": 2, "loss": "low"}\n]', "line 4: loss is"),
+        (f'{LINES}\n{{"step": 30, "loss": 1,}}\n', "line 3, is not JSON"),
         ("[]", "it has: nothing"),
     ],
 )

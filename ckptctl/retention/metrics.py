@@ -49,6 +49,7 @@ def _lacks(where: str, column: str, names: Sequence[str]) -> InputError:
 
 def _json_values(content: str, where: str) -> Iterator[tuple[int, object]]:
     """Each with its line: values one after another, or the items of an array, one at a time."""
+    ended = content.endswith(("}\n", "}\r\n"))
     content = _COMMENT.sub("", re.sub(r"\r\n?", "\n", content)).rstrip()
     decoder, line, at, in_array = json.JSONDecoder(), 1, 0, False
     while (gap := _SPACE.match(content, at)) and (start := gap.end()) < len(content):
@@ -59,7 +60,7 @@ def _json_values(content: str, where: str) -> Iterator[tuple[int, object]]:
         try:
             value, at = decoder.raw_decode(content, start)
         except (ValueError, RecursionError) as error:
-            if not in_array and content.find("\n", start) < 0:
+            if not (in_array or ended) and content.find("\n", start) < 0:
                 return  # a live job is part-way through its last line
             raise InputError(f"{where}, line {line}, is not JSON: {error}. Correct it.") from None
         # A trainer_state.json holds its rows in one list.

@@ -7,10 +7,8 @@ below the run is followed, even one that appears after the plan was made.
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import stat
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
@@ -148,18 +146,6 @@ def _content(fd: int, name: str) -> bytes | None:
         return None
 
 
-def _take_turn(fd: int) -> None:
-    """Keep our other writers out of a directory until `fd` is closed, where that can be done."""
-    for _ in range(200):  # not for ever: a cron job may hold this lock around the command
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            time.sleep(0.01)
-        except OSError:  # not every network filesystem locks directories
-            return
-
-
 def _exists(root: str, parent: str, name: str) -> bool:
     try:
         with _directory(root, parent) as fd:
@@ -284,7 +270,7 @@ class LocalStorage(Storage):
     def _write(self, root: str, path: str, data: bytes, rights: Callable[[int, int], None]) -> None:
         parent, name = _split(root, path)
         with _doing("write", path), _directory(root, parent, create=True) as fd:
-            _take_turn(fd)
+            mounts.take_turn(fd)
             with _staged(fd, name, data, lambda file: rights(file, fd)) as temporary:
                 mounts.require_replace(fd, path, temporary_name(name), temporary_name(name))
                 _install(fd, temporary, path, data)
@@ -317,7 +303,7 @@ class LocalStorage(Storage):
                 permissions.keep(file, os.stat(name, dir_fd=fd), fd)
 
         with _doing("rewrite", path), _directory(root, parent) as fd:
-            _take_turn(fd)
+            mounts.take_turn(fd)
             compare()
             if after is None:
                 with suppress(FileNotFoundError):

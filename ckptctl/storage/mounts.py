@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
+import time
 from contextlib import suppress
 
 from ckptctl.errors import StorageError
@@ -32,3 +34,15 @@ def require_replace(fd: int, path: str, one: str, other: str) -> None:
         for name in (one, other):
             with suppress(OSError):
                 os.unlink(name, dir_fd=fd)
+
+
+def take_turn(fd: int) -> None:
+    """Keep our other writers out of a directory until `fd` is closed, where that can be done."""
+    for _ in range(200):  # not for ever: a cron job may hold this lock around the command
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:  # not every network filesystem locks directories
+            return

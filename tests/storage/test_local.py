@@ -189,7 +189,7 @@ def test_what_the_trainer_writes_while_the_copy_is_made_is_not_lost(store, monke
 
 
 def test_a_lock_that_cron_holds_on_the_directory_does_not_hang_a_write(tmp_path, monkeypatch):
-    monkeypatch.setattr(local.time, "sleep", lambda _: None)
+    monkeypatch.setattr(local.mounts.time, "sleep", lambda _: None)
     held = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(held, fcntl.LOCK_EX)
     storage, root = open_storage(str(tmp_path))
