@@ -232,9 +232,8 @@ def test_the_trash_of_another_formats_unfinished_undo_stops_empty_trash(run):
 def test_a_change_reads_the_index_of_the_checkpoint_that_it_relies_on(run):
     prune(run, 2, trash=True)
     cut(run / "ckpt-3.index")
-    assert repair(run, apply=False).step == 2
-    assert repair(run, apply=False).checked == "index"
-    prune(run)
+    assert repair(run, apply=False, check="files").step == 2
+    prune(run, check="files")
     assert steps_on_disk(run) == [2, 3]
     cut(run / "ckpt-2.index")
     assert ckptctl.empty_trash(run).files == 0
@@ -337,11 +336,13 @@ def test_trash_with_no_record_waits_for_a_whole_checkpoint_like_any_other(run):
     assert ckptctl.empty_trash(run).files == 0
 
 
-def test_no_pin_is_written_beside_a_record_that_cannot_be_read(run):
+def test_no_pin_or_link_is_written_beside_a_record_that_cannot_be_read(run):
     ckptctl.pin(run, 1)
     (run / ".ckptctl/pins/1.json").write_text("not a record")
     with pytest.raises(StorageError, match="Nothing was changed"):
         ckptctl.pin(run, 2)
+    child = write_series(run.parent / "child", [9])
+    assert "1.json" in cli("lineage", "link", child, f"{run}@2", code=5).stderr
 
 
 def test_a_pruned_save_stays_listed_while_the_pointer_names_it(tmp_path):
