@@ -190,7 +190,7 @@ def _of_save(
 ) -> Iterator[Protection]:
     if save.hold and not save.hold_is_guess:
         yield Protection(subject, save.hold)
-    elif save.hold and not allowed.doubtful:
+    elif save.hold and not allowed.doubtful and save.presence != "pruned":
         yield Protection(subject, f"{save.hold} (see --include-doubtful)")
     if save.outside:
         yield Protection(subject, "belongs to another directory")
