@@ -61,16 +61,20 @@ def test_the_trash_stays_unless_the_run_has_a_sound_checkpoint_of_its_own(doubt)
     assert (emptied(saved(1), {"2/f": 1}), emptied(saved(1, **doubt), {"2/f": 1})) == (True, False)
 
 
+def directory(*names, **fields):
+    files = tuple(File(f"/r/1/{name}", 10, 1, "") for name in names)
+    return saved(1, files=files, directories=("/r/1",), **fields)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "critic/model", "actor/optim"])
+def test_the_trash_stays_if_it_has_an_optimizer_or_a_role_that_the_run_lacks(name):
+    assert not emptied(directory("model", "actor/model"), {f"2/{name}": 1})
+    assert emptied(directory("model", name), {f"2/{name}": 1})
+
+
 @pytest.mark.parametrize(
-    ("files", "goes"),
-    [
-        ({"2/model": 12, "3/model": 12}, True),
-        ({"2/optimizer.pt": 1}, False),
-        ({"2/optim/part": 1}, False),
-        ({"2/a/part": 7, "2/b/part": 6}, False),
-        ({"2/model": 7, "3/model": 7, "optim-4/model": 7}, True),
-    ],
+    ("files", "goes"), [({"2/a": 12, "3/a": 12}, True), ({"2/a": 7, "2/b": 6}, False)]
 )
-def test_the_trash_stays_if_it_may_hold_the_only_optimizer_state(files, goes):
-    assert emptied(saved(1), files)
-    assert emptied(saved(1, no_optimizer=True), files) == goes
+def test_beside_weights_alone_a_much_larger_save_stays_in_the_trash(files, goes):
+    assert emptied(directory("a"), files)
+    assert emptied(directory("a", no_optimizer=True), files) == goes
