@@ -57,7 +57,6 @@ def test_a_file_that_one_save_holds_is_said_to_be_unchecked(name, tmp_path):
     [
         ("optim", NESTED, "optim"),
         ("optim", NESTED, "optim/*.distcp"),
-        ("my_optim.pt", ARCHIVE, "my_*"),
     ],
 )
 def test_the_jobs_own_optimizer_is_missed(name, extra, source, gone, tmp_path):
@@ -149,6 +148,13 @@ def test_what_was_added_afterwards_is_not_missed(name, extra, source, count, tmp
         h.date(save / extra, h.START + 86400)
     result = cli("latest", path)
     assert (result.stdout.strip(), result.stderr) == (str(newest), "")
+
+
+def test_a_backup_in_every_older_save_only_warns_in_a_copy_without_times(tmp_path):
+    path, *_, newest = with_extra("hf-2rank", "optimizer_backup.pt", ARCHIVE, tmp_path)
+    h.remove(newest, "optimizer_backup.pt")
+    result = cli("latest", path)
+    assert result.stdout.strip() == str(newest) and "no optimizer_backup.pt" in result.stderr
 
 
 def test_one_witness_is_enough_to_warn_and_to_keep_it(tmp_path):

@@ -69,7 +69,9 @@ def _miss(parts: dict[Folder, set[str]]) -> Iterator[Finding]:
                 folder.barred = folder.barred or f"has no {label}, which later saves have"
         if newest not in lacking or newest.problem:
             continue
-        if not newest.optimizer or (earlier[1:] and lacking == [newest]):
+        # One file may be a backup, in a copy that lost its times. A job writes a DCP directory.
+        always = part.endswith("/") and earlier[1:] and lacking == [newest]
+        if always or not newest.optimizer:
             newest.lack(Piece("", label, optimizer=True), f"which {witness.name} has")
             for folder in earlier[-2:]:
                 folder.keep(f"it shows that {newest.name} lacks {label}", guess=True)
