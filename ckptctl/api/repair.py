@@ -172,7 +172,7 @@ def empty_trash(
     """
     age = None if older_than is None else units.seconds(older_than, "--older-than")
     # Whether a whole checkpoint is left is never taken from less than its index.
-    with Session({**settings, "check": "index"}) as session:
+    with Session({**settings, "check": "index"}, for_prune=True) as session:
         finder = session.finder(path)
         storage, only = finder.storage, None if all_runs else finder.one().site
         neighbours = Neighbours(session, [finder])

@@ -21,7 +21,7 @@ class Options:
     rank_pattern: re.Pattern[str] | None = None
     step_pattern: re.Pattern[str] | None = None
     resume_only: bool = False  # only the resume point is wanted: list as little as possible
-    for_prune: bool = False  # a prune will be planned: look everywhere for reasons to keep
+    for_prune: bool = False  # a deletion is planned: look everywhere for reasons to keep
     fork: bool = False  # thousands of small files may be read in forked processes
     # Saves that `repair --to` put on one branch, each with its time then, in whole seconds.
     in_order: frozenset[tuple[str, int]] = frozenset()

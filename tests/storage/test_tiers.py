@@ -137,3 +137,11 @@ def test_an_archived_pointer_is_an_error_and_never_a_guess(s3_stub, upload):
     run = upload("verl-ppo")
     archive(s3_stub, POINTER)
     assert f"{POINTER} is in an archive tier" in cli("latest", *run, code=5).stderr
+
+
+@pytest.mark.parametrize("fields", [GLACIER, TIERED])
+def test_the_trash_stays_when_the_only_save_left_is_archived(s3_stub, upload, fields):
+    run = upload("tensorflow")
+    cli("prune", *run, "--keep-last", 1, "--trash", "--apply", "--stopped")
+    archive(s3_stub, "-2000.data", fields)
+    assert cli_json("empty-trash", *run)["files"] == 0
