@@ -49,11 +49,11 @@ def shared(run, mode=0o770):
     return run
 
 
-def by(user, command, run, *args, code=0, umask=0o077):
+def by(user, command, run, *args, code=0, umask=0o077, groups=(TEAM,)):
     read, write = os.pipe()
     if not (child := os.fork()):
         try:
-            os.setgroups([TEAM]), os.setgid(user), os.setuid(user), os.umask(umask)
+            os.setgroups(groups), os.setgid(user), os.setuid(user), os.umask(umask)
             os.environ["CKPTCTL_DB"] = f"{run.parent}/{user}.db"
             result = cli(command, run, *args, code=None)
             answer = (result.exit_code, result.output)
@@ -191,10 +191,32 @@ def test_a_save_moves_aside_and_back_with_a_private_folder_in_it(top, user, mode
     by(user, "prune", run, "--keep-last=1", *APPLY)
 
 
-def test_a_repair_that_lacks_the_rights_is_refused_in_the_preview(top):
+def test_a_repair_that_lacks_the_rights_is_refused_first(top):
     run = shared(tensorflow(top))
-    assert "only its owner" in by(COLLEAGUE, "repair", run, "--to", 1000, code=5)
+    before = sorted(run.rglob("*"))
+    assert "may be refused" in by(COLLEAGUE, "repair", run, "--to", 1000)
+    assert "only its owner" in by(COLLEAGUE, "repair", run, "--to", 1000, *APPLY, code=5)
+    assert sorted(run.rglob("*")) == before
     run = shared(helpers.copy("hf-1rank", top))
     (run / "checkpoint-40").chmod(0o750)
     assert "only its owner" in by(COLLEAGUE, "repair", run, "--to", 30, *APPLY, code=5)
     assert not (run / ".ckptctl").exists()
+
+
+def test_a_mount_that_gives_every_file_one_owner(top, monkeypatch):
+    run = shared(tensorflow(top))
+    monkeypatch.setattr(os, "geteuid", lambda: STRANGER)  # and yet new files are the owner's
+    by(OWNER, "repair", run, "--to", 1000)
+    by(OWNER, "prune", run, "--keep-last=2", *APPLY)
+    assert "ckpt-500" not in (run / "checkpoint").read_text()
+    by(OWNER, "repair", run, "--to", 1000, *APPLY)
+    assert "ckpt-1500" not in (run / "checkpoint").read_text()
+
+
+def test_a_group_that_cannot_be_kept_leaves_no_change_unfinished(top):
+    run = shared(tensorflow(top))
+    assert "g+s" in by(OWNER, "repair", run, "--to", 1000, *APPLY, code=5, groups=())
+    assert "g+s" in by(OWNER, "prune", run, "--keep-last=2", *APPLY, groups=())
+    assert rights(run / "checkpoint") == (OWNER, TEAM, 0o660)
+    run.chmod(0o2770)
+    by(OWNER, "repair", run, "--to", 1000, *APPLY, groups=())

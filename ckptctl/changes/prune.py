@@ -166,13 +166,14 @@ def _edits(job: LockedRun, gone: set[str], live: bool, outcome: Outcome) -> list
         return []
     linked = [edit.path for edit in edits if edit.path in job.scan.links]
     outcome.notes += [f"{path} is a symbolic link, so it was left as it is." for path in linked]
-    theirs = {edit.path for edit in edits if not job.storage.may_change(edit.path)}
+    tried = (edit.path for edit in edits if edit.path not in linked)
+    theirs = {path: why for path in tried if (why := job.storage.try_rewrite(job.root, path))}
     if theirs:
         outcome.notes.append(
-            f"{text.count(len(theirs), 'state file')} of another user stayed unchanged, such as "
-            f"{min(theirs)}. The entries that remain show as pruned."
+            f"{text.count(len(theirs), 'state file')} of another user or group stayed unchanged, "
+            f"such as {min(theirs)}: {theirs[min(theirs)]}. The entries that remain show as pruned."
         )
-    left = theirs.union(linked)
+    left = {*theirs, *linked}
     return [edit for edit in edits if edit.path not in left]
 
 

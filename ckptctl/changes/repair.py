@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NoReturn
 
 from ckptctl import text
 from ckptctl.analysis import resume
@@ -102,16 +103,26 @@ def _plan(
     return scan, gate.repair(known, target, wanted, named, session.stopped)
 
 
-def _require_rights(storage: Storage, repair: Repair) -> None:
-    """In the preview too. One who cannot write to the run at all may still see the plan."""
-    paths = [edit.path for edit in repair.edits]
-    paths += [save.path for save in repair.aside if save.directories]
-    for path in paths:
-        if not storage.may_change(path) and storage.may_change(path.rpartition("/")[0]):
-            raise StorageError(
-                f"The repair has to change {path}, and only its owner or root can. "
-                "Have one of them run it. Nothing was changed."
-            )
+def _require_rights(session: Session, storage: Storage, plan: gate.RepairPlan, apply: bool) -> None:
+    """One who cannot write to the run at all may still see the plan."""
+
+    def closed(path: str) -> bool:
+        return not storage.may_change(path) and storage.may_change(path.rpartition("/")[0])
+
+    def refuse(path: str, why: str) -> NoReturn:
+        raise StorageError(
+            f"The repair has to change {path}: {why}. "
+            "Have a user with those rights run it. Nothing was changed."
+        )
+
+    for save in plan.repair.aside:
+        if save.directories and closed(save.path):
+            refuse(save.path, "only its owner or root can")
+    for path in (edit.path for edit in plan.repair.edits):
+        if apply and (why := storage.try_rewrite(plan.run.path, path)):
+            refuse(path, why)
+        if not apply and closed(path):  # a guess, since a preview writes nothing
+            session.observer.warn(f"{path} is another user's, so --apply may be refused.")
 
 
 def run(
@@ -128,7 +139,7 @@ def run(
         scan, plan = fresh or _plan(
             session, found, scan, resolving.require(session, scan, position), to is not None
         )
-        _require_rights(storage, plan.repair)
+        _require_rights(session, storage, plan, apply)
         for warning in plan.warnings:
             session.observer.warn(warning)
         if lock:

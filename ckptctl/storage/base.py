@@ -121,8 +121,15 @@ class Storage(ABC):
         self.write(path.rpartition("/")[0] or "/", path, data)
 
     def may_change(self, path: str) -> bool:
-        """False if this user is known to be unable to rewrite this file, or fill this directory."""
+        """False if this user seems unable to rewrite this file, or cannot fill this directory."""
         return True
+
+    def try_rewrite(self, root: str, path: str) -> str | None:
+        """Why `replace` would be refused, found with a file that is made and removed again.
+
+        Only a real file shows whose it will be: a mount may give them all one owner.
+        """
+        return None
 
     def must_move_whole(self, path: str) -> bool:
         """Whether a directory holds one that a move by files could not enter, or would open up.

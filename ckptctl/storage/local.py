@@ -255,6 +255,12 @@ class LocalStorage(Storage):
     def may_change(self, path: str) -> bool:
         return permissions.may_change(path)
 
+    def try_rewrite(self, root: str, path: str) -> str | None:
+        parent, name = _split(root, path)
+        with suppress(OSError), _directory(root, parent) as fd:  # other faults are for `replace`
+            return permissions.try_keep(fd, name, temporary_name(name))
+        return None
+
     def must_move_whole(self, path: str) -> bool:
         return permissions.has_other_rights_inside(path)
 

@@ -89,4 +89,20 @@ def keep(file: int, old: os.stat_result, directory: int) -> None:
     if new.st_uid not in _heirs(old, os.fstat(directory)):
         raise OSError(errno.EPERM, "only its owner or root can keep its owner")
     if new.st_gid != old.st_gid and old.st_mode & 0o044 == 0o040:
-        raise OSError(errno.EPERM, "its group cannot be kept from here, and could not read it")
+        way_round = "join the group, or set the directory's setgid bit with chmod g+s"
+        raise OSError(errno.EPERM, f"its group {old.st_gid} cannot be kept from here ({way_round})")
+
+
+def try_keep(directory: int, name: str, probe: str) -> str | None:
+    """Why a new file cannot take the place of `name`."""
+    try:
+        old = os.stat(name, dir_fd=directory)
+        file = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory)
+        try:
+            keep(file, old, directory)
+        finally:
+            os.close(file)
+            os.unlink(probe, dir_fd=directory)
+    except PermissionError as error:
+        return error.strerror
+    return None
