@@ -220,3 +220,27 @@ def test_a_group_that_cannot_be_kept_leaves_no_change_unfinished(top):
     assert rights(run / "checkpoint") == (OWNER, TEAM, 0o660)
     run.chmod(0o2770)
     by(OWNER, "repair", run, "--to", 1000, *APPLY, groups=())
+
+
+@pytest.mark.parametrize("user", [OWNER, 0])
+@pytest.mark.parametrize("change", [("prune", "--keep-last=1", "--trash"), ("repair", "--to=30")])
+def test_a_private_save_stays_private_in_the_trash_and_after_undo(top, user, change):
+    run = shared(helpers.copy("hf-1rank", top), 0o775)
+    os.chown(run, STRANGER, TEAM)
+    save = run / ("checkpoint-10" if change[0] == "prune" else "checkpoint-40")
+    os.chown(save, OWNER, OWNER)
+    save.chmod(0o700)
+    by(user, change[0], run, *change[1:], *APPLY, umask=0o022)
+    (trashed,) = run.glob(f".ckptctl/trash/*/{save.name}")
+    assert rights(trashed) == (OWNER, OWNER, 0o700) and rights(trashed.parent)[1:] == (TEAM, 0o775)
+    by(user, "undo", run, *APPLY, umask=0o022)
+    assert rights(save) == (OWNER, OWNER, 0o700)
+
+
+def test_a_folder_keeps_a_group_that_its_mover_is_not_in(top):
+    run = shared(helpers.copy("hf-1rank", top))
+    private(folder := run / "checkpoint-40/eval", 0o770)
+    os.chown(folder, OWNER, STRANGER)
+    by(OWNER, "repair", run, "--to=30", *APPLY)
+    by(OWNER, "undo", run, *APPLY)
+    assert rights(folder) == (OWNER, STRANGER, 0o770)

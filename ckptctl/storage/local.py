@@ -94,12 +94,14 @@ class _Files(Mapping[str, File]):
 
 
 @contextmanager
-def _directory(root: str, path: str, create: bool = False) -> Iterator[int]:
+def _directory(
+    root: str, path: str, create: bool = False, like: Mapping[int, os.stat_result] = {}
+) -> Iterator[int]:
     fd = os.open(root, _DIRECTORY)
     try:
-        for part in parts_below(root, path) if path != root else ():
+        for depth, part in enumerate(parts_below(root, path) if path != root else ()):
             if create:
-                permissions.make_directory(fd, part)
+                permissions.make_directory(fd, part, like.get(depth))
             try:
                 inner = os.open(part, _DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
             except OSError as error:
@@ -366,9 +368,10 @@ class LocalStorage(Storage):
                 return
             if not there:
                 raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+            like = permissions.counterparts(root, source, target)
             with (
                 _directory(root, old_parent) as out,
-                _directory(root, new_parent, create=True) as into,
+                _directory(root, new_parent, create=True, like=like) as into,
             ):
                 os.rename(old, new, src_dir_fd=out, dst_dir_fd=into)
 

@@ -8,6 +8,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from ckptctl.storage.base import parts_below
+
 _NOBODY = 65534
 
 
@@ -33,11 +35,11 @@ def _copy(fd: int, like: os.stat_result, mode: int) -> None:
             os.chown(fd, like.st_uid, -1)
 
 
-def make_directory(parent: int, name: str) -> None:
-    """One that everyone who may write in its parent may write in."""
-    like = os.fstat(parent)
+def make_directory(parent: int, name: str, like: os.stat_result | None = None) -> None:
+    """With the rights of the directory that it stands for, or else of its parent."""
+    like = like or os.fstat(parent)
     with suppress(FileExistsError):
-        os.mkdir(name, dir_fd=parent)
+        os.mkdir(name, like.st_mode & 0o777 | stat.S_IRWXU, dir_fd=parent)
         with suppress(OSError):
             if os.stat(name, dir_fd=parent).st_mode & stat.S_IRWXU != stat.S_IRWXU:
                 os.chmod(name, stat.S_IRWXU, dir_fd=parent)  # a umask can shut out even us
@@ -46,6 +48,17 @@ def make_directory(parent: int, name: str) -> None:
             _copy(fd, like, stat.S_IMODE(like.st_mode) | stat.S_IRWXU)
         finally:
             os.close(fd)
+
+
+def counterparts(root: str, source: str, target: str) -> dict[int, os.stat_result]:
+    """By depth in `target`, the directories of `source` that it repeats, as the trash does."""
+    old, new = parts_below(root, source), parts_below(root, target)
+    found = {}
+    for up in range(2, min(len(old), len(new)) + 1):
+        if old[-up] != new[-up]:
+            break
+        found[len(new) - up] = os.lstat("/".join([root, *old[: 1 - up]]))
+    return found
 
 
 def share(file: int, directory: int) -> None:
@@ -73,7 +86,7 @@ def has_other_rights_inside(path: str) -> bool:
         for directory in (parent, *(f"{parent}/{name}" for name in names)):
             with suppress(OSError):  # then its parent is closed, and differs
                 if stat.S_ISDIR((info := os.lstat(directory)).st_mode):
-                    rights.add((info.st_uid, info.st_mode))
+                    rights.add((info.st_uid, info.st_gid, info.st_mode))
     return len(rights) > 1
 
 
