@@ -218,7 +218,7 @@ def test_a_group_that_cannot_be_kept_leaves_no_change_unfinished(top):
     assert "g+s" in by(OWNER, "repair", run, "--to", 1000, *APPLY, code=5, groups=())
     assert "g+s" in by(OWNER, "prune", run, "--keep-last=2", *APPLY, groups=())
     assert rights(run / "checkpoint") == (OWNER, TEAM, 0o660)
-    run.chmod(0o2770)
+    shared(run, 0o2770)
     by(OWNER, "repair", run, "--to", 1000, *APPLY, groups=())
 
 
@@ -244,3 +244,16 @@ def test_a_folder_keeps_a_group_that_its_mover_is_not_in(top):
     by(OWNER, "repair", run, "--to=30", *APPLY)
     by(OWNER, "undo", run, *APPLY)
     assert rights(folder) == (OWNER, STRANGER, 0o770)
+
+
+def test_one_who_is_shut_out_of_the_records_learns_whose_they_are(top):
+    run = shared(tensorflow(top), 0o775)
+    by(COLLEAGUE, "pin", run, 500)
+    output = by(OWNER, "prune", run, "--keep-last=1", *APPLY, code=5, groups=())
+    assert f"user {COLLEAGUE} and group {TEAM}" in output
+
+
+def test_a_colleagues_pin_in_a_sticky_run_is_theirs_to_lift(top):
+    run = shared(tensorflow(top), 0o1777)
+    by(COLLEAGUE, "pin", run, 500)
+    assert "another user's" in by(OWNER, "unpin", run, 500, code=5)

@@ -37,7 +37,10 @@ def remove(storage: Storage, root: str, target: str) -> bool:
     if file is None:
         return False
     for cause in storage.delete(root, [file]).values():
-        raise StorageError(f"Cannot delete {target}: {cause}. Run the command again.")
+        raise StorageError(
+            f"Cannot delete {target}: {cause}. "
+            "Run the command again; if the file is another user's, have them or root run it."
+        )
     return True
 
 

@@ -18,17 +18,15 @@ from ckptctl.model import File
 from ckptctl.storage import mounts, permissions
 from ckptctl.storage.base import (
     Conflict,
-    DiskFull,
     Listing,
-    Missing,
     Storage,
     is_denied,
     parts_below,
     unconfirmed,
 )
+from ckptctl.storage.disk_errors import doing, explained
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_FULL = (errno.ENOSPC, errno.EDQUOT)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NONBLOCK  # opening a FIFO would otherwise wait for a writer
 _SUFFIX = ".ckptctl-tmp"
@@ -41,25 +39,6 @@ def temporary_name(name: str) -> str:
 
 def is_temporary(candidate: str, name: str) -> bool:
     return candidate.endswith(_SUFFIX) and candidate.rsplit(".", 2)[0] == f".{name[:50]}"
-
-
-def _error(action: str, path: str, error: OSError) -> StorageError:
-    cause = f"Cannot {action} {path}: {error.strerror or error}."
-    if error.errno == errno.ENOENT or (action == "read" and error.errno == errno.ENOTDIR):
-        return Missing(f"{cause} Run the command again.")
-    if error.errno in mounts.UNSUPPORTED and action in ("write", "rewrite", "move"):
-        return StorageError(f"{cause} {mounts.WAY_ROUND}")
-    if error.errno in _FULL:
-        return DiskFull(f"{cause} Free some space and run the command again.")
-    return StorageError(f"{cause} Check the permissions and the mount, then run the command again.")
-
-
-@contextmanager
-def _doing(action: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _error(action, path, error) from error
 
 
 def _file(path: str, info: os.stat_result) -> File:
@@ -81,7 +60,7 @@ class _Files(Mapping[str, File]):
         try:
             return _file(path, os.stat(path))
         except OSError as error:
-            raise _error("read", path, error) from error
+            raise explained("read", path, error) from error
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -197,7 +176,7 @@ class LocalStorage(Storage):
         except OSError as error:
             if error.errno in _ABSENT:
                 return None
-            raise _error("read", path, error) from error
+            raise explained("read", path, error) from error
 
     def kind(self, path: str) -> Literal["file", "dir"] | None:
         info = self._stat(path)
@@ -230,7 +209,7 @@ class LocalStorage(Storage):
                         dirs.add(entry.name)
         except OSError as error:
             if error.errno not in _ABSENT or names or dirs:  # part of a listing is no listing
-                raise _error("list", path, error) from error
+                raise explained("list", path, error) from error
         return Listing(path, _Files(path, names), dirs, links)
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
@@ -252,7 +231,7 @@ class LocalStorage(Storage):
             finally:
                 os.close(fd)
         except OSError as error:
-            raise _error("read", path, error) from error
+            raise explained("read", path, error) from error
 
     def may_change(self, path: str) -> bool:
         return permissions.may_change(path)
@@ -277,7 +256,7 @@ class LocalStorage(Storage):
 
     def _write(self, root: str, path: str, data: bytes, rights: Callable[[int, int], None]) -> None:
         parent, name = _split(root, path)
-        with _doing("write", path), _directory(root, parent, create=True) as fd:
+        with doing("write", path), _directory(root, parent, create=True) as fd:
             mounts.take_turn(fd)
             with _staged(fd, name, data, lambda file: rights(file, fd)) as temporary:
                 mounts.require_replace(fd, path, temporary_name(name), temporary_name(name))
@@ -285,7 +264,7 @@ class LocalStorage(Storage):
 
     def mark(self, root: str, path: str, data: bytes) -> None:
         parent, name = _split(root, path)
-        with _doing("write", path), _directory(root, parent, create=True) as fd:
+        with doing("write", path), _directory(root, parent, create=True) as fd:
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
             marker = os.open(name, flags, 0o666, dir_fd=fd)
             try:
@@ -310,7 +289,7 @@ class LocalStorage(Storage):
             else:
                 permissions.keep(file, os.stat(name, dir_fd=fd), fd)
 
-        with _doing("rewrite", path), _directory(root, parent) as fd:
+        with doing("rewrite", path), _directory(root, parent) as fd:
             mounts.take_turn(fd)
             compare()
             if after is None:
@@ -325,7 +304,7 @@ class LocalStorage(Storage):
         found = set()
         for parent, group in _by_directory(root, files).items():
             with (
-                _doing("read", parent),
+                doing("read", parent),
                 suppress(FileNotFoundError),
                 _directory(root, parent) as fd,
             ):
@@ -360,7 +339,7 @@ class LocalStorage(Storage):
 
     def move(self, root: str, source: str, target: str) -> None:
         (old_parent, old), (new_parent, new) = _split(root, source), _split(root, target)
-        with _doing("move", source):
+        with doing("move", source):
             there, arrived = _exists(root, old_parent, old), _exists(root, new_parent, new)
             if there and arrived:
                 raise Conflict(f"{target} exists, so {source} was not moved there.")
@@ -382,10 +361,10 @@ class LocalStorage(Storage):
                 os.rmdir(name, dir_fd=fd)
         except OSError as error:
             if error.errno not in (*_ABSENT, errno.ENOTEMPTY, errno.EEXIST):
-                raise _error("remove", path, error) from error
+                raise explained("remove", path, error) from error
 
     def make_directory(self, root: str, path: str) -> None:
-        with _doing("create", path), _directory(root, path, create=True):
+        with doing("create", path), _directory(root, path, create=True):
             pass
 
     def directory_time(self, path: str) -> float | None:
