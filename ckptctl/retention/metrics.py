@@ -60,7 +60,9 @@ def _json_values(content: str, where: str) -> Iterator[tuple[int, object]]:
         try:
             value, at = decoder.raw_decode(content, start)
         except (ValueError, RecursionError) as error:
-            if not (in_array or ended) and content.find("\n", start) < 0:
+            # A brace after the fault shows that the line went on, unless it is in a cut string.
+            rest = "" if "Unterminated" in str(error) else content[getattr(error, "pos", start) :]
+            if not (in_array or ended or {*"{}"} & {*rest}) and content.find("\n", start) < 0:
                 return  # a live job is part-way through its last line
             raise InputError(f"{where}, line {line}, is not JSON: {error}. Correct it.") from None
         # A trainer_state.json holds its rows in one list.
