@@ -123,6 +123,7 @@ class Series:
     pointer_fault: str | None = None  # why the trainer would fail to follow its pointer
     clock_offset: float = 0.0  # usual lead of its timestamps over `Checkpoint.time`
     pointer_elsewhere: str | None = None  # where it leads as spelled, if the run was copied
+    other_pointers: tuple[str, ...] = ()  # of further state files; read only before a deletion
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.timeline import last_write
-from ckptctl.model import Checkpoint, Depth, File, Leftover, Run, Save, Series
+from ckptctl.model import Checkpoint, Depth, File, Leftover, Run, Save
 from ckptctl.retention import rules
 
 
@@ -252,7 +252,8 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     run, path = facts.run, trashed.path
     here = [*trashed.directories, *(file.path for file in trashed.files)]
     yield from _claimed(path, facts.claims, trashed.steps, [*trashed.origins, *here])
-    if any(series.pointer in trashed.origins and _dangles(run, series) for series in run.series):
+    pointers = (p for series in run.series for p in (series.pointer, *series.other_pointers))
+    if any(pointer in trashed.origins and _dangles(run, pointer) for pointer in pointers):
         yield Protection(path, "the trainer's pointer names a save in it", Stops.EMPTYING)
     if trashed.format not in (None, run.format):
         reason = f"it came from the {trashed.format} run in this directory"
@@ -309,8 +310,8 @@ def too_young(trashed: Trashed, now: float, older_than: float) -> Iterator[Prote
         yield Protection(trashed.path, TOO_YOUNG, Stops.EMPTYING)
 
 
-def _dangles(run: Run, series: Series) -> bool:
-    return not any(s.path == series.pointer and s.files for c in run.checkpoints for s in c.saves)
+def _dangles(run: Run, pointer: str | None) -> bool:
+    return not any(s.path == pointer and s.files for c in run.checkpoints for s in c.saves)
 
 
 def paths_of(item: Save | Leftover) -> Iterator[str]:

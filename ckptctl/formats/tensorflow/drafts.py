@@ -49,3 +49,4 @@ class SeriesDraft:
     has_list: bool = False
     origin: float | None = None  # `last_preserved_timestamp`
     offset: float = 0.0
+    other_pointers: tuple[str, ...] = ()

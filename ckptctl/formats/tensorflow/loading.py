@@ -171,7 +171,9 @@ def _series(track: SeriesDraft) -> Series:
         spelled = ledger.parsed.state.pointer if ledger.parsed.state else None
         elsewhere = spelled if spelled and on_same_storage(track.directory, spelled) else None
     pointer = track.pointer.save.path if track.pointer else None
-    return Series(track.directory, track.rank, pointer, fault, track.offset, elsewhere)
+    return Series(
+        track.directory, track.rank, pointer, fault, track.offset, elsewhere, track.other_pointers
+    )
 
 
 def peek(tree: Tree, site: RunLocation, options: Options) -> Run | None:

@@ -137,6 +137,7 @@ def read_tracks(
     for writer in writers if ranks else [rank]:
         mine = [p for p in found if ranks.get(steps[p][0]) == writer] if ranks else list(found)
         track = SeriesDraft(here, writer, ledger, origin=content.last_preserved or None)
+        track.other_pointers = tuple(held)
         # A state file that ranks share is the last writer's alone.
         track.has_list = ledger.usable and (not ranks or pointer in mine)
         for path in mine:
