@@ -17,14 +17,19 @@ def listing(top):
 class Truth:
     """The trainer's files in one directory, as it is now: the run, or one change's trash."""
 
+    listing = staticmethod(listing)
+
     def __init__(self, trainer, top=None):
         self.trainer, self.top = trainer, Path(top or trainer.root)
-        self.files = listing(self.top) & trainer.ledger.keys()
+        self.files = self.listing(self.top) & trainer.ledger.keys()
         self.written = {name: trainer.ledger[name, when] for name, when in self.files}
         self.steps = sorted({file.step for file in self.written.values()})
         self.loadable = [step for step in self.steps if self.has(step, trainer.needed)]
-        self.resumable = [step for step in self.loadable if step in trainer.line]
+        self.resumable = [step for step in self.loadable if self.is_in_line(step)]
         self.latest = max(self.resumable, default=None)
+
+    def is_in_line(self, step):
+        return step in self.trainer.line
 
     def has(self, step, pattern):
         files = [self.written.get(name) for name in self.trainer.named(step, pattern)]
@@ -78,7 +83,7 @@ def must_stay(truth, rules, pins):
     stay = {file: why for step, why in steps.items() for file in truth.of(step)}
     if truth.latest is None:
         return stay
-    older = [step for step in truth.steps if step in trainer.line and step <= truth.latest]
+    older = [step for step in truth.steps if truth.is_in_line(step) and step <= truth.latest]
     weights = [step for step in older if truth.has(step, trainer.weights)]
     # With part of its weights, such as an actor and no critic, a save may count or not.
     rivals = [step for step in older if truth.has(step, trainer.model)]

@@ -1,0 +1,71 @@
+"""The shortest lives that break a promise."""
+
+import random
+
+import pytest
+
+import ckptctl
+from tests.lifetime.rough import RoughLife
+
+
+def known(reason, raises=AssertionError):
+    return pytest.mark.xfail(reason=reason, raises=raises, strict=True)
+
+
+def with_step_1500_in_the_trash(format, home):
+    life = RoughLife(format, home, random.Random(1))
+    life.train(4)
+    life.prune(trash=True, keep_last=1, keep_step=(500, 1000))
+    return life
+
+
+def with_a_fast_clock_on_rank_0(home):
+    life = RoughLife("tensorflow", home, random.Random(0))
+    life.train(4)
+    return life
+
+
+@known("a repair does not cut off what is in the trash")
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_an_abandoned_branch_stays_so_when_it_leaves_the_trash(format, tmp_path):
+    life = with_step_1500_in_the_trash(format, tmp_path)
+    life.repair(1000)
+    life.start()
+    life.trainer.advance()
+    life.train(1)
+    life.undo(id="1")
+    life.rot(2000)
+    life.check()
+
+
+@known("undo tells the newer branch by file times alone")
+@pytest.mark.parametrize("format", ["huggingface", "dcp"])
+def test_the_trash_of_a_copy_does_not_come_back_above_a_newer_branch(format, tmp_path):
+    life = with_step_1500_in_the_trash(format, tmp_path)
+    life.repair(500)
+    life.train(1)
+    life.copy_without_times(10, "backwards")
+    life.undo(id="1")
+
+
+@known("with one step in common, a clock is told by file times", ckptctl.NoUsableCheckpoint)
+def test_a_slow_copy_keeps_the_only_checkpoint_of_ranks_whose_clocks_differ(tmp_path):
+    life = with_a_fast_clock_on_rank_0(tmp_path)
+    life.prune(keep_last=1)
+    life.trainer.job.save(2500, only=[1])
+    life.copy_without_times(100, "by name")
+    life.check()
+
+
+@known("with one step in common, a clock is told by file times")
+def test_an_undo_in_such_a_copy_does_not_set_the_latest_back(tmp_path):
+    life = with_a_fast_clock_on_rank_0(tmp_path)
+    life.prune(keep_last=3)
+    life.start(1000)
+    life.train(3)
+    life.prune(trash=True, keep_last=1)
+    life.trainer.job.restart(2500, pause=0)
+    life.trainer.job.save(3000, only=[1])
+    life.copy_without_times(10, "by name")
+    life.undo(kill=("rmdir", 2))
+    life.check()
