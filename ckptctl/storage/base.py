@@ -26,6 +26,10 @@ class DiskFull(StorageError):
     """No space or quota is left."""
 
 
+class Denied(StorageError):
+    """A server that let this user in refuses them one path."""
+
+
 class Archived(StorageError):
     """The file is in an archive tier: it is there, and cannot be read or copied."""
 
@@ -46,7 +50,7 @@ def unconfirmed(path: str) -> StorageError:
 
 def is_denied(error: StorageError) -> bool:
     """The path is closed to this user. The storage itself works."""
-    return isinstance(error.__cause__, PermissionError)
+    return isinstance(error, Denied) or isinstance(error.__cause__, PermissionError)
 
 
 @dataclass(frozen=True)

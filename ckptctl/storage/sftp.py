@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from ckptctl.errors import StorageError
+from ckptctl.storage.base import Denied, Listing
 from ckptctl.storage.generic import GenericStorage, Info
+from ckptctl.storage.tree import Tree
 
 _MOST_LINKS = 40  # on one path, as in Linux
 
@@ -17,6 +21,29 @@ class SFTPStorage(GenericStorage):
     def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
         super().__init__(filesystem, url, options)
         self.resolves_links = True
+
+    def _error(self, action: str, path: str, error: Exception) -> StorageError:
+        found = super()._error(action, path, error)
+        denied = isinstance(error, PermissionError) and action != "open"
+        return Denied(str(found)) if denied else found
+
+    def list_tree(self, path: str) -> dict[str, Listing]:
+        return {listing.path: listing for listing in Tree(self).walk(path, pass_closed=True)}
+
+    def must_move_whole(self, path: str) -> bool:
+        rights = set()
+        try:
+            for listing in Tree(self).walk(path):
+                with self._doing("read", listing.path):
+                    if info := self._info(listing.path):
+                        rights.add((info["uid"], info["gid"], info["mode"]))
+        except Denied:
+            return True
+        return len(rights) > 1
+
+    def remove_directory(self, root: str, path: str) -> None:
+        with suppress(Denied):  # another user's stays, with whatever is in it
+            super().remove_directory(root, path)
 
     def _mode(self, key: str) -> int:
         """Of the link itself, if it is one. 0 when nothing is there."""

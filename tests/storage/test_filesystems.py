@@ -219,3 +219,36 @@ def test_a_protocol_with_no_rename_is_read_back_too(memory_store, monkeypatch):
         monkeypatch.setattr(fsspec.get_filesystem_class("memory"), method, lambda *_: None)
         with pytest.raises(StorageError, match="does not hold what was just written"):
             storage.replace(root, f"{root}/f", b"old", after)
+
+
+def test_a_folder_that_cannot_be_listed_over_sftp_stops_nothing(sftp, tmp_path, monkeypatch):
+    import asyncssh
+
+    run, url = copy("hf-1rank", tmp_path), f"{sftp.url}/hf-1rank"
+    for save in saves(run):
+        (save / "private").mkdir()
+        (save / "private/results").write_text("theirs")
+    scandir = asyncssh.SFTPServer.scandir
+
+    def closed(self, path):
+        if path.endswith(b"private"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scandir(self, path)
+
+    def do(command, *args):
+        return cli(command, url, *args, *sftp.args)
+
+    monkeypatch.setattr(asyncssh.SFTPServer, "scandir", closed)
+    apply = ("--apply", "--stopped")
+    for command in ("latest", "audit", "verify"):
+        do(command)
+    do("repair", "--to=30", *apply)
+    assert not (run / "checkpoint-40").exists()
+    do("undo", *apply)
+    assert "checkpoint-40" in do("latest").stdout
+    do("prune", "--keep-last=1", "--trash", *apply)
+    do("undo", *apply)
+    do("repair", "--to=30", *apply)
+    do("empty-trash")
+    do("prune", "--keep-last=1", *apply)
+    assert len([*run.rglob("results")]) == 4

@@ -70,8 +70,9 @@ class Folder:
             prefix, linked = stack.pop()
             try:
                 listing = tree.list(f"{self.path}/{prefix}"[:-1])
-            except StorageError:
-                if not prefix or is_own(prefix[:-1]) or tree.storage.remote:
+            except StorageError as error:
+                may_be_outage = tree.storage.remote and not is_denied(error)
+                if not prefix or is_own(prefix[:-1]) or may_be_outage:
                     raise
                 self.directories.remove(prefix[:-1])
                 self.closed.append(prefix[:-1])
