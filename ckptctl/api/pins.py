@@ -62,8 +62,8 @@ def unpin(path: Path, step: int, **settings: Unpack[Settings]) -> bool:
         removed = [
             _remove(session, storage, p, step) for p in (site.path, *homes.inside(tree, site))
         ]
-        for home in homes.above(tree, site, session.options):
-            if step in pins.read(storage, home.path):
+        for home in homes.around(tree, site, session.options):
+            if step in home.records.pins:
                 session.observer.warn(
                     f"A pin in {home.path} still keeps step {step}, here and perhaps beside this "
                     f"run. To remove it: ckptctl unpin {text.quote(home.path)} {step}"

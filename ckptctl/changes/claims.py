@@ -91,7 +91,7 @@ def gather(
         for step, pin in home.records.pins.items():
             reason = f"{pinned}: {pin.why}" if pin.why else pinned
             steps.setdefault(step, []).append(reason)
-            for path in filter(None, map(home.locate, pin.saves)):
+            for path in map(home.locate, pin.saves):
                 paths.setdefault(path, []).append(reason)
     remembered = session.try_index(scans.listed_elsewhere) or {}
     listed = {_real(storage, path): lister for path, lister in remembered.items()}
@@ -140,7 +140,8 @@ def _descendants(
     # A link that its parent could not record may name any directory that was then the run.
     recorded = {series.path: Records() for series in run.series}
     recorded |= {home.path: home.records for home in scan.homes}
-    names = {storage.real(path) for path in recorded}
+    hosts = {home.path for home in scan.around if home.shared and not home.records.lineage}
+    names = {storage.real(path) for path in recorded.keys() - hosts}
     declared = [e for path, r in recorded.items() for e in known.declared(storage, path, r.lineage)]
     declared += neighbours.declared
     for edge in declared:

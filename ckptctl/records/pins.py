@@ -14,11 +14,13 @@ FOLDER = "pins"
 class Pin(NamedTuple):
     why: str
     saves: tuple[str, ...]  # by name too, since the step read from an odd name can change
+    time: float = 0
 
 
 def _decode(_: str, pin: dict[str, Any]) -> tuple[int, Pin]:
     saves = tuple(typed(path, str) for path in pin["saves"])
-    return typed(pin["step"], int), Pin(typed(pin["why"], str), saves)
+    time = typed(pin.get("time", 0), int, float)
+    return typed(pin["step"], int), Pin(typed(pin["why"], str), saves, time)
 
 
 def read(storage: Storage, root: str) -> dict[int, Pin]:

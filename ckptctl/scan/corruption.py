@@ -15,7 +15,7 @@ from ckptctl.records.damage import Damage
 from ckptctl.scan import homes, load
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
-from ckptctl.storage import Archived, Storage
+from ckptctl.storage import Archived, Storage, Tree
 
 
 def first_fault(
@@ -98,9 +98,14 @@ def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> N
             found = Damage(damage.name_for(path), path, signature, problem)
             if found not in before:
                 damage.write(storage, root, found, now)
+    if not any(home.records.damage for home in scan.homes):
+        return
+    tree, passed = Tree(storage), set(map(storage.real, clean))
     for home in scan.homes:
         for old in home.records.damage:
-            if home.locate(old.save) in clean:
+            # A clean save of that name says nothing of one that was moved to make room for it.
+            others = map(storage.real, homes.namesakes(tree, home.path, old.save))
+            if home.locate(old.save) in clean and passed.issuperset(others):
                 damage.remove(storage, home.path, old)
 
 

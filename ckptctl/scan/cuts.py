@@ -40,16 +40,16 @@ def recorded(homes: Iterable[Home], format: str) -> Cuts:
     found: dict[str, Recorded] = {}
     for home, change in merge(*journals, key=lambda pair: pair[1].time):
         for entry in change.saves:
-            if entry.target is not None and (path := home.locate(entry.path)):
-                found.pop(path, None)
+            if entry.target is not None:
+                found.pop(path := home.locate(entry.path), None)
                 found[path] = _of(home, change, entry)
         if change.lifts:
-            found = _without(found, set(filter(None, map(home.locate, change.lifts))))
+            found = _without(found, set(map(home.locate, change.lifts)))
     return found
 
 
 def _of(home: Home, change: Change, entry: Entry) -> Recorded:
-    target, sample = home.locate(entry.target or "") or "", change.samples.get(entry.path)
+    target, sample = home.locate(entry.target or ""), change.samples.get(entry.path)
     unfinished = change.stage == "started"
     return Recorded(entry, sample, target, entry.target_mtime, home.path, change.name, unfinished)
 

@@ -7,12 +7,15 @@ into a subdirectory. What was recorded before then lies a level below the run, o
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 from ckptctl import records
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
+from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY, Records, files, links
 from ckptctl.storage import Tree, is_denied
 
@@ -24,11 +27,9 @@ class Home(NamedTuple):
     records: Records
     base: str  # the paths are relative to this, which is spelled as the run is
     prefix: str = ""  # above the run: the run's name, with which its paths begin there
-    shared: bool = False  # above the run, and a run itself: the other paths are its own
+    shared: bool = False  # above the run, and a run itself: some records are of its own saves
 
-    def locate(self, relative: str) -> str | None:
-        if self.shared and not relative.startswith(self.prefix):
-            return None
+    def locate(self, relative: str) -> str:
         base, rest = self.base, relative.removeprefix(self.prefix)
         while rest.startswith("../"):
             base, rest = base.rpartition("/")[0], rest[3:]
@@ -56,7 +57,7 @@ def inside(tree: Tree, site: RunLocation) -> list[str]:
 
 
 def above(tree: Tree, site: RunLocation, options: Options) -> Iterator[Home]:
-    """The directory above, unread, if its records count. It has two if the run is a link."""
+    """The directory above, unread, if it has records. It has two if the run is a link."""
     storage, seen = tree.storage, set()
     for path in (site.top, storage.real(site.top)):
         parent, _, name = path.rpartition("/")
@@ -66,8 +67,7 @@ def above(tree: Tree, site: RunLocation, options: Options) -> Iterator[Home]:
         if not _has_records(tree, parent):
             continue
         is_run = bool(registry.detect(tree, parent, options))
-        if not is_run or registry.get(site.format).may_be_series(name):
-            yield Home(parent, Records(), site.top, f"{name}/", is_run)
+        yield Home(parent, Records(), site.top, f"{name}/", is_run)
 
 
 def _has_records(tree: Tree, path: str) -> bool:
@@ -84,4 +84,56 @@ def around(tree: Tree, site: RunLocation, options: Options) -> tuple[Home, ...]:
     """Every home but the run's own. Raises StorageError unless all their records can be read."""
     found = [Home(path, Records(), path) for path in inside(tree, site)]
     found += above(tree, site, options)
-    return tuple(home._replace(records=records.read(tree.storage, home.path)) for home in found)
+    read = (home._replace(records=records.read(tree.storage, home.path)) for home in found)
+    return tuple(_left_behind(tree, site, options, home) if home.shared else home for home in read)
+
+
+def _left_behind(tree: Tree, site: RunLocation, options: Options, home: Home) -> Home:
+    """Of the records of a run above, those that may be of saves which are now in this one.
+
+    All damage stays, since the bytes tell which save has it.
+    """
+    kept = home.records
+    if not (kept.pins or kept.lineage or any(e.target for c in kept.changes for e in c.saves)):
+        return home
+    options = replace(options, depth=Depth.files)
+    hosts = registry.detect(tree, home.path, options)
+    runs = (registry.get(host.format).load(tree, host, options, {}) for host in hosts)
+    saves = [s for run in runs for c in run.checkpoints for s in c.saves if s.files]
+    written = {relative(home.path, save.path): save.mtime or 0 for save in saves}
+    steps = {save.step: save.mtime or 0 for save in saves}
+    is_series = registry.get(site.format).may_be_series(home.prefix[:-1])
+
+    def is_here(path: str, recorded: float) -> bool:
+        """The next job above can use the name again, but only after the record was made."""
+        return path.startswith(home.prefix) or written.get(path, inf) > recorded
+
+    pins = {
+        step: pin
+        for step, pin in kept.pins.items()
+        if is_series or any(is_here(path, pin.time) for path in pin.saves)
+    }
+    changes = tuple(
+        replace(c, saves=tuple(entry for entry in c.saves if is_here(entry.path, c.time)))
+        for c in kept.changes
+    )
+    lineage = tuple(
+        link
+        for link in kept.lineage
+        if is_series or (link.role == "child" and steps.get(link.step, inf) > link.time)
+    )
+    return home._replace(records=replace(kept, pins=pins, changes=changes, lineage=lineage))
+
+
+def namesakes(tree: Tree, home: str, save: str) -> Iterator[str]:
+    """The saves that a record may be of: in its directory, and a level below."""
+    for base in (home, *(f"{home}/{name}" for name in tree.list(home).dirs)):
+        directory, _, name = (path := f"{base}/{save}").rpartition("/")
+        try:
+            listing = tree.list(directory)
+        except StorageError as error:
+            if not is_denied(error):
+                raise
+            continue
+        if name in listing.dirs or any(file.startswith(f"{name}.") for file in listing.files):
+            yield path

@@ -140,8 +140,7 @@ def _damage(places: Iterable[Home]) -> dict[str, list[Damage]]:
     found: dict[str, list[Damage]] = {}
     for home in places:
         for known in home.records.damage:
-            if path := home.locate(known.save):
-                found.setdefault(path, []).append(known)
+            found.setdefault(home.locate(known.save), []).append(known)
     return found
 
 
