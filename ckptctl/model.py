@@ -79,6 +79,7 @@ class Save(NamedTuple):
     extra_rank: bool = False  # past `--world-size`: judged with the others, and never deleted
     no_optimizer: bool = False  # it is known to have no such state, whether or not it should
     also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
+    job: int | None = None  # which one wrote it, where several share the directory
 
     @property
     def whole(self) -> bool:

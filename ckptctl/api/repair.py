@@ -174,7 +174,7 @@ def empty_trash(
     # Whether a whole checkpoint is left is never taken from less than its index.
     with Session({**settings, "check": "index"}, for_prune=True) as session:
         finder = session.finder(path)
-        storage, only = finder.storage, None if all_runs else finder.one().site
+        storage, only = finder.storage, None if all_runs else undoing.find(finder).site
         neighbours = Neighbours(session, [finder])
         if only:
             session.failures.clear()  # they are no part of that run

@@ -16,9 +16,25 @@ from ckptctl.scan import checks, discover, load, unread
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
+from ckptctl.storage import Storage
 from ckptctl.survey import passed_over, resolving
 
 _MOST_STEPS = 2  # a save can begin while the one before is still being written
+_SAME_SAVE = 10.0  # seconds by which a rank may begin its part after the others have ended theirs
+
+
+def _smaller_world(storage: Storage, scan: Scan) -> int | None:
+    """How many ranks saved, if only top ranks lack a save and their directories came later."""
+    run, saves = scan.run, scan.run.checkpoints[-1].saves
+    size = sum(save.rank is not None for save in saves)
+    within = {n for n, series in enumerate(run.series) if (series.rank or 0) < size}
+    if not size or within != {s.series for s in saves} or not all(s.whole for s in saves):
+        return None
+    lacking = {f"{run.path}/{name}" for name in scan.site.members}
+    lacking -= {run.series[n].path for n in within}
+    saved = max(save.mtime or 0 for save in saves)
+    times = (storage.directory_time(path) or 0 for path in lacking)
+    return size if max(times, default=0) > saved + _SAME_SAVE else None
 
 
 def _doubt(session: Session, found: Found, scan: Scan, others: list[str]) -> str | None:
@@ -26,7 +42,7 @@ def _doubt(session: Session, found: Found, scan: Scan, others: list[str]) -> str
     run = scan.run
     if others:
         return f"{others[0]} is a run too"
-    if any(change.saves and not change.kind.starts_afresh for change in scan.changes):
+    if scan.records.show_checkpoints(besides={c.step for c in run.checkpoints}):
         return "its records show earlier checkpoints"
     if files := passed_over.everything(session, scan.passed_over.unread):
         return f"these were not read: {unread.describe(files, run.path)}; see --exclude"
@@ -41,6 +57,16 @@ def _doubt(session: Session, found: Found, scan: Scan, others: list[str]) -> str
         position = resume.latest(plain.run)
         if position is not None and not resolving.lacks_model(found.tree.storage, plain, position):
             return "without --world-size it has a whole checkpoint; check that number"
+    if resume.latest(run) is not None:
+        return None
+    if size := _smaller_world(found.tree.storage, scan):
+        step = text.steps([run.checkpoints[-1].step])
+        return f"{step} is whole if the job had {text.count(size, 'rank')} then (see --world-size)"
+    memory = session.recall(scan.site)
+    if memory.last_whole is not None and (
+        memory.is_of(scan) or any(c.step == memory.last_whole for c in run.checkpoints)
+    ):
+        return f"the index has seen step {memory.last_whole} whole (see index --forget)"
     return None
 
 

@@ -25,7 +25,7 @@ from ckptctl.session import Path, Session
 from ckptctl.storage import Missing, Storage
 from ckptctl.survey import resolving
 
-_ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts")
+_ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts", "mixed-jobs")
 
 
 def _at_step(step: int) -> resolving.Pick:

@@ -197,7 +197,7 @@ def prepare(storage: Storage, scan: Scan, change: Change, live: bool, partial: b
     return replace(undoing, notes=tuple(notes))
 
 
-def _find(finder: Finder) -> Found:
+def find(finder: Finder) -> Found:
     """A run whose last saves are in its trash is known only by its records."""
     storage, path = finder.storage, finder.path
     if not finder.at_top and storage.kind(files.path(path)):
@@ -213,7 +213,7 @@ def run(
 ) -> tuple[str, Undoing]:
     """The run's path, and what comes back."""
     storage, options = finder.storage, replace(session.options, depth=Depth.files)
-    with locking.locked(session, _find(finder), apply) as (found, lock):
+    with locking.locked(session, find(finder), apply) as (found, lock):
         scan = checks.retry_if_files_vanish(found, options, lambda f: load.scan(f, options))
         locking.require_records(scan, undoing=True)
         if give_up:

@@ -18,6 +18,7 @@ from ckptctl.scan.load import Result, Scan
 Row = tuple[Any, ...]
 
 _PROGRESS_SECONDS = 7 * 86400  # older progress says too little about the bytes today
+_STEP, _LOST = 3, ("broken", "swept")
 _OUTSIDE, _STATUS, _SIGNATURE, _CHECKED, _PROBLEM, _FINGERPRINT = range(8, 14)
 _CHECKS = {Depth.index: "index", Depth.data: "data"}  # the depths whose results are worth keeping
 # Ends the signature of an `index` result. Change it when that check learns to see more, and
@@ -34,6 +35,7 @@ class IndexedRun:
     history: Sequence[Moment] = ()
     saves: Mapping[str, Row] = field(default_factory=dict)
     stamp: tuple[int, int] | None = None  # while it holds, `saves` is what the index has
+    last_whole: int | None = None  # the step of its resume point, or of a save that has lost files
 
     def results(self, beyond: Depth = Depth.files) -> dict[str, Result]:
         """Those of checks that went deeper than `beyond`."""
@@ -108,9 +110,11 @@ def recall(index: Index, path: str, format: str) -> IndexedRun:
             ).values()
             if step is not None
         ]
-        return IndexedRun(
-            path, run["origin"], history, _rows(index, "saves", run["id"], path), _stamp(index)
-        )
+        saves, step = _rows(index, "saves", run["id"], path), run["latest_step"]
+        if step is None:
+            lost = (r for r in saves.values() if r[_FINGERPRINT] and r[_STATUS] in _LOST)
+            step = max((row[_STEP] or 0 for row in lost), default=None)
+        return IndexedRun(path, run["origin"], history, saves, _stamp(index), step)
 
 
 def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Iterable[Row]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,12 @@ class Records:
     provenance: Mapping[str, Any] = field(default_factory=dict)  # the attached manifest
     damage: tuple[Damage, ...] = ()
     logged: bool = False  # there is something for the log to tell
+
+    def show_checkpoints(self, besides: Collection[int | None] = ()) -> bool:
+        """Whether a save was finished here once. A pin or a link of a step in `besides` is none."""
+        steps = {*self.pins, *(link.step for link in self.lineage if link.role == "child")}
+        changed = any(not change.kind.starts_afresh for change in self.changes)
+        return changed or bool(self.damage or steps.difference(besides))
 
 
 def read(storage: Storage, root: str) -> Records:

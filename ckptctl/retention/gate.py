@@ -185,6 +185,8 @@ def repair(
         )
     noted = {save.path: "it holds files of yours" for save in wanted.aside if save.user_files}
     noted |= stopping(Stops.SILENT_MOVE)
+    ends = _ends_of_other_jobs(run, target).intersection(save.path for save in wanted.aside)
+    noted |= dict.fromkeys(sorted(ends), "another job's last save, which empty-trash will leave")
     warnings = [f"{path} moves aside ({why}). Nothing is lost." for path, why in noted.items()]
     if target.unjudged:
         warnings.append(
@@ -195,11 +197,22 @@ def repair(
     spared = [file.path for save in wanted.aside for file in save.user_files]
     # The weights alone are what a job may end with, as well as what a kill may leave.
     alone = [c.saves[0] for c in run.checkpoints if c.weights_whole and c.saves[0].no_optimizer]
-    final = {save.path for save in alone if not named}
+    final = {save.path for save in alone if not named} | ends
     spared += [save.path for save in wanted.aside if save.unjudged or save.path in final]
     return RepairPlan(
         _SEAL, run, target, wanted, facts.live or writing, tuple(warnings), tuple(spared)
     )
+
+
+def _ends_of_other_jobs(run: Run, target: Checkpoint) -> set[str]:
+    """Of each: its last save, its last whole weights, and the last that it can resume from."""
+    last: dict[tuple[int, str], str] = {}
+    for c in run.checkpoints:
+        save = c.saves[0]
+        if save.job is not None and save.job != target.saves[0].job:
+            kinds = {"save": True, "weights": c.weights_whole, "whole": c.consistent}
+            last |= {(save.job, kind): save.path for kind, holds in kinds.items() if holds}
+    return {*last.values()}
 
 
 def fresh_start(facts: Facts, wanted: Repair, stopped: bool) -> RepairPlan:
@@ -216,8 +229,9 @@ def fresh_start(facts: Facts, wanted: Repair, stopped: bool) -> RepairPlan:
     warnings = [f"{path} moves aside (it holds files of yours). Nothing is lost." for path in yours]
     writing = not stopped and bool(_against(found, Stops.MOVE))
     spared = [file.path for save in wanted.aside for file in save.user_files]
-    # The weights alone are what a job may end with, as well as what a kill may leave.
-    spared += [s.path for s in wanted.aside if s.unjudged or (s.weights_whole and s.no_optimizer)]
+    # A finished checkpoint that has lost a file can look just like a first save that was killed.
+    for save in (save for save in wanted.aside if save.unjudged or save.weights_whole):
+        spared += [save.path] if save.directories else [file.path for file in save.files]
     return RepairPlan(
         _SEAL, run, None, wanted, facts.live or writing, tuple(warnings), tuple(spared)
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptctl import text
+from ckptctl import records, text
 from ckptctl.containers import signatures
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
@@ -186,22 +186,43 @@ class Finder:
         require_whole(found[0].site)
         return found[0]
 
+    def had_checkpoints(self, path: str) -> bool:
+        return records.read(self.storage, path).show_checkpoints()
+
     def nothing(self) -> NothingSaved | NoUsableCheckpoint:
         return nothing_in([self])
 
 
 def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
     """The error for walks that found no run. Only proof allows a fresh start."""
-    lines = [
-        f"{finder.path} holds no run that ckptctl reads, but there is data in another format: "
-        f"{unread.describe(finder.unread, finder.path)}."
-        for finder in finders
-        if finder.unread
-    ]
+    lines, foreign = [], False
+    for finder in finders:
+        trashed = [file for file in finder.unread if f"/{DIRECTORY}/{journal.TRASH}/" in file.path]
+        if others := {*finder.unread}.difference(trashed):
+            foreign = True
+            lines.append(
+                f"{finder.path} holds no run that ckptctl reads, but there is data in another "
+                f"format: {unread.describe(others, finder.path)}."
+            )
+        if trashed:
+            root = text.quote(trashed[0].path.partition(f"/{DIRECTORY}/")[0])
+            lines.append(
+                f"{finder.path} has no checkpoint, but ckptctl's trash holds "
+                f"{unread.describe(trashed, finder.path)}. To bring saves back: ckptctl undo {root}"
+            )
+        elif root := next(filter(finder.had_checkpoints, finder.with_records), ""):
+            lines.append(all_gone(root))
     if not lines:
         return NothingSaved(f"Nothing has been saved in {text.some([f.path for f in finders])}.")
     files = unread.sizes(file for finder in finders for file in finder.unread)
-    return NoUsableCheckpoint(f"{' '.join(lines)} {BEFORE_A_FRESH_START}", unread=files)
+    return NoUsableCheckpoint(" ".join(lines + [BEFORE_A_FRESH_START] * foreign), unread=files)
+
+
+def all_gone(root: str) -> str:
+    return (
+        f"{root} has no checkpoint, but its records show earlier checkpoints (see ckptctl log "
+        f"{text.quote(root)}). Put them back, or move the directory away to start afresh."
+    )
 
 
 def require_whole(site: RunLocation) -> None:

@@ -12,7 +12,7 @@ from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
 from ckptctl.scan import around, checks, corruption, load, tiers, unread
-from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found
+from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found, all_gone
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
@@ -143,6 +143,10 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
         if others:
             message = f"No save was ever finished in {run.path}.{also} {BEFORE_A_FRESH_START}"
             raise NoUsableCheckpoint(message, unread=unread.sizes(others))
+        if scan.records_error:
+            raise StorageError(scan.records_error)
+        if scan.records.show_checkpoints():
+            raise NoUsableCheckpoint(all_gone(run.path))
         raise NothingSaved(f"No save was ever finished in {run.path}.")
     if not run.checkpoints:
         cause = run.needs_repair or ""

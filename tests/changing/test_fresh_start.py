@@ -25,6 +25,8 @@ def killed_in_first_save(format, run, seed=1):
     if format == "tensorflow":
         trainer.advance()
         trainer.job.save(500, [[0], [0, 1], [0, 2], [1]][seed % 4])
+        for directory in run.glob("iter_*"):  # they were made when the job began
+            os.utime(directory, (trainer.job.now - 500,) * 2)
     else:
         trainer.save(crash=True)
         if not (run / trainer.names(500)[0]).exists():

@@ -40,6 +40,9 @@ def annotate(draft: Draft, is_whole: Callable[[Folder], bool]) -> None:
         jobs = _jobs(draft, finished)
     if jobs[1:]:
         draft.findings.append(_mixed(jobs))
+        for number, job in enumerate(jobs):
+            for folder in job.folders:
+                folder.job = number
     if draft.options.resume_only:
         return
     draft.findings += _missing_best(draft, jobs[0].state) if jobs else ()

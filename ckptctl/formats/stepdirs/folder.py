@@ -61,6 +61,7 @@ class Folder:
         self.hold_is_guess = False
         self.barred: str | None = None
         self.cut = False
+        self.job: int | None = None
         self.branched = False  # on one side of a suspected rollback
         self.metrics: dict[str, float] = {}
 
@@ -223,6 +224,7 @@ class Folder:
             has_model=self.has_model,
             no_optimizer=self.optimizer is False,
             also_checked=tuple(self.file(name) for name in sorted({*self.also_checked})),
+            job=self.job,
         )
 
     def _user_file(self, name: str, sized: bool) -> File:

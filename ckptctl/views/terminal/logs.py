@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from ckptctl import text
 from ckptctl.api.log import Log
+from ckptctl.records import journal
 from ckptctl.records.log import LogEntry
 from ckptctl.views.terminal.screen import Screen
 
@@ -34,6 +35,8 @@ def _what(entry: LogEntry, show_all: bool) -> str:
         case "prune":
             what = steps or ("leftovers" if entry.bytes else "no checkpoint")
             return f"{'trashed' if entry.trash else 'removed'} {what}{size}"
+        case "repair" if entry.id.endswith(journal.FRESH_START.name):
+            return f"started afresh, setting aside {steps or 'an unfinished save'}{size}"
         case "repair":
             target = "" if entry.resume_step is None else f" to resume at step {entry.resume_step}"
             return f"repaired{target}{steps and f', giving up {steps}'}{size}"
