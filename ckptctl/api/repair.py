@@ -11,7 +11,7 @@ from ckptctl.changes import facts, refusals, trash
 from ckptctl.changes import repair as repairing
 from ckptctl.changes import undo as undoing
 from ckptctl.changes.claims import Neighbours
-from ckptctl.errors import InputError, NothingSaved, StorageError, Unfinished
+from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError, Unfinished
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
 from ckptctl.scan import discover
@@ -174,7 +174,10 @@ def empty_trash(
     # Whether a whole checkpoint is left is never taken from less than its index.
     with Session({**settings, "check": "index"}, for_prune=True) as session:
         finder = session.finder(path)
-        storage, only = finder.storage, None if all_runs else undoing.find(finder).site
+        try:
+            storage, only = finder.storage, None if all_runs else finder.one().site
+        except (NothingSaved, NoUsableCheckpoint):  # the trash can outlive the last save
+            storage, only = finder.storage, undoing.find(finder).site
         neighbours = Neighbours(session, [finder])
         if only:
             session.failures.clear()  # they are no part of that run
