@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.changes.returning import later_repairs
 from ckptctl.changes.trashed import Trash
 from ckptctl.formats import registry
 from ckptctl.model import Save
@@ -18,7 +20,7 @@ class Obstacle(NamedTuple):
     why: str
 
 
-def _present(scan: Scan) -> dict[str, Save]:
+def saves_present(scan: Scan) -> dict[str, Save]:
     saves = (save for checkpoint in scan.run.checkpoints for save in checkpoint.saves)
     return {s.path.removeprefix(f"{scan.run.path}/"): s for s in saves if s.files}
 
@@ -29,8 +31,19 @@ def taken_since(scan: Scan, change: Change) -> Iterator[tuple[Change, Entry]]:
     for later in reversed(scan.changes[scan.changes.index(change) + 1 :]):
         for entry in later.saves:
             old = own.get(entry.path)
+            if old and entry.target and not old.target and change.kind.removes_saves:
+                continue  # a cut takes no file, and an earlier try at this undo may have made it
             if old and (old.target or (entry.mtime or 0) <= (old.mtime or 0)):
                 yield later, old
+
+
+def superseded_by(scan: Scan, change: Change) -> Change | None:
+    """The last repair that went on from the state files or the cuts of this one."""
+    edited, cut = {e.path for e in change.edits}, {e.path for e in change.saves if e.target}
+    for later in reversed(later_repairs(scan, change)):
+        if edited.intersection(e.path for e in later.edits) or cut.intersection(later.lifts):
+            return later
+    return None
 
 
 def saved_since(scan: Scan, change: Change) -> Save | None:
@@ -38,7 +51,7 @@ def saved_since(scan: Scan, change: Change) -> Save | None:
     if not registry.get(change.format).resumes_highest and not change.kind.starts_afresh:
         return None
     own = {entry.path for entry in change.saves}
-    for path, save in reversed(_present(scan).items()):
+    for path, save in reversed(saves_present(scan).items()):
         if change.kind.starts_afresh:
             new = True
         elif change.resume_step is not None:  # it left nothing above that step
@@ -51,7 +64,7 @@ def saved_since(scan: Scan, change: Change) -> Save | None:
 
 
 def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
-    root, change, present = trash.root, trash.change, _present(scan)
+    root, change, present = trash.root, trash.change, saves_present(scan)
     returning = {entry.path: entry for path in trash.files if (entry := trash.owner(path))}
     # Old files must never be mixed into a save that was written again under the same name.
     # What an interrupted undo has put back on an object store is new too.
@@ -62,6 +75,7 @@ def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
         yield Obstacle(path, f"{there} is in the way of {trash.path}/{path}")
     if change.kind.removes_saves:
         yield from _overtaken(scan, trash)
+        yield from _given_up(scan, trash)
         for path, entry in trash.entries.items() if change.stage == "finished" else ():
             if entry.marker and entry.marker not in trash.files and path not in present:
                 yield Obstacle(path, f"{trash.path}/{entry.marker} is gone")
@@ -80,3 +94,22 @@ def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
         if (entry.step or 0) > (top.step or 0) and (top.mtime or 0) > written:
             why = f"the trainer would load {text.name(entry.path)} and not the newer {top.path}"
             yield Obstacle(entry.path, why)
+
+
+def _given_up(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
+    """A trainer that loads the highest step knows of no cut, so a dead branch must stay away."""
+    if not registry.get(scan.run.format).resumes_highest:
+        return
+    present, changes = saves_present(scan), scan.records.changes
+    undone = (c for c in changes[changes.index(trash.change) :] if c.stage == "undone")
+    moved = (entry for c in undone if c.kind.sets_resume_point for entry in c.saves)
+    back = (e.step or 0 for e in moved if e.path in present and present[e.path].mtime == e.mtime)
+    revived = max(back, default=0)  # the user has gone back to the old branch, as far as this
+    for repair in reversed(later_repairs(scan, trash.change)):
+        # The first release recorded no step, only the saves above it.
+        lowest = min((e.step or 0 for e in repair.saves), default=inf)
+        step = lowest if repair.resume_step is None else repair.resume_step
+        for entry in trash.entries.values():
+            if (entry.step or 0) > max(step, revived):
+                why = f"{text.name(entry.path)} is on the branch that {repair.name} gave up"
+                yield Obstacle(entry.path, f"{why} (undo that first to return to it)")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptctl import text
-from ckptctl.changes import authors, locking, logbook, obstacles, unfinished
+from ckptctl.changes import authors, locking, logbook, obstacles, returning, unfinished
 from ckptctl.changes.common import (
     LockedRun,
     begun,
@@ -40,6 +40,7 @@ class Undoing:
     bytes: int = 0
     notes: tuple[str, ...] = ()
     staying: frozenset[Entry] = frozenset()  # in the trash, after a partial undo
+    repairs: tuple[Change, ...] = ()  # later ones, which now cover the saves that come back
 
     @property
     def steps(self) -> tuple[int | None, ...]:
@@ -146,6 +147,10 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
     if repairs and (save := obstacles.saved_since(scan, change)):
         why = f"the trainer has saved {save.path} since"
         raise _refusal(scan, change, why, _way_back(scan, change))
+    if repairs and (last := obstacles.superseded_by(scan, change)):
+        first = f"Undo that first: {last.undo_command(root)}"
+        way_out = first if _open_to_undo(last) else _way_back(scan, change)
+        raise _refusal(scan, change, f"{last.name} has superseded it", way_out)
 
 
 def prepare(storage: Storage, scan: Scan, change: Change, live: bool, partial: bool) -> Undoing:
@@ -194,6 +199,12 @@ def prepare(storage: Storage, scan: Scan, change: Change, live: bool, partial: b
         top = max((step or 0 for step in undoing.steps), default=-1)
         if all(top > (c.step or 0) for c in scan.run.checkpoints) and back and undoing.steps:
             notes.append(f"The trainer will then load step {top}.")
+    elif change.kind.removes_saves and returning.later_repairs(scan, change):
+        coming = (entry for entry in change.saves if entry not in staying)
+        repairs = (*returning.amended(storage, scan, trash, coming, obstacles.saves_present(scan)),)
+        undoing = replace(undoing, repairs=repairs)
+        if repairs:
+            notes.append(f"The saves of the branch that {repairs[0].name} gave up stay abandoned.")
     return replace(undoing, notes=tuple(notes))
 
 
@@ -239,6 +250,8 @@ def run(
 
 def carry_out(job: LockedRun, undoing: Undoing) -> None:
     storage, root, change = job.storage, job.root, undoing.change
+    for repair in undoing.repairs:  # first, so that no kill leaves a save back and not cut off
+        job.record(repair)
     job.record(replace(change, stage="undoing"))
     with begun("undo", root, f"To give it up: {change.undo_command(root, '--give-up')}"):
         for source, target in undoing.moves:

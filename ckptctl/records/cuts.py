@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ckptctl.model import File, Save
@@ -50,8 +51,11 @@ def digests(storage: Storage, save: Save) -> tuple[tuple[str, str], ...]:
     """Of the marker and of one file in each role: a save can have thousands."""
     roles = save.roles or ["mixed"] * len(save.files)
     chosen = {role: file for role, file in zip(roles, save.files, strict=True) if role != "side"}
-    sampled = dict.fromkeys([*save.files[:1], *chosen.values()])
-    found = ((file.path[len(save.path) :], _digest(storage, file)) for file in sampled)
+    return of_files(storage, save.path, dict.fromkeys([*save.files[:1], *chosen.values()]))
+
+
+def of_files(storage: Storage, save: str, sampled: Iterable[File]) -> tuple[tuple[str, str], ...]:
+    found = ((file.path[len(save) :], _digest(storage, file)) for file in sampled)
     return tuple((name, digest) for name, digest in found if digest)
 
 

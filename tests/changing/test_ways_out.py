@@ -105,7 +105,6 @@ def test_the_trash_does_not_come_back_above_a_newer_branch(format, run):
     trainer = job(format, run)
     cli("prune", run, "--keep-last", 1, "--keep-step", 500, "--keep-step", 1000, "--trash", *APPLY)
     cli("repair", run, "--to", 500, *APPLY)
-    assert "will then load step 1500" in cli("undo", run, "--id", 1).stdout
     resume(trainer, 500)
     assert "would load" in refused(run, "--id", 1)
 
