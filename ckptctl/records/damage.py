@@ -7,7 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 from ckptctl.model import Depth, Problem
-from ckptctl.records import files
+from ckptctl.records import files, pins
 from ckptctl.records.files import typed
 from ckptctl.storage import Storage
 
@@ -51,8 +51,11 @@ def write(storage: Storage, root: str, damage: Damage, now: float) -> None:
         "spares_weights": problem.spares_weights,
         "time": now,
     }
+    # The first release never looks here, and would prune down to the corrupt save.
+    files.write(storage, root, pins.FOLDER, files.BAR + damage.name, {"version": 2})
     files.write(storage, root, FOLDER, damage.name, content)
 
 
 def remove(storage: Storage, root: str, damage: Damage) -> None:
+    files.remove(storage, root, files.path(root, pins.FOLDER, f"{files.BAR}{damage.name}.json"))
     files.remove(storage, root, files.path(root, FOLDER, f"{damage.name}.json"))

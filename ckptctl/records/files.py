@@ -12,6 +12,7 @@ from ckptctl.storage import Missing, Storage
 
 DIRECTORY = ".ckptctl"
 VERSION = 1
+BAR = "bar-"  # begins the name of a file whose version only serves to stop the first release
 LIMIT = 1 << 30  # the record of a prune of several million saves
 _WAY_OUT = "Restore it from a backup, or move it away if what it protects is no longer needed."
 
@@ -65,7 +66,9 @@ def read_all(
     """
     listing = storage.list(path(root, folder))
     names = sorted(
-        n for n in {*listing.files, *listing.links} if n.endswith(".json") and n[0] != "."
+        n
+        for n in {*listing.files, *listing.links}
+        if n.endswith(".json") and not n.startswith((".", BAR))
     )
 
     def one(name: str) -> T:
