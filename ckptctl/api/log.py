@@ -11,6 +11,7 @@ from typing import Any, Unpack
 from ckptctl import units
 from ckptctl.database import changes as indexed
 from ckptctl.errors import InputError, StorageError
+from ckptctl.lineage import secrets
 from ckptctl.records import log as logs
 from ckptctl.records.log import LogEntry
 from ckptctl.scan import homes
@@ -61,7 +62,7 @@ def log(
                 if (real := storage.real(root)) in found:
                     continue
                 try:
-                    found[real], damaged = logs.read(storage, root)
+                    found[real], damaged = logs.read(storage, root, secrets.in_text)
                 except StorageError as error:
                     found[real], damaged = [], [error]
                 session.failures += [Failure.of(root, error) for error in damaged]

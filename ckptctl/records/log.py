@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,7 +89,7 @@ def _with_pins(entries: Sequence[LogEntry], held: Sequence[LogEntry]) -> Iterato
 
 
 def read(
-    storage: Storage, root: str, changes: Sequence[Change] | None = None
+    storage: Storage, root: str, mask: Callable[[str], str], changes: Sequence[Change] | None = None
 ) -> tuple[list[LogEntry], list[StorageError]]:
     """Oldest first, and why any record was left out. `changes` spares reading the journal again."""
     present, damaged = storage.list(files.path(root)).dirs, list[StorageError]()
@@ -103,7 +103,7 @@ def read(
             time=typed(content["time"], int, float),
             steps=(typed(content["step"], int),),
             bytes=None,
-            why=typed(content["why"], str),
+            why=mask(typed(content["why"], str)),  # a pin keeps it as it was typed
         )
 
     if changes is None:

@@ -14,7 +14,7 @@ from ckptctl.database import changes, scans
 from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.lineage import evidence
+from ckptctl.lineage import evidence, secrets
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
 from ckptctl.records import log
@@ -172,7 +172,9 @@ def _index_log(session: Session, storage: Storage, scan: Scan, changed: bool) ->
     root, known = scan.run.path, None if changed else scan.records.changes
     try:
         entries, damaged = (
-            log.read(storage, root, known) if changed or scan.records.logged else ([], [])
+            log.read(storage, root, secrets.in_text, known)
+            if changed or scan.records.logged
+            else ([], [])
         )
     except StorageError:  # `log` reports what it cannot read
         return
