@@ -1,16 +1,23 @@
 """Stop ckptctl as SIGKILL would, without the cost of a process."""
 
 import os
+import re
 from contextlib import contextmanager, suppress
 from unittest import mock
 
 _CALLS = ("unlink", "replace", "rename", "rmdir", "mkdir", "utime", "open")
-_KINDS = {
-    "any": _CALLS[:-1],
-    "file": ("unlink", "replace", "rename"),
-    "record": ("replace",),
-    "rmdir": ("rmdir",),
-}
+
+
+def _counts(kind, call, args):
+    """A "file" is the trainer's. A "record" is that of a change, or an entry of the log."""
+    name = os.path.basename(str(args[call in ("replace", "rename")]))
+    is_record = re.fullmatch(r"\d+-[a-z-]+\.json", name)
+    if kind == "file":
+        is_ours = is_record or re.search(r"ckptctl|^lock\.|^times\.json", name)
+        return call in ("unlink", "replace", "rename") and not is_ours
+    if kind == "record":
+        return call == "replace" and is_record
+    return call != "open" if kind == "any" else call == kind
 
 
 class Killed(BaseException):
@@ -29,8 +36,7 @@ def killed(root, kind, at):
         real = getattr(os, name)
 
         def call(*args, **options):
-            is_record = str(args[name == "replace"]).endswith(".json") and "/changes/" in str(args)
-            if name in _KINDS[kind] and (is_record or kind != "record"):
+            if _counts(kind, name, args):
                 seen.append(name)
             if len(seen) >= at:
                 dead.append(name)

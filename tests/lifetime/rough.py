@@ -79,9 +79,9 @@ class RoughLife:
 
     def some_kill(self):
         files = self.rng.choice([1, len(self.trainer.names(0))])
-        most = {"any": 10 + 3 * files, "file": 3 + 2 * files, "record": 2, "rmdir": 2}
+        most = {"any": 10 + 3 * files, "file": 2 * files, "record": 3, "rmdir": 2}
         kind = self.rng.choice(["any", "file", "file", "file", "record", "rmdir"])
-        return (kind, self.rng.randint(2, most[kind])) if self.rng.random() < 0.7 else None
+        return (kind, self.rng.randint(1, most[kind])) if self.rng.random() < 0.7 else None
 
     # The job's moves.
 
@@ -92,7 +92,7 @@ class RoughLife:
         self.trainer.restart(step or self.truth().latest)
         self.running = True
         print("  restarted from", self.trainer.step)
-        if self.careful and self.trainer.forgets and self.rng.random() < 0.5:
+        if self.careful and self.trainer.forgets and self.rng.random() < 0.7:
             self.trainer.advance()  # so that it passes an abandoned save and leaves it there
 
     def train(self, saves=None, crash=False):
@@ -107,7 +107,7 @@ class RoughLife:
         self.train(1, crash=True)
 
     def roll_back(self):
-        self.start(self.rng.choice(self.truth().resumable))
+        self.start(self.rng.choice(self.truth().resumable[-4:]))
         self.train()
 
     # What befalls the files.
@@ -201,11 +201,14 @@ class RoughLife:
     def change_mind(self):
         """A repair goes too far back, and the next one returns."""
         truth, line = self.truth(), self.trainer.line
-        if self.repair(self.rng.choice(truth.resumable)) == "done" and self.trainer.forgets:
+        step = self.rng.choice(truth.resumable[:-1] or truth.resumable)
+        if self.repair(step) == "done" and self.trainer.forgets:
             self.check()
             self.rng.choice([self.move, self.copy_without_times])()
             assert self.repair(truth.latest) == "done"
             self.trainer.line = [step for step in line if step <= truth.latest]
+            self.check()
+            self.train(1)
 
     def second_thoughts(self):
         if self.rng.random() < 0.5:
@@ -246,8 +249,12 @@ class RoughLife:
     # What holds after each move.
 
     def check(self):
-        named, true = ckptctl.latest(self.root, **self.settings).step, self.truth().latest
-        assert named == true, f"latest names {named}, not {true}"
+        truth, named = self.truth(), ckptctl.latest(self.root, **self.settings).step
+        assert named == truth.latest, f"latest names {named}, not {truth.latest}"
+        # These are what it would name next, were the later ones lost.
+        (run,) = ckptctl.ls(self.root, **self.settings).runs
+        whole = [c.step for c in run.checkpoints if c.status == "consistent" and c.step <= named]
+        assert sorted(whole) == truth.resumable, f"{whole} pass for {truth.resumable}"
 
     def way_out(self, commands=()):
         """On a copy: the commands, of those that messages name, after which `prune` works."""
@@ -283,16 +290,16 @@ class RoughLife:
     def moves(self):
         rng, kill = self.rng, self.some_kill
         return [
-            *[self.train] * 3,
+            *[self.train] * 2,
             *[self.crash, self.roll_back, self.rot] * 2,
             *[self.move, self.copy, self.copy_without_times, self.copy_without_times],
             *[self.pin, self.unpin, self.change_mind],
             *[self.second_thoughts] * 3,
             *[lambda: self.prune(False, kill())] * 2,
-            *[lambda: self.prune(True, kill())] * 3,
+            *[lambda: self.prune(True, kill())] * 2,
             lambda: self.repair(None, kill()),
             *[lambda: self.repair(rng.choice(self.truth().resumable), kill())] * 2,
-            *[lambda: self.undo(kill())] * 2,
+            lambda: self.undo(kill()),
             *[lambda: self.undo(kill(), id=rng.choice(self.changes()[-4:] or ["1"]))] * 2,
             lambda: self.undo(give_up=True),
             lambda: self.empty_trash(kill()),

@@ -14,7 +14,12 @@ import pytest
 from tests.lifetime.rough import RoughLife
 from tests.lifetime.stamped import TRAINERS
 
-MOVES = 24
+# One life more where a repair leaves the saves that it abandons in the run.
+LIVES = [
+    (format, seed)
+    for format, trainer in TRAINERS.items()
+    for seed in range(int(os.environ.get("EXAMPLES", 2 + trainer.forgets)))
+]
 
 
 @pytest.fixture(autouse=True)
@@ -23,13 +28,13 @@ def quiet_and_quick(caplog, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 4))))
-@pytest.mark.parametrize("format", TRAINERS)
+@pytest.mark.parametrize(("format", "seed"), LIVES)
 def test_the_promises_hold_through_a_rough_life(format, seed, tmp_path):
-    life = RoughLife(format, tmp_path, random.Random(f"{format} {seed}"), careful=seed % 2)
+    life = RoughLife(format, tmp_path, random.Random(f"{format} {seed}"), careful=seed % 3 > 0)
     life.train(4)
-    for _ in range(MOVES):
-        life.rng.choice(life.moves())()
+    moves = life.moves()
+    for move in life.rng.sample(moves, len(moves)):
+        move()
         life.check()
         assert life.way_out() is not None
     life.ends_well()
