@@ -1,4 +1,4 @@
-"""The shortest lives that break a promise."""
+"""The shortest lives that break a promise, or once did."""
 
 import random
 
@@ -25,7 +25,6 @@ def with_a_fast_clock_on_rank_0(home):
     return life
 
 
-@known("a repair does not cut off what is in the trash")
 @pytest.mark.parametrize("format", ["tensorflow", "verl"])
 def test_an_abandoned_branch_stays_so_when_it_leaves_the_trash(format, tmp_path):
     life = with_step_1500_in_the_trash(format, tmp_path)
@@ -38,7 +37,6 @@ def test_an_abandoned_branch_stays_so_when_it_leaves_the_trash(format, tmp_path)
     life.check()
 
 
-@known("undo tells the newer branch by file times alone")
 @pytest.mark.parametrize("format", ["huggingface", "dcp"])
 def test_the_trash_of_a_copy_does_not_come_back_above_a_newer_branch(format, tmp_path):
     life = with_step_1500_in_the_trash(format, tmp_path)
