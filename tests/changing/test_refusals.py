@@ -249,7 +249,7 @@ def test_a_save_stays_that_stands_in_for_one_that_verify_found_corrupt(run):
 def test_nothing_is_pruned_if_verify_found_every_checkpoint_corrupt(run):
     rot(run, 1, 2, 3)
     cli("verify", run, code=1)
-    with pytest.raises(NoUsableCheckpoint, match="verify"):
+    with pytest.raises(NoUsableCheckpoint, match="can be resumed from"):
         prune(run)
     assert steps_on_disk(run) == [1, 2, 3]
 
