@@ -175,7 +175,7 @@ def empty_trash(
     with Session({**settings, "check": "index"}, for_prune=True) as session:
         finder = session.finder(path)
         try:
-            storage, only = finder.storage, None if all_runs else finder.one().site
+            storage, only = finder.storage, None if all_runs else finder.one("--all-runs").site
         except (NothingSaved, NoUsableCheckpoint):  # the trash can outlive the last save
             storage, only = finder.storage, undoing.find(finder).site
         neighbours = Neighbours(session, [finder])

@@ -98,7 +98,10 @@ class Pruner:
             notes = self.policies.notes(scan.run)
             going = bool(plan.remove or plan.leftovers)
             if going and trash:
-                notes.append(f"No space is freed until: ckptctl empty-trash {text.quote(root)}")
+                # The same words for each run of a folder, so that they are shown once.
+                several = len(self.neighbours.runs) > 1
+                what = "RUN, or FOLDER --all-runs" if several else text.quote(root)
+                notes.append(f"No space is freed until: ckptctl empty-trash {what}")
             if going and storage.keeps_versions(root):
                 notes.append("The bucket keeps versions: no space is freed until they expire.")
             if lock is None:

@@ -170,8 +170,11 @@ class Finder:
         """The files that the walk met outside any run, and that may be saves."""
         return self._search.result().unread
 
-    def one(self) -> Found:
-        """The run that the path is, or the only one that it holds."""
+    def one(self, for_all: str = "") -> Found:
+        """The run that the path is, or the only one that it holds.
+
+        `for_all` is the option by which the command takes several.
+        """
         found = [Found(site, self._tree) for site in self.at_top]
         if not found:
             for item in self.walk():
@@ -182,7 +185,10 @@ class Finder:
             raise self.nothing()
         if len(found) > 1:
             names = text.some([f"{item.site.path} ({item.site.format})" for item in found], 10)
-            raise InputError(f"{self.path} holds {len(found)} runs; name one of them: {names}.")
+            other = f" For all of them, add {for_all}." if for_all else ""
+            raise InputError(
+                f"{self.path} holds {len(found)} runs; name one of them: {names}.{other}"
+            )
         require_whole(found[0].site)
         return found[0]
 

@@ -151,6 +151,24 @@ def test_a_bad_age_empties_nothing(tmp_path, trash_at, age):
     assert in_trash(run) == [1]
 
 
+def test_a_folder_is_told_once_how_to_free_its_trash(tmp_path):
+    for name in "abc":
+        write_series(tmp_path / name, [1, 2])
+    said = cli("prune", tmp_path, "--keep-last", 1, "--trash", *APPLY).stdout
+    assert said.count("No space is freed") == 1 and "--all-runs" in said
+    assert "add --all-runs" in cli("empty-trash", tmp_path, code=2).stderr
+    assert "--all-runs" not in cli("latest", tmp_path, code=2).stderr
+    assert in_trash(tmp_path / "a") == [1]
+
+
+def test_a_folder_counts_the_notes_that_it_does_not_show(tmp_path):
+    for name in "abcdefg":
+        (trainer_run(tmp_path / name) / "checkpoint-10/notes.txt").write_text("mine")
+    args = ["prune", tmp_path, "--keep-last", 1]
+    assert "2 more notes: --all" in cli(*args).stdout
+    assert cli(*args, "--all").stdout.count("did not write") == 7
+
+
 def test_emptying_goes_on_past_a_refused_run(tmp_path, trash_at):
     a, b, c = (write_series(tmp_path / name, [1, 2]) for name in "abc")
     trash_at(tmp_path, 1, days_ago=1)

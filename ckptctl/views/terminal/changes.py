@@ -15,6 +15,7 @@ from ckptctl.views.terminal.screen import Piece, Screen, ago
 
 _PREVIEW = "Nothing was changed. Add --apply to carry this out."
 _RUNS = 20
+_NOTES = 5
 _REASONS = 10
 
 
@@ -87,8 +88,11 @@ def show_prune(result: Prune, trash: bool, show_all: bool) -> None:
         screen.table([("run", "keep", "remove", "size"), *rows], right=(1, 2, 3))
         more = f"{len(runs) - _RUNS:,} more runs, and the" if len(runs) > _RUNS else "The"
         screen.line((f"  {more} reasons: --all", "dim"))
-        for note in [*dict.fromkeys(note for run in runs for note in run.notes)][:5]:
+        notes = [*dict.fromkeys(note for run in runs for note in run.notes)]
+        for note in notes[:_NOTES]:
             screen.line(("  note  ", "yellow"), note)
+        if hidden := notes[_NOTES:]:
+            screen.line((f"  {text.count(len(hidden), 'more note')}: --all", "dim"))
     if not result.applied and any(run.remove or run.leftovers for run in runs):
         screen.line()
         state = runs[0].checked == "state"
