@@ -21,8 +21,9 @@ class Damage(NamedTuple):
     problem: Problem  # with the part that failed
 
 
-def name_for(save: str) -> str:
-    return hashlib.sha256(os.fsencode(save)).hexdigest()[:16]
+def name_for(save: str, part: str) -> str:
+    """A later save of that name must not replace the record of one that was moved."""
+    return hashlib.sha256(os.fsencode(f"{save}\0{part}")).hexdigest()[:16]
 
 
 def _decode(name: str, content: dict[str, Any]) -> Damage:

@@ -95,7 +95,7 @@ def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> N
         if problem is None:
             clean.add(save.path)
         elif problem.depth is Depth.data and problem.part:
-            found = Damage(damage.name_for(path), path, signature, problem)
+            found = Damage(damage.name_for(path, problem.part), path, signature, problem)
             if found not in before:
                 damage.write(storage, root, found, now)
     if not any(home.records.damage for home in scan.homes):

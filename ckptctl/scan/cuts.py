@@ -25,6 +25,7 @@ class Recorded(NamedTuple):
     home: str
     change: str
     unfinished: bool
+    earlier: Recorded | None = None  # of another save of this name, which an undo can bring back
 
     @property
     def branch(self) -> tuple[str, str, str]:
@@ -40,12 +41,20 @@ def recorded(homes: Iterable[Home], format: str) -> Cuts:
     found: dict[str, Recorded] = {}
     for home, change in merge(*journals, key=lambda pair: pair[1].time):
         for entry in change.saves:
-            if entry.target is not None:
-                found.pop(path := home.locate(entry.path), None)
-                found[path] = _of(home, change, entry)
-        if change.lifts:
-            found = _without(found, set(map(home.locate, change.lifts)))
+            if entry.target is not None and _may_overrule(home, entry.path, found):
+                earlier = found.pop(path := home.locate(entry.path), None)
+                found[path] = _of(home, change, entry)._replace(earlier=earlier)
+        if lifts := {home.locate(p) for p in change.lifts if _may_overrule(home, p, found)}:
+            found = _without(found, lifts)
     return found
+
+
+def _may_overrule(home: Home, relative: str, found: Cuts) -> bool:
+    """A run above has saves of the same names, so it overrules only its own records."""
+    if not home.shared or relative.startswith(home.prefix):
+        return True
+    cut = found.get(home.locate(relative))
+    return cut is None or cut.home == home.path
 
 
 def _of(home: Home, change: Change, entry: Entry) -> Recorded:
@@ -96,6 +105,15 @@ class _Judge:
         step = self.reached[save.series] if pointer else self.furthest
         return None if step is None else pointer != cut.target and step >= (save.step or 0)
 
+    def cut_of(self, save: Save, last: Recorded) -> Recorded | None:
+        """The record of this very save, of all that have had its name."""
+        if self.is_same(save, last):
+            return last
+        cut, undated = last.earlier, last.earlier and self._may_be_same(save, last)
+        while cut and not ((undated or save.mtime == cut.entry.mtime) and self.is_same(save, cut)):
+            cut = cut.earlier
+        return cut
+
     def is_same(self, save: Save, cut: Recorded) -> bool:
         """Whether this is the save that was cut off, and not a later one of its name."""
         then, sample = cut.entry, cut.sample
@@ -137,8 +155,10 @@ def judge(storage: Storage, run: Run, found: Cuts) -> tuple[Cuts, frozenset[str]
         return {}, frozenset()
     judge = _Judge(storage, run)
     there = [judge.saves[path] for path in found if path in judge.saves]
-    same = storage.each(lambda save: judge.is_same(save, found[save.path]), there)
-    rewritten = {save.path for save, yes in zip(there, same, strict=True) if not yes}
+    own = storage.each(lambda save: judge.cut_of(save, found[save.path]), there)
+    judged = {save.path: cut for save, cut in zip(there, own, strict=True)}
+    rewritten = {path for path, cut in judged.items() if cut is None}
+    found = {path: judged.get(path) or cut for path, cut in found.items()}
     used = [s.path for s in there if s.path not in rewritten and judge.is_in_use(s, found[s.path])]
     taken_up = behind(found, used) - rewritten
     rest = _without(found, taken_up)

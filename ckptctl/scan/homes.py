@@ -16,7 +16,7 @@ from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth
-from ckptctl.records import DIRECTORY, Records, files, links
+from ckptctl.records import DIRECTORY, Records, files, journal, links
 from ckptctl.storage import Tree, is_denied
 
 
@@ -114,7 +114,11 @@ def _left_behind(tree: Tree, site: RunLocation, options: Options, home: Home) ->
         if is_series or any(is_here(path, pin.time) for path in pin.saves)
     }
     changes = tuple(
-        replace(c, saves=tuple(entry for entry in c.saves if is_here(entry.path, c.time)))
+        replace(
+            c,
+            saves=tuple(entry for entry in c.saves if is_here(entry.path, c.time)),
+            lifts=tuple(path for path in c.lifts if is_here(path, c.time)),
+        )
         for c in kept.changes
     )
     lineage = tuple(
@@ -126,8 +130,9 @@ def _left_behind(tree: Tree, site: RunLocation, options: Options, home: Home) ->
 
 
 def namesakes(tree: Tree, home: str, save: str) -> Iterator[str]:
-    """The saves that a record may be of: in its directory, and a level below."""
-    for base in (home, *(f"{home}/{name}" for name in tree.list(home).dirs)):
+    """The saves that a record may be of: in its directory, a level below, and in the trash."""
+    tops = (home, files.path(home, journal.TRASH))
+    for base in (home, *(f"{top}/{name}" for top in tops for name in tree.list(top).dirs)):
         directory, _, name = (path := f"{base}/{save}").rpartition("/")
         try:
             listing = tree.list(directory)

@@ -6,10 +6,12 @@ import time
 import pytest
 
 import ckptctl
+from tests.changing.ends import APPLY
 from tests.changing.test_boundaries import hold, prune  # noqa: F401
-from tests.changing.test_cuts import Verl
+from tests.changing.test_cuts import TensorFlow, Verl
+from tests.changing.test_later_repairs import falls_back_to, repair
 from tests.formats import helpers as h
-from tests.jobs import SHARD, Job, latest, steps_on_disk, write_series
+from tests.jobs import SHARD, START, Job, latest, steps_on_disk, write_series
 from tests.support import cli
 
 
@@ -83,3 +85,52 @@ def test_a_cut(tmp_path):
     Verl(run).save(5)
     h.cut(moved / "global_step_40/data.pt")
     assert latest(moved) == 10
+
+
+@pytest.mark.parametrize("trainer", [TensorFlow, Verl])
+@pytest.mark.parametrize("then", ["returns", "prunes", "returns and prunes"])
+def test_the_hosts_repairs_end_no_cut_below(trainer, then, tmp_path):
+    host, nested = trainer(tmp_path / "run").save(10, 20, 30), trainer(tmp_path / "run/finetune")
+    nested.now = START + 9000
+    repair(nested.save(10, 20, 30), 10)
+    repair(host, 10)
+    if "returns" in then:
+        repair(host, 30)
+        host.save(40)
+    if "prunes" in then:
+        prune(host.root, "--include-abandoned", "--include-unlisted", "--exclude", "finetune")
+    assert falls_back_to(nested.save(40), 40) == 10
+
+
+def test_the_next_jobs_repairs_end_no_cut_of_moved_saves(tmp_path):
+    job = Verl(run := tmp_path / "run").save(10, 20, 30)
+    repair(job, 10)
+    job.follow(move_down(run))
+    host = Verl(run).save(10, 20, 30)
+    for step in (10, 20, 30):
+        h.date(run / f"global_step_{step}", time.time())
+    repair(host, 10)
+    cli("repair", run, "--to", 30, *APPLY)
+    assert falls_back_to(job.save(40), 40) == 10
+
+
+def test_damage_in_the_next_save_of_that_name(tmp_path):
+    run = h.copy("hf-1rank", tmp_path)
+    h.rot(run / "checkpoint-40/optimizer.pt")
+    ckptctl.verify(run, db=tmp_path / "theirs.db")
+    moved = move_down(run)
+    save_again(run, "hf-1rank", 40)
+    h.rot(run / "checkpoint-40/scheduler.pt")
+    ckptctl.verify(run, exclude=["job1"], db=tmp_path / "theirs.db")
+    assert (latest(moved), latest(run)) == (30, None)
+
+
+def test_a_clean_namesake_lifts_no_damage_of_a_save_in_the_trash(tmp_path):
+    run = h.copy("hf-1rank", tmp_path)
+    shutil.copytree(h.RUNS / "hf-1rank", run / "finetune")
+    h.rot(run / "checkpoint-40/optimizer.pt")
+    ckptctl.verify(run, db=tmp_path / "theirs.db")
+    cli("repair", run, "--to", 30, *APPLY)
+    ckptctl.verify(run, db=tmp_path / "theirs.db")
+    cli("undo", run, *APPLY)
+    assert latest(run) == 30
