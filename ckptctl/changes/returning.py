@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from heapq import merge, nlargest
 from posixpath import dirname
 
@@ -26,7 +27,17 @@ def _order(entry: Entry) -> float:
     return entry.mtime or 0
 
 
-def _cut(repair: Change, entry: Entry, present: dict[str, Save]) -> Entry | None:
+def _fork(scan: Scan, repair: Change) -> int:
+    """The last step that the branch which it returned to shares with the one that it left."""
+    lifts, before = (
+        set(repair.lifts),
+        scan.changes[: scan.changes.index(repair)] if repair.lifts else [],
+    )
+    cutters = (c for c in before if any(e.target and e.path in lifts for e in c.saves))
+    return min((c.resume_step or 0 for c in cutters), default=0)
+
+
+def _cut(repair: Change, fork: int, entry: Entry, present: dict[str, Save]) -> Entry | None:
     """The entry that the repair would have made for this save, had it been in the run."""
     targets = {p: s.mtime for p, s in present.items() if s.step == repair.resume_step}
     targets |= {e.target: e.target_mtime for e in repair.saves if e.target}
@@ -38,7 +49,8 @@ def _cut(repair: Change, entry: Entry, present: dict[str, Save]) -> Entry | None
     later = (entry.step or 0) > (step or 0)
     if save and save.timestamp and entry.timestamp:  # steps begin again with each phase
         later = entry.timestamp > save.timestamp
-    elif repair.lifts:  # it went back to an older branch, and gave up what was saved meanwhile
+    elif repair.lifts and (entry.step or 0) > fork:
+        # It went back to an older branch, and gave up what was saved meanwhile.
         later = later or (entry.mtime or 0) > (targets[target] or 0)
     cut = entry._replace(marker=None, target=target, target_mtime=targets[target])
     return cut if later else None
@@ -48,7 +60,14 @@ def amended(
     storage: Storage, scan: Scan, trash: Trash, entries: Iterable[Entry], present: dict[str, Save]
 ) -> Iterator[Change]:
     """The later repairs, with these saves cut off and lifted as the rest of their branch was."""
-    entries = [entry for entry in entries if f"{trash.root}/{entry.path}" not in scan.cuts]
+    since = {repair.name for repair in later_repairs(scan, trash.change)}
+
+    def is_cut(entry: Entry) -> bool:
+        """A repair made while it was in the trash may have cut off another save of its name."""
+        cut = scan.cuts.get(f"{trash.root}/{entry.path}")
+        return cut is not None and (cut.change not in since or cut.entry.mtime == entry.mtime)
+
+    entries = [entry for entry in entries if not is_cut(entry)]
     witness = cuts.witness(storage, trash.root)
     largest: dict[Entry | None, list[File]] = defaultdict(list)
     for path, file in trash.files.items():
@@ -58,9 +77,9 @@ def amended(
     branch: dict[Entry, set[str]] = {}  # a save that is cut off, and those that descend from it
     for repair in later_repairs(scan, trash.change):
         lifted = [entry for entry, after in branch.items() if after.intersection(repair.lifts)]
-        new, samples = [], dict(repair.samples)
+        new, samples, fork = [], dict(repair.samples), _fork(scan, repair)
         for entry in entries:
-            if entry not in branch and (cut := _cut(repair, entry, present)):
+            if entry not in branch and (cut := _cut(repair, fork, entry, present)):
                 branch[entry] = {e.path for e in repair.saves if (e.step or 0) > (cut.step or 0)}
                 if entry.path not in samples:
                     new.append(cut)
@@ -72,3 +91,22 @@ def amended(
             saves = merge(sorted(new, key=_order), repair.saves, key=_order)
             lifts = sorted({*repair.lifts, *(entry.path for entry in lifted)})
             yield replace(repair, saves=tuple(saves), samples=samples, lifts=tuple(lifts))
+
+
+def redated(
+    repairs: Iterable[Change], back: Iterable[Entry], look: Callable[[], dict[str, Save]]
+) -> Iterator[Change]:
+    """The repairs with the times that these saves have now, or they would pass for new ones.
+
+    A store dates a file by its last move, and a copy of the run may have dated the trash.
+    """
+    returned, present = {(entry.path, entry.mtime) for entry in back}, cache(look)
+
+    def now(entry: Entry) -> Entry:
+        if entry.target and (entry.path, entry.mtime) in returned and entry.path in present():
+            return entry._replace(mtime=present()[entry.path].mtime)
+        return entry
+
+    for repair in repairs:
+        if (saves := tuple(map(now, repair.saves))) != repair.saves:
+            yield replace(repair, saves=saves)

@@ -18,12 +18,12 @@ from ckptctl.changes.common import (
 from ckptctl.changes.trashed import Trash
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
-from ckptctl.formats.base import RunLocation
-from ckptctl.model import Depth, Edit
+from ckptctl.formats.base import Options, RunLocation
+from ckptctl.model import Depth, Edit, Save
 from ckptctl.records import files, journal
 from ckptctl.records.events import Event
 from ckptctl.records.journal import Change, Entry
-from ckptctl.scan import checks, load
+from ckptctl.scan import checks, discover, load
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -244,11 +244,22 @@ def run(
                 if give_up:
                     unfinished.close(job, change)
                 else:
-                    carry_out(job, undoing)
+                    carry_out(job, undoing, options)
     return scan.run.path, undoing
 
 
-def carry_out(job: LockedRun, undoing: Undoing) -> None:
+def _redate_cuts(job: LockedRun, undoing: Undoing, options: Options) -> None:
+    def look() -> dict[str, Save]:
+        found = discover.again(job.storage, job.scan.site, options)
+        return obstacles.saves_present(load.scan(found, options))
+
+    repairs = {change.name: change for change in (*job.scan.changes, *undoing.repairs)}
+    back = (entry for entry in undoing.change.saves if entry not in undoing.staying)
+    for repair in returning.redated(repairs.values(), back, look):
+        job.record(repair)
+
+
+def carry_out(job: LockedRun, undoing: Undoing, options: Options) -> None:
     storage, root, change = job.storage, job.root, undoing.change
     for repair in undoing.repairs:  # first, so that no kill leaves a save back and not cut off
         job.record(repair)
@@ -263,6 +274,8 @@ def carry_out(job: LockedRun, undoing: Undoing) -> None:
         for edit in undoing.edits:
             job.lock.confirm()
             storage.replace(root, edit.path, edit.before, edit.after)
+        if change.kind.removes_saves:
+            _redate_cuts(job, undoing, options)
         remove_directories(job, contents(storage, change.trash(root))[2])
         if undoing.staying:
             rest = change.only(entry for entry in change.saves if entry in undoing.staying)

@@ -2,13 +2,15 @@
 
 import shutil
 
+import fsspec
 import pytest
 
 import ckptctl
 from ckptctl.errors import Unfinished
 from tests.changing.ends import APPLY, HIGHEST, dying, job, resume, steps
-from tests.changing.test_cuts import TensorFlow, Verl
-from tests.jobs import latest
+from tests.changing.test_cuts import TensorFlow, Verl, abandoned
+from tests.formats import helpers as h
+from tests.jobs import START, latest
 from tests.support import cli, tree
 
 
@@ -89,3 +91,57 @@ def test_a_superseded_repair_is_undone_only_after_the_later_one(trainer):
     for id in (2, 1):
         cli("undo", trainer.root, "--id", id, *APPLY)
     assert latest(trainer.root) == 50 * trainer.scale
+
+
+@pytest.mark.parametrize("trashed_first", [True, False])
+def test_the_trash_comes_back_cut_off_where_a_move_changes_file_times(trainer, trashed_first):
+    store, top = fsspec.filesystem("memory"), f"{trainer.root.parent.name}/run"
+    for file in sorted(h.files(trainer.root), key=lambda file: file.stat().st_mtime):
+        store.pipe(f"/{top}/{file.relative_to(trainer.root)}", file.read_bytes())
+    trainer.root = f"memory://{top}"
+    if trashed_first:
+        trash(trainer, 20)
+    repair(trainer, 20)
+    if not trashed_first:
+        everything = ("--keep-last", 1, "--include-abandoned", "--grace", "0s")
+        cli("prune", trainer.root, *everything, "--trash", *APPLY)
+    cli("undo", trainer.root, "--id", 1 if trashed_first else 2, *APPLY)
+    assert abandoned(trainer) == [30, 40, 50]
+    store.rm(f"/{top}", recursive=True)
+
+
+def test_the_trash_of_a_copy_comes_back_cut_off(trainer, tmp_path):
+    trash(trainer, 20)
+    repair(trainer, 20)
+    trainer.follow(shutil.copytree(trainer.root, tmp_path / "c", copy_function=shutil.copy))
+    cli("undo", trainer.root, "--id", 1, *APPLY)
+    trainer.save(60)
+    assert abandoned(trainer) == [30, 40, 50]
+
+
+def test_a_later_cut_of_the_same_name_does_not_hide_the_branch(trainer):
+    trash(trainer, 10, 20)
+    repair(trainer, 20)
+    repair(trainer.save(30), 20)
+    cli("prune", trainer.root, "--keep-last", 2, "--include-abandoned", *APPLY)
+    cli("undo", trainer.root, "--id", 1, *APPLY)
+    assert falls_back_to(trainer.save(60), 60) == 20
+
+
+def test_a_save_before_the_fork_is_not_cut_off_by_its_file_time(tmp_path):
+    trainer = Verl(tmp_path).save(10, 20, 30)
+    for second, step in enumerate((30, 20, 10)):  # as a copy leaves them
+        h.date(tmp_path / f"global_step_{step}", START + 9000 + second)
+    trash(trainer, 20)
+    repair(trainer, 20)
+    repair(trainer, 30)
+    cli("undo", tmp_path, "--id", 1, *APPLY)
+    assert abandoned(trainer) == []
+
+
+@pytest.mark.parametrize("format", HIGHEST)
+def test_an_undo_says_when_the_trainer_will_load_the_trash(format, tmp_path):
+    job(format, tmp_path)
+    cli("prune", tmp_path, "--keep-last", 1, "--keep-step", 1000, "--trash", *APPLY)
+    h.remove(tmp_path, "*2000")
+    assert "will then load step 1500" in cli("undo", tmp_path).stdout
