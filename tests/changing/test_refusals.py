@@ -246,10 +246,14 @@ def test_a_save_stays_that_stands_in_for_one_that_verify_found_corrupt(run):
     assert steps_on_disk(run) == [2, 3]
 
 
-def test_nothing_is_pruned_if_verify_found_every_checkpoint_corrupt(run):
+@pytest.mark.parametrize("recorded", [True, False])
+def test_nothing_is_pruned_if_verify_found_every_checkpoint_corrupt(run, recorded):
     rot(run, 1, 2, 3)
     cli("verify", run, code=1)
-    with pytest.raises(NoUsableCheckpoint, match="can be resumed from"):
+    if not recorded:  # only the index knows
+        shutil.rmtree(run / ".ckptctl")
+    why = "can be resumed from" if recorded else "An earlier verify"
+    with pytest.raises(NoUsableCheckpoint, match=why):
         prune(run)
     assert steps_on_disk(run) == [1, 2, 3]
 
