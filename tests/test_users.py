@@ -257,3 +257,11 @@ def test_a_colleagues_pin_in_a_sticky_run_is_theirs_to_lift(top):
     run = shared(tensorflow(top), 0o1777)
     by(COLLEAGUE, "pin", run, 500)
     assert "another user's" in by(OWNER, "unpin", run, 500, code=5)
+
+
+@pytest.mark.parametrize("name", ["hf-1rank", "verl-ppo", "dcp-2rank"])
+def test_a_colleagues_failed_trash_is_not_in_the_owners_way(top, name):
+    run = shared(helpers.copy(name, top), 0o755)
+    run.chmod(0o775)
+    by(COLLEAGUE, "prune", run, "--keep-last=1", "--trash", *APPLY, code=5)
+    by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)

@@ -94,6 +94,23 @@ def _directory(
         os.close(fd)
 
 
+@contextmanager
+def _destination(root: str, path: str, like: Mapping[int, os.stat_result]) -> Iterator[int]:
+    """A failed move leaves no directory: with the save's mode, it could shut the owner out."""
+    made, above = [], path
+    while len(above) > len(root) and not os.path.lexists(above):
+        made.append(os.path.split(above))
+        above = made[-1][0]
+    try:
+        with _directory(root, path, create=True, like=like) as fd:
+            yield fd
+    except OSError:
+        for parent, name in made:
+            with suppress(OSError), _directory(root, parent) as fd:
+                os.rmdir(name, dir_fd=fd)
+        raise
+
+
 def _split(root: str, path: str) -> tuple[str, str]:
     parts_below(root, path)
     return os.path.split(path)
@@ -348,10 +365,7 @@ class LocalStorage(Storage):
             if not there:
                 raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
             like = permissions.counterparts(root, source, target)
-            with (
-                _directory(root, old_parent) as out,
-                _directory(root, new_parent, create=True, like=like) as into,
-            ):
+            with _directory(root, old_parent) as out, _destination(root, new_parent, like) as into:
                 os.rename(old, new, src_dir_fd=out, dst_dir_fd=into)
 
     def remove_directory(self, root: str, path: str) -> None:
