@@ -265,3 +265,26 @@ def test_a_colleagues_failed_trash_is_not_in_the_owners_way(top, name):
     run.chmod(0o775)
     by(COLLEAGUE, "prune", run, "--keep-last=1", "--trash", *APPLY, code=5)
     by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o700])
+@pytest.mark.parametrize("change", [("prune", "--keep-last=1", "--trash"), ("repair", "--to=10")])
+def test_an_undo_that_lacks_the_rights_is_refused_first(top, change, mode):
+    run = shared(helpers.copy("hf-1rank", top), 0o775)
+    (run / "checkpoint-20").chmod(mode)
+    private(run / "checkpoint-30/private")
+    before = sorted(run.glob("checkpoint-*/*"))
+    by(OWNER, change[0], run, *change[1:], *APPLY)
+    by(COLLEAGUE, "undo", run, *APPLY, code=5)
+    assert not (run / "checkpoint-20").exists()
+    if mode == 0o755:
+        by(STRANGER, "undo", run, groups=())
+    by(OWNER, "undo", run, *APPLY)
+    assert sorted(run.glob("checkpoint-*/*")) == before
+
+
+def test_an_undo_into_a_directory_of_another_user_is_refused_first(top):
+    run = shared(tensorflow(top), 0o775)
+    by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
+    (run / "iter_rank_00").chmod(0o755)
+    assert "iter_rank_00" in by(COLLEAGUE, "undo", run, *APPLY, code=5)

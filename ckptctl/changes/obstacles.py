@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from math import inf
 from typing import NamedTuple
 
@@ -73,12 +74,28 @@ def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
             yield Obstacle(path, f"{root}/{path} has been saved again")
     for path, there in trash.clashes():
         yield Obstacle(path, f"{there} is in the way of {trash.path}/{path}")
+    yield from _closed(trash)
     if change.kind.removes_saves:
         yield from _overtaken(scan, trash)
         yield from _given_up(scan, trash)
         for path, entry in trash.entries.items() if change.stage == "finished" else ():
             if entry.marker and entry.marker not in trash.files and path not in present:
                 yield Obstacle(path, f"{trash.path}/{entry.marker} is gone")
+
+
+def _closed(trash: Trash) -> Iterator[Obstacle]:
+    """A save keeps its rights in the trash, so not everyone who may change the run can move it."""
+    storage = trash._tree.storage
+    if not storage.may_change(trash.root):
+        return  # a reader may still see the plan
+    may_change = cache(storage.may_change)
+    # The saves' own directories too: one that cannot be listed shows no files.
+    places = {path: path for path in trash.entries if path in trash.change.directories}
+    places = {path: path.rpartition("/")[0] for path in trash.files} | places
+    for path, place in places.items():
+        for top in (trash.path, trash.root):
+            if not may_change(directory := f"{top}/{place}".rstrip("/")):
+                yield Obstacle(path, f"only its owner or root can change {directory}")
 
 
 def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
