@@ -288,3 +288,11 @@ def test_an_undo_into_a_directory_of_another_user_is_refused_first(top):
     by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
     (run / "iter_rank_00").chmod(0o755)
     assert "iter_rank_00" in by(COLLEAGUE, "undo", run, *APPLY, code=5)
+
+
+def test_a_state_file_that_cannot_be_rebuilt_is_refused_first(top):
+    run = shared(tensorflow(top), 0o775)
+    (run / "iter_rank_00/checkpoint").unlink()
+    (run / "iter_rank_00").chmod(0o755)
+    assert "Nothing was changed" in by(COLLEAGUE, "repair", run, *APPLY, code=5)
+    by(OWNER, "repair", run, *APPLY)

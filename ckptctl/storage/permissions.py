@@ -116,6 +116,9 @@ def try_keep(directory: int, name: str, probe: str) -> str | None:
         finally:
             os.close(file)
             os.unlink(probe, dir_fd=directory)
+    except FileNotFoundError:  # there are no rights to keep
+        if not os.access(".", os.W_OK, dir_fd=directory, effective_ids=True):
+            return "its directory is closed to this user"
     except PermissionError as error:
         return error.strerror
     return None
