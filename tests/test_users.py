@@ -296,3 +296,12 @@ def test_a_state_file_that_cannot_be_rebuilt_is_refused_first(top):
     (run / "iter_rank_00").chmod(0o755)
     assert "Nothing was changed" in by(COLLEAGUE, "repair", run, *APPLY, code=5)
     by(OWNER, "repair", run, *APPLY)
+
+
+def test_the_owner_named_is_that_of_what_is_closed(top):
+    run = shared(helpers.copy("hf-1rank", top), 0o775)
+    by(COLLEAGUE, "pin", run, 40)
+    (run / "checkpoint-10").chmod(0o700)
+    by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
+    output = by(COLLEAGUE, "undo", run, *APPLY, code=5)
+    assert f"checkpoint-10 belongs to user {OWNER}" in output and "join" not in output
