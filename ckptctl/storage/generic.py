@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar
@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, Listing, parts_below, unconfirmed
+from ckptctl.storage.base import Conflict, Denied, Listing, is_denied, parts_below, unconfirmed
 from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
 from ckptctl.storage.local import is_temporary, temporary_name
 
@@ -48,6 +48,27 @@ def _seconds(value: object) -> float | None:
 
 def _is_link(info: Info) -> bool:
     return bool(info.get("islink")) or "link" in info["type"].lower()  # also symlink and slink
+
+
+class _Files(Mapping[str, File]):
+    """A link into a closed place is a name, as on a disk: only what needs its size fails."""
+
+    def __init__(self, found: Mapping[str, File | str]) -> None:
+        self._found = found
+
+    def __getitem__(self, name: str) -> File:
+        if isinstance(file := self._found[name], str):
+            raise Denied(file)
+        return file
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def __len__(self) -> int:
+        return len(self._found)
 
 
 class GenericStorage(ClientStorage):
@@ -130,7 +151,7 @@ class GenericStorage(ClientStorage):
         return f"{path.partition('://')[0]}://{os.path.realpath(self._key(path))}"
 
     def list(self, path: str, prefix: str = "") -> Listing:
-        files, dirs, links = {}, set(), {}
+        files, dirs, links, closed = {}, set(), {}, {}
         with self._doing("list", path):
             fs, key = self.open(), self._key(path)
             fs.invalidate_cache()
@@ -148,12 +169,18 @@ class GenericStorage(ClientStorage):
                 child, marker = f"{path}/{name}", info["name"].endswith("/")
                 if _is_link(info):
                     links[name] = self.real(child)
-                    info = self._info(child) or info
+                    try:
+                        info = self._info(child) or info
+                    except PermissionError as error:
+                        if not is_denied(denied := self._error("read", child, error)):
+                            raise
+                        closed[name] = str(denied)
+                        continue
                 if marker or info["type"] == "directory":
                     dirs.add(name)
                 elif info["type"] == "file":
                     files[name] = self._file(child, info)
-        return Listing(path, files, dirs, links)
+        return Listing(path, _Files({**files, **closed}) if closed else files, dirs, links)
 
     def list_tree(self, path: str) -> dict[str, Listing]:
         return self._walk(path)  # not `find`, which leaves out a directory that it cannot read

@@ -52,6 +52,11 @@ class SFTPStorage(GenericStorage):
         except FileNotFoundError:
             return 0
 
+    def _shows_link(self, key: str) -> bool:
+        with suppress(PermissionError):  # a closed place is taken as written, as by `realpath`
+            return stat.S_ISLNK(self._mode(key))
+        return False
+
     def _info(self, path: str) -> Info | None:
         mode = self._mode(self._key(path))
         link = stat.S_ISLNK(mode)
@@ -74,7 +79,7 @@ class SFTPStorage(GenericStorage):
                 name = waiting.pop(0)
                 if name in ("", ".", ".."):
                     done = done.rpartition("/")[0] if name == ".." else done
-                elif links < _MOST_LINKS and stat.S_ISLNK(self._mode(f"{done}/{name}")):
+                elif links < _MOST_LINKS and self._shows_link(f"{done}/{name}"):
                     target = self.open().ftp.readlink(f"{done}/{name}")
                     done, links = "" if target.startswith("/") else done, links + 1
                     waiting[:0] = target.split("/")

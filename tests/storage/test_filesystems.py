@@ -252,3 +252,33 @@ def test_a_folder_that_cannot_be_listed_over_sftp_stops_nothing(sftp, tmp_path, 
     do("empty-trash")
     do("prune", "--keep-last=1", *apply)
     assert len([*run.rglob("results")]) == 4
+
+
+def refuse(monkeypatch, request, when):
+    """Have the SFTP server deny one kind of request, where `when` holds of its arguments."""
+    import asyncssh
+
+    serve = getattr(asyncssh.SFTPServer, request)
+
+    def guarded(self, *args):
+        if when(*args):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return serve(self, *args)
+
+    monkeypatch.setattr(asyncssh.SFTPServer, request, guarded)
+
+
+@pytest.mark.parametrize("place", ["logs", "checkpoint-40", "checkpoint-40/eval"])
+def test_a_link_into_a_closed_place_over_sftp_hides_no_other(sftp, tmp_path, monkeypatch, place):
+    run, url = copy("hf-1rank", tmp_path), f"{sftp.url}/hf-1rank"
+    (run / place).mkdir(exist_ok=True)
+    (run / place / "readme.md").symlink_to(tmp_path / "home/notes")
+    (run / place / "best").symlink_to(run / "checkpoint-10")
+    refuse(monkeypatch, "lstat", lambda path: b"/home/" in path)
+    apply = ("--apply", "--stopped", *sftp.args)
+    for command in ("latest", "audit", "verify"):
+        cli(command, url, *sftp.args)
+    cli("repair", url, "--to=30", *apply)
+    cli("undo", url, *apply)
+    cli("prune", url, "--keep-last=1", *apply)
+    assert (run / "checkpoint-10").exists() and not (run / "checkpoint-20").exists()
