@@ -42,8 +42,13 @@ class SFTPStorage(GenericStorage):
         return len(rights) > 1
 
     def remove_directory(self, root: str, path: str) -> None:
-        with suppress(Denied):  # another user's stays, with whatever is in it
+        try:
             super().remove_directory(root, path)
+        except StorageError:
+            # In the trash, another user's stays. A server may show it as empty and give no cause.
+            # In the run, a trainer would take one that stays for a save.
+            if not path.startswith(f"{root}/.ckptctl/") or self.kind(root) != "dir":
+                raise
 
     def _mode(self, key: str) -> int:
         """Of the link itself, if it is one. 0 when nothing is there."""

@@ -282,3 +282,29 @@ def test_a_link_into_a_closed_place_over_sftp_hides_no_other(sftp, tmp_path, mon
     cli("undo", url, *apply)
     cli("prune", url, "--keep-last=1", *apply)
     assert (run / "checkpoint-10").exists() and not (run / "checkpoint-20").exists()
+
+
+def test_a_save_whose_directory_stays_over_sftp_is_not_repaired(sftp, tmp_path, monkeypatch):
+    copy("hf-1rank", tmp_path)
+    refuse(monkeypatch, "rmdir", lambda path: path.endswith(b"checkpoint-40"))  # a sticky run
+    cli("repair", f"{sftp.url}/hf-1rank", "--to=30", "--apply", "--stopped", *sftp.args, code=6)
+
+
+def test_a_directory_stays_in_the_trash_if_sftp_hides_its_files(sftp, tmp_path, monkeypatch):
+    import asyncssh
+
+    run, url = copy("hf-1rank", tmp_path), f"{sftp.url}/hf-1rank"
+    (run / "checkpoint-40/private").mkdir(0o744)
+    (run / "checkpoint-40/private/results").write_text("theirs")
+    scandir = asyncssh.SFTPServer.scandir
+
+    async def readable(self, path):
+        """OpenSSH leaves out the entries that it cannot stat."""
+        async for entry in scandir(self, path):
+            if entry.filename != b"results":
+                yield entry
+
+    monkeypatch.setattr(asyncssh.SFTPServer, "scandir", readable)
+    cli("repair", url, "--to=30", "--apply", "--stopped", *sftp.args)
+    cli("empty-trash", url, *sftp.args)
+    assert [path.name for path in run.glob(".ckptctl/trash/*/*/*")] == ["private"]
