@@ -293,6 +293,24 @@ class GenericStorage(ClientStorage):
         if isinstance(old.get("mode"), int) and hasattr(fs, "chmod"):
             fs.chmod(key, stat.S_IMODE(old["mode"]))
 
+    def try_rewrite(self, root: str, path: str) -> str | None:
+        if not self._renames:
+            return None
+        parent, _, name = path.rpartition("/")
+        probe = f"{parent}/{temporary_name(name)}"
+        with suppress(Exception):  # other faults are for `replace`
+            self._guard(root, path)
+            old = self._info(path) or {}
+            try:
+                self.open().pipe_file(self._key(probe), b"")
+                self._inherit(old, self._key(probe))
+            except PermissionError:
+                return "this login cannot write it and keep its owner and group"
+            finally:
+                with suppress(Exception):
+                    self._remove(probe)
+        return None
+
     def write(self, root: str, path: str, data: bytes) -> None:
         with self._doing("write", path):
             self._guard(root, path)

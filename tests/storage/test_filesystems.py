@@ -13,6 +13,7 @@ import pytest
 from ckptctl.errors import StorageError
 from ckptctl.storage import open_storage
 from tests.formats.helpers import POINTER, RUNS, copy, saves, step_of
+from tests.jobs import Job
 from tests.servers import HOST
 from tests.storage import stubs
 from tests.storage.conftest import DiskFileSystem
@@ -308,3 +309,14 @@ def test_a_directory_stays_in_the_trash_if_sftp_hides_its_files(sftp, tmp_path, 
     cli("repair", url, "--to=30", "--apply", "--stopped", *sftp.args)
     cli("empty-trash", url, *sftp.args)
     assert [path.name for path in run.glob(".ckptctl/trash/*/*/*")] == ["private"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_another_users_state_file_over_sftp_leaves_nothing_unfinished(sftp, tmp_path, monkeypatch):
+    run, url = Job(tmp_path / "run", ranks=1).train(1500).root, f"{sftp.url}/run"
+    os.chown(run / "checkpoint", 61001, 61000)
+    refuse(monkeypatch, "setstat", lambda _, attributes: attributes.uid is not None)
+    before, apply = (run / "checkpoint").read_bytes(), ("--apply", "--stopped", *sftp.args)
+    assert "Nothing was changed" in cli("repair", url, "--to=1000", *apply, code=5).stderr
+    assert "another user" in cli("prune", url, "--keep-last=2", *apply).output
+    assert (run / "checkpoint").read_bytes() == before and not [*run.rglob("*-tmp")]
