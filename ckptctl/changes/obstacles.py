@@ -85,7 +85,7 @@ def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
 
 def _closed(trash: Trash) -> Iterator[Obstacle]:
     """A save keeps its rights in the trash, so not everyone who may change the run can move it."""
-    storage = trash._tree.storage
+    storage = trash.storage
     if not storage.may_change(trash.root):
         return  # a reader may still see the plan
     may_change = cache(storage.may_change)
@@ -118,15 +118,20 @@ def _given_up(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     if not registry.get(scan.run.format).resumes_highest:
         return
     present, changes = saves_present(scan), scan.records.changes
-    undone = (c for c in changes[changes.index(trash.change) :] if c.stage == "undone")
-    moved = (entry for c in undone if c.kind.sets_resume_point for entry in c.saves)
-    back = (e.step or 0 for e in moved if e.path in present and present[e.path].mtime == e.mtime)
-    revived = max(back, default=0)  # the user has gone back to the old branch, as far as this
+
+    def revived(repair: Change) -> int:
+        """How far the user has gone back to the old branch. A later repair moved the new one."""
+        earlier = changes[changes.index(trash.change) : changes.index(repair)]
+        undone = (c for c in earlier if c.stage == "undone" and c.kind.sets_resume_point)
+        moved = (e for c in undone for e in c.saves if e.path in present)
+        return max((e.step or 0 for e in moved if present[e.path].mtime == e.mtime), default=0)
+
     for repair in reversed(later_repairs(scan, trash.change)):
         # The first release recorded no step, only the saves above it.
         lowest = min((e.step or 0 for e in repair.saves), default=inf)
         step = lowest if repair.resume_step is None else repair.resume_step
+        shared = max(step, revived(repair))
         for entry in trash.entries.values():
-            if (entry.step or 0) > max(step, revived):
+            if (entry.step or 0) > shared:
                 why = f"{text.name(entry.path)} is on the branch that {repair.name} gave up"
                 yield Obstacle(entry.path, f"{why} (undo that first to return to it)")

@@ -17,7 +17,7 @@ class Trash:
         self.root, self.change, self.path = root, change, change.trash(root)
         self.entries = {entry.path: entry for entry in change.saves if entry.target is None}
         self.files: dict[str, File | None] = {}  # None for a link, or a save that moves whole
-        self._tree = Tree(storage)
+        self.storage, self._tree = storage, Tree(storage)
         self._tree.preload(self.path)
         saves = self.entries.keys() & set(change.directories)
         whole = [path for path in saves if storage.must_move_whole(f"{self.path}/{path}")]
@@ -52,7 +52,7 @@ class Trash:
 
     def half_moved(self, path: str) -> bool:
         """A store moves by a copy and a delete, so a kill can leave a file in both places."""
-        storage, copy = self._tree.storage, self.files[path]
+        storage, copy = self.storage, self.files[path]
         with suppress(Missing):
             home = self._tree.stat(f"{self.root}/{path}")
             if copy and home and copy.size == home.size and self.change.unfinished:

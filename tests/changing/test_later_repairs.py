@@ -145,3 +145,16 @@ def test_an_undo_says_when_the_trainer_will_load_the_trash(format, tmp_path):
     cli("prune", tmp_path, "--keep-last", 1, "--keep-step", 1000, "--trash", *APPLY)
     h.remove(tmp_path, "*2000")
     assert "will then load step 1500" in cli("undo", tmp_path).stdout
+
+
+@pytest.mark.parametrize("format", HIGHEST)
+def test_an_undone_repair_of_the_new_branch_does_not_let_the_old_one_back(format, tmp_path):
+    trainer = job(format, run := tmp_path / "run")
+    keep = ("--keep-last", 1, "--keep-step", 1000, "--keep-step", 500)
+    cli("prune", run, *keep, "--trash", *APPLY)
+    cli("repair", run, "--to", 1000, *APPLY)
+    resume(trainer, 1500, 2)
+    cli("repair", run, "--to", 2000, *APPLY)
+    cli("undo", run, *APPLY)
+    assert "gave up" in cli("undo", run, "--id", 1, *APPLY, code=5).stderr
+    assert steps(run) == [500, 1000, 2000, 2500]
