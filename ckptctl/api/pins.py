@@ -35,11 +35,13 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
                 f"{run.path} has no checkpoint of step {step}. "
                 f"See: ckptctl ls {text.quote(run.path)}"
             )
-        old = scan.records.pins.get(step, pins.Pin("", ()))
+        author = authors.current(session)
+        # The first time stays: by it the pin is known to be of a save that has moved since.
+        old = scan.records.pins.get(step, pins.Pin("", (), author.time))
         saves = [save.path.removeprefix(f"{run.path}/") for c in there for save in c.saves]
-        new = pins.Pin(why or old.why, tuple(dict.fromkeys([*old.saves, *saves])))
-        event = Event("pin", authors.current(session), (step,), why=secrets.in_text(new.why))
-        pins.add(found.tree.storage, run.path, step, new, event.author.time)
+        new = old._replace(why=why or old.why, saves=tuple(dict.fromkeys([*old.saves, *saves])))
+        event = Event("pin", author, (step,), why=secrets.in_text(new.why))
+        pins.add(found.tree.storage, run.path, step, new)
         logbook.enter_done(session, found.tree.storage, run.path, event)
         if not any(checkpoint.consistent for checkpoint in there):
             session.observer.warn(f"Step {step} is not whole: {resume.why_not(run, there[-1])}.")

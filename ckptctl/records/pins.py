@@ -27,8 +27,8 @@ def read(storage: Storage, root: str) -> dict[int, Pin]:
     return dict(files.read_all(storage, root, FOLDER, _decode))
 
 
-def add(storage: Storage, root: str, step: int, pin: Pin, now: float) -> None:
-    files.write(storage, root, FOLDER, str(step), {"step": step, **pin._asdict(), "time": now})
+def add(storage: Storage, root: str, step: int, pin: Pin) -> None:
+    files.write(storage, root, FOLDER, str(step), {"step": step, **pin._asdict()})
 
 
 def remove(storage: Storage, root: str, step: int) -> bool:

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import ckptctl
+from ckptctl.session import Session
 from tests.changing.ends import APPLY
 from tests.changing.test_boundaries import hold, prune  # noqa: F401
 from tests.changing.test_cuts import TensorFlow, Verl
@@ -37,6 +38,17 @@ def test_a_pin_or_a_link(hold, step, tmp_path):  # noqa: F811
     moved = move_down(run)
     save_again(run, "hf-1rank", step)
     prune(moved, "--db", tmp_path / "other.db")
+    assert [h.step_of(save) for save in h.saves(moved)] == [10, 40]
+
+
+def test_a_second_pin_of_that_step_leaves_the_first(tmp_path, monkeypatch):
+    run = h.copy("hf-1rank", tmp_path)
+    cli("pin", run, 10)
+    moved = move_down(run)
+    save_again(run, "hf-1rank", 10)
+    monkeypatch.setattr(Session, "now", staticmethod(lambda: LATER + 600))
+    cli("pin", run, 10)
+    prune(moved)
     assert [h.step_of(save) for save in h.saves(moved)] == [10, 40]
 
 
