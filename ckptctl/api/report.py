@@ -14,7 +14,7 @@ from ckptctl.api import lineage
 from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.changes.pruner import Pruner
 from ckptctl.errors import CkptctlError, InputError
-from ckptctl.lineage import evidence
+from ckptctl.lineage import evidence, secrets
 from ckptctl.model import Depth
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Permissions
@@ -143,7 +143,7 @@ def report(
                     survey.findings,
                     checked=survey.scan.depth,
                     live=survey.live,
-                    pins={step: pin.why for step, pin in survey.scan.pins.items()},
+                    pins={step: secrets.in_text(pin.why) for step, pin in survey.scan.pins.items()},
                     plan=previewer.preview(survey) if previewer else None,
                     lineage=lineage.of_survey(session, survey),
                 )

@@ -11,7 +11,7 @@ from ckptctl.database import scans
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import RunLocation
-from ckptctl.lineage import evidence
+from ckptctl.lineage import evidence, secrets
 from ckptctl.lineage.graph import Edge
 from ckptctl.model import Depth, Leftover, Run, Save
 from ckptctl.records import Records
@@ -89,7 +89,7 @@ def gather(
     for home in scan.homes:
         pinned = "pinned" if home.path == run.path else f"pinned in {home.path}"
         for step, pin in home.records.pins.items():
-            reason = f"{pinned}: {pin.why}" if pin.why else pinned
+            reason = f"{pinned}: {secrets.in_text(pin.why)}" if pin.why else pinned
             steps.setdefault(step, []).append(reason)
             for path in map(home.locate, pin.saves):
                 paths.setdefault(path, []).append(reason)

@@ -370,3 +370,11 @@ def test_the_index_has_a_view_of_it(run, private_index):
     shutil.rmtree(run / ".ckptctl")
     cli("audit", run)
     assert view() == []
+
+
+def test_a_secret_in_a_pins_reason_is_not_passed_on(tmp_path):
+    run = write_series(tmp_path / "run", [1, 2])
+    cli("pin", run, 1, "--why", "for the paper, token=hunter2hunter2")
+    cli("report", run, "-o", tmp_path / "r.html")
+    for shown in (cli("prune", run, "--keep-last", 1).stdout, (tmp_path / "r.html").read_text()):
+        assert "for the paper" in shown and "hunter2" not in shown
