@@ -305,3 +305,36 @@ def test_the_owner_named_is_that_of_what_is_closed(top):
     by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
     output = by(COLLEAGUE, "undo", run, *APPLY, code=5)
     assert f"checkpoint-10 belongs to user {OWNER}" in output and "join" not in output
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o700])
+@pytest.mark.parametrize("change", [("prune", "--keep-last=1", "--trash"), ("repair", "--to=10")])
+def test_a_trash_that_a_colleague_cannot_empty_can_still_be_undone(top, change, mode):
+    run = shared(helpers.copy("hf-1rank", top), 0o775)
+    (run / "checkpoint-20").chmod(mode)
+    before = sorted(run.glob("checkpoint-*/*"))
+    by(OWNER, change[0], run, *change[1:], *APPLY)
+    assert "only its owner" in by(COLLEAGUE, "empty-trash", run)
+    by(OWNER, "undo", run, *APPLY)
+    assert sorted(run.glob("checkpoint-*/*")) == before
+
+
+def test_a_trash_of_files_in_a_closed_directory_can_still_be_undone(top):
+    run = shared(tensorflow(top), 0o775)
+    (run / "iter_rank_00").chmod(0o755)
+    by(OWNER, "prune", run, "--keep-last=1", "--trash", *APPLY)
+    assert "only its owner" in by(COLLEAGUE, "empty-trash", run)
+    assert "can go" in by(STRANGER, "empty-trash", run, "--dry-run", groups=())
+    by(OWNER, "undo", run, *APPLY)
+    assert (run / "ckpt-500.index").exists()
+
+
+@pytest.mark.parametrize("change", [("prune", "--keep-last=1", "--trash"), ("repair", "--to=1000")])
+def test_an_undo_that_cannot_rewrite_a_state_file_is_refused_first(top, change):
+    run = shared(tensorflow(top))
+    before = (run / "checkpoint").read_bytes()
+    by(OWNER, change[0], run, *change[1:], *APPLY)
+    assert "nothing was changed" in by(COLLEAGUE, "undo", run, *APPLY, code=5)
+    by(OWNER, "prune", run, "--keep-last=5", *APPLY)
+    by(OWNER, "undo", run, *APPLY)
+    assert (run / "checkpoint").read_bytes() == before

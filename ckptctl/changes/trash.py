@@ -31,6 +31,15 @@ def _holds_saves(change: Change) -> bool:
     return change.kind.can_be_undone and moved and change.stage in ("started", "finished")
 
 
+def _closed(storage: Storage, root: str, change: Change, trashed: Trashed) -> str | None:
+    if not storage.may_change(root):
+        return None  # a reader may still see the plan
+    # The saves' own directories too: one that cannot be listed shows no files.
+    places = {f"{trashed.path}/{entry.path}" for entry in change.saves if entry.target is None}
+    places |= {f.path.rpartition("/")[0] for f in trashed.files if f.path not in trashed.not_ours}
+    return min((place for place in places if not storage.may_change(place)), default=None)
+
+
 def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
     root, top = scan.run.path, files.path(scan.run.path, journal.TRASH)
     changes = {change.trash(root): change for change in scan.records.changes}
@@ -58,7 +67,11 @@ def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
             origins = [f"{root}/{entry.path}" for entry in change.saves]
             origins += [root + item[len(path) :] for item in inside]
             trashed = replace(
-                trashed, format=change.format, steps=change.steps, origins=tuple(origins)
+                trashed,
+                format=change.format,
+                steps=change.steps,
+                origins=tuple(origins),
+                closed=_closed(storage, root, change, trashed),
             )
         yield trashed
 

@@ -153,7 +153,9 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
         raise _refusal(scan, change, f"{last.name} has superseded it", way_out)
 
 
-def prepare(storage: Storage, scan: Scan, change: Change, live: bool, partial: bool) -> Undoing:
+def prepare(
+    storage: Storage, scan: Scan, change: Change, apply: bool, live: bool, partial: bool
+) -> Undoing:
     root = scan.run.path
     edits, rewritten = [], []
     for edit in change.edits:
@@ -174,6 +176,10 @@ def prepare(storage: Storage, scan: Scan, change: Change, live: bool, partial: b
         raise _refusal(scan, change, blocked[0].why, way_out)
     if live and change.kind.sets_resume_point:
         raise StorageError(f"The job in {root} is live. Stop it, then pass --stopped.")
+    for edit_back in edits if apply else ():  # a preview writes nothing, not even a probe
+        if why := storage.try_rewrite(root, edit_back.path):
+            way_out = f"Have its owner run: {change.undo_command(root)}"
+            raise _refusal(scan, change, f"{edit_back.path} cannot be rewritten: {why}", way_out)
 
     # A checkpoint comes back in all its series or in none.
     paths = {obstacle.path for obstacle in blocked}
@@ -231,7 +237,7 @@ def run(
             undoing = Undoing(_choose_unfinished(scan, id))
         else:
             live = apply and locking.may_be_live(session, scan)
-            undoing = prepare(storage, scan, _choose(scan, id), live, partial)
+            undoing = prepare(storage, scan, _choose(scan, id), apply, live, partial)
         if lock:
             session.observer.start("Moving back", len(undoing.moves), "file")
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)

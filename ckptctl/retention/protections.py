@@ -72,6 +72,7 @@ class Trashed:
     origins: tuple[str, ...] = ()  # where its saves, files and directories were
     not_ours: frozenset[str] = frozenset()  # paths of files that are never deleted
     time: float | None = None  # when it was last added to, if a record says
+    closed: str | None = None  # a directory of its saves that this user may not change
 
 
 @dataclass(frozen=True)
@@ -255,6 +256,10 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     pointers = (p for series in run.series for p in (series.pointer, *series.other_pointers))
     if any(pointer in trashed.origins and _dangles(run, pointer) for pointer in pointers):
         yield Protection(path, "the trainer's pointer names a save in it", Stops.EMPTYING)
+    if trashed.closed:  # half emptied, it could not be undone either
+        yield Protection(
+            path, f"only its owner or root can change {trashed.closed}", Stops.EMPTYING
+        )
     if trashed.format not in (None, run.format):
         reason = f"it came from the {trashed.format} run in this directory"
         yield Protection(path, reason, Stops.EMPTYING)
