@@ -5,6 +5,7 @@ import importlib
 import os
 import pickle
 import pkgutil
+import shutil
 import tempfile
 import traceback
 from pathlib import Path
@@ -338,3 +339,15 @@ def test_an_undo_that_cannot_rewrite_a_state_file_is_refused_first(top, change):
     by(OWNER, "prune", run, "--keep-last=5", *APPLY)
     by(OWNER, "undo", run, *APPLY)
     assert (run / "checkpoint").read_bytes() == before
+
+
+def test_a_private_save_in_an_emptied_trash_is_not_in_verifys_way(top):
+    run = shared(helpers.copy("hf-1rank", top), 0o775)
+    (save := run / "checkpoint-40").chmod(0o700)
+    (save / "notes.txt").touch()
+    helpers.rot(save / "optimizer.pt")
+    by(OWNER, "verify", run, code=1)
+    by(OWNER, "repair", run, *APPLY)
+    by(OWNER, "empty-trash", run)
+    shutil.copytree(helpers.RUNS / "hf-1rank/checkpoint-40", save)
+    assert "could not be recorded" not in by(COLLEAGUE, "verify", run)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from ckptctl import text
+from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, Part
 from ckptctl.model import Depth, Problem, Run, Save
@@ -81,6 +83,17 @@ def may_be_recorded(found: Found, options: Options, saves: Sequence[Save]) -> bo
     return any(text.name(known.save) in names for some in recorded for known in some)
 
 
+def _emptied(storage: Storage, home: homes.Home, save: str) -> Iterator[str]:
+    """Where the trash has only remains of a save of this name, such as the user's own files."""
+    for change in home.records.changes:
+        trash = change.trash(home.path)
+        for entry in change.saves if change.stage == "emptied" else ():
+            if entry.path == save and entry.marker:
+                with suppress(StorageError):  # a private one may be whole
+                    if not storage.kind(f"{trash}/{entry.marker}"):
+                        yield f"{trash}/{save}"
+
+
 def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> None:
     """Write what was just found in these saves, and lift what it disproves.
 
@@ -103,10 +116,15 @@ def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> N
     tree, passed = Tree(storage), set(map(storage.real, clean))
     for home in scan.homes:
         for old in home.records.damage:
+            if (path := home.locate(old.save)) not in clean:
+                continue
             # A clean save of that name says nothing of one that was moved to make room for it.
-            others = map(storage.real, homes.namesakes(tree, home.path, old.save))
-            if home.locate(old.save) in clean and passed.issuperset(others):
+            others = set(homes.namesakes(tree, home.path, old.save))
+            others.difference_update(_emptied(storage, home, old.save))
+            if passed.issuperset(map(storage.real, others)):
                 damage.remove(storage, home.path, old)
+            elif old.signature == scan.results[path][0]:  # only the bytes tell the two apart
+                damage.write(storage, home.path, old._replace(signature=""), now)
 
 
 def overlooked(run: Run) -> Run | None:
