@@ -13,6 +13,7 @@ from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Run, Save, S
 from ckptctl.retention import gate
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Claims, Facts, Permissions, Trashed
+from tests.changing import values
 from tests.support import ROOT
 
 NOW = 1e9
@@ -181,6 +182,29 @@ def test_the_trash_stays_while_the_pointer_names_a_save_that_is_only_there():
         return bool(gate.empty_trash(replace(known, run=run)).files)
 
     assert (emptied("/r/0"), emptied("/r/9")) == (True, False)
+
+
+@pytest.mark.parametrize(("unjudged", "spared"), [("DeepSpeed state", 1), (None, 0)])
+def test_a_fresh_start_never_gives_up_what_cannot_be_judged(unjudged, spared):
+    first = values.saved(10, unjudged=unjudged, problem=values.UNFINISHED)
+    known = replace(values.known(first), latest=None)
+    assert len(gate.fresh_start(known, Repair(aside=first.saves), True).never_emptied) == spared
+
+
+@pytest.mark.parametrize(
+    ("minutes", "stopped", "waits"), [(30, False, True), (30, True, False), (90, False, False)]
+)
+def test_a_fresh_start_waits_for_a_slow_first_save(minutes, stopped, waits):
+    first = values.saved(10, written=values.NOW - 60 * minutes, problem=values.UNFINISHED)
+    known = replace(values.known(first), latest=None)
+    assert gate.fresh_start(known, Repair(aside=first.saves), stopped).needs_stop == waits
+
+
+def test_a_fresh_start_never_gives_up_the_users_files():
+    notes = File("/r/10/notes.txt", 5, 1, "")
+    first = values.saved(10, user_files=(notes,), problem=values.UNFINISHED)
+    known = replace(values.known(first), latest=None)
+    assert gate.fresh_start(known, Repair(aside=first.saves), True).never_emptied == (notes.path,)
 
 
 def test_only_the_gate_makes_a_plan():

@@ -42,6 +42,31 @@ def test_state_that_the_job_adds_is_checked(name, extra, source, damage, tmp_pat
     assert h.scan(path).checkpoints[-1].weights_whole
 
 
+@pytest.mark.parametrize(
+    ("saves", "later", "resume"), [(4, True, 30), (2, False, 30), (2, True, 40), (1, False, 40)]
+)
+def test_which_files_are_taken_for_the_jobs_own(saves, later, resume, tmp_path):
+    path = h.copy("hf-1rank", tmp_path)
+    for save in h.saves(path)[-saves:]:
+        add(save, "ema.pt", ARCHIVE)
+        if later:
+            h.date(save / "ema.pt", h.START + 86400)
+    h.cut(path / "checkpoint-40/ema.pt")
+    assert h.latest(h.scan(path)) == resume
+
+
+def test_the_only_optimizer_is_missed_whenever_it_was_written(tmp_path):
+    for step in 10, 20, 30:
+        shutil.copytree(h.RUNS / "dcp-empty-shard/step-20", save := tmp_path / f"run/step-{step}")
+        h.date(save, h.START + 60 * step)
+        if step != 30:
+            add(save, "optim", NESTED)
+            h.date(save / "optim", h.START + 86400)
+    run = h.scan(tmp_path / "run")
+    assert h.latest(run) == 20
+    assert [step for step, why in h.holds(run).items() if "step-30 lacks" in why] == [10, 20]
+
+
 @every_format
 def test_a_file_that_one_save_holds_is_said_to_be_unchecked(name, tmp_path):
     path = h.copy(name, tmp_path)
