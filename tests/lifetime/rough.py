@@ -31,9 +31,12 @@ def is_unfinished(outcome):
 class RoughLife:
     """`careful`: the job runs `repair` before each start, and may then save at other steps."""
 
-    def __init__(self, format, home, rng, careful=False):
-        self.home, self.rng, self.careful, self.places = home, rng, careful, 0
-        self.trainer = TRAINERS[format](home / "run", rng)
+    def __init__(self, format, home, rng, careful=False, host=None):
+        self.home, self.rng, self.careful = home, rng, careful
+        self.trainer = TRAINERS[format](host.root / "finetune" if host else home / "run", rng)
+        self.lives = host.lives if host else []  # all in this tree, the top one first
+        self.lives.append(self)
+        self.places = 0
         self.settings = {**self.trainer.settings, "db": home / "index.db"}
         self.pins, self.running = set(), True
         self.before = {}  # for each repair, the job's history and its pointers as they were
@@ -41,6 +44,20 @@ class RoughLife:
     @property
     def root(self):
         return self.trainer.root
+
+    @property
+    def top(self):
+        return self.lives[0].root
+
+    def tick(self):
+        """The time, which passes for all the jobs in the tree."""
+        trainers = [life.trainer for life in self.lives]
+        for trainer in trainers:
+            trainer.wait(0)
+        now = max(trainer.now for trainer in trainers) + 0.05
+        for trainer in trainers:
+            trainer.wait(now - trainer.now)
+        return now
 
     def truth(self, top=None):
         return Truth(self.trainer, top)
@@ -58,8 +75,12 @@ class RoughLife:
         return [path.read_bytes() for path in self.trainer.pointers]
 
     def place(self):
-        self.places += 1
-        return self.home / f"place{self.places}" / "run"
+        self.lives[0].places += 1
+        return self.home / f"place{self.lives[0].places}" / "run"
+
+    def follow(self, top):
+        for life in self.lives[::-1]:
+            life.trainer.move_to(top / life.root.relative_to(self.top))
 
     def call(self, command, *args, kill=None, **options):
         """Returns "done", "killed" or the error of a refusal, which must have changed nothing."""
@@ -126,24 +147,25 @@ class RoughLife:
     def move(self):
         target = self.place()
         target.parent.mkdir()
-        self.trainer.move_to(self.root.rename(target))
+        self.follow(self.top.rename(target))
         print("  moved")
 
     def copy(self):
-        self.trainer.move_to(shutil.copytree(self.root, self.place()))
+        self.follow(shutil.copytree(self.top, self.place()))
         print("  copied")
 
     def copy_without_times(self, pause=None, order=None):
         self.copy()
         pause = pause or self.rng.choice([0.01, 10])
         order = order or self.rng.choice(["by name", "backwards", "shuffled"])
-        files = sorted(filter(os.path.isfile, self.root.rglob("*")), reverse=order == "backwards")
+        files = sorted(filter(os.path.isfile, self.top.rglob("*")), reverse=order == "backwards")
         self.trainer.wait(600)
         for path in self.rng.sample(files, len(files)) if order == "shuffled" else files:
             self.trainer.wait(pause)
             os.utime(path, (self.trainer.now, self.trainer.now))
         print(f"    with new times, {pause} s apart,", order)
-        self.running = False
+        for life in self.lives:
+            life.running = False
 
     # ckptctl's moves.
 
@@ -198,6 +220,10 @@ class RoughLife:
         self.running = False
         return outcome
 
+    def return_to(self, last, line):
+        assert self.repair(last) == "done"
+        self.trainer.line = [step for step in line if step <= last]
+
     def change_mind(self):
         """A repair goes too far back, and the next one returns."""
         truth, line = self.truth(), self.trainer.line
@@ -205,8 +231,7 @@ class RoughLife:
         if self.repair(step) == "done" and self.trainer.forgets:
             self.check()
             self.rng.choice([self.move, self.copy_without_times])()
-            assert self.repair(truth.latest) == "done"
-            self.trainer.line = [step for step in line if step <= truth.latest]
+            self.return_to(truth.latest, line)
             self.check()
             self.train(1)
 
@@ -252,14 +277,16 @@ class RoughLife:
         truth, named = self.truth(), ckptctl.latest(self.root, **self.settings).step
         assert named == truth.latest, f"latest names {named}, not {truth.latest}"
         # These are what it would name next, were the later ones lost.
-        (run,) = ckptctl.ls(self.root, **self.settings).runs
+        runs = ckptctl.ls(self.root, **self.settings).runs
+        (run,) = (run for run in runs if run.path == str(self.root))
         whole = [c.step for c in run.checkpoints if c.status == "consistent" and c.step <= named]
         assert sorted(whole) == truth.resumable, f"{whole} pass for {truth.resumable}"
 
     def way_out(self, commands=()):
         """On a copy: the commands, of those that messages name, after which `prune` works."""
-        root, truth = shutil.copytree(self.root, self.place()), self.truth()
-        stay, options = must_stay(truth, {"keep_last": 1}, self.pins), ["--db", root.parent / "db"]
+        top, truth = shutil.copytree(self.top, self.place()), self.truth()
+        root = top / self.root.relative_to(self.top)
+        stay, options = must_stay(truth, {"keep_last": 1}, self.pins), ["--db", top.parent / "db"]
         message = ""
         for command, *words in commands:
             result = cli(command, root, *words, *options, code=None)
@@ -268,11 +295,12 @@ class RoughLife:
         # Taking back a repair changes which saves are needed.
         if not any("-repair --apply" in " ".join(command) for command in commands):
             assert stay.keys() <= self.truth(root).files
-        shutil.rmtree(root.parent)
+        shutil.rmtree(top.parent)
         if result.exit_code == 0:
             return commands
         named = offers(message + result.stderr, root) if len(commands) < 2 else []
-        ways = (self.way_out((*commands, one)) for one in named[:: 1 if self.places % 2 else -1])
+        order = 1 if self.lives[0].places % 2 else -1
+        ways = (self.way_out((*commands, one)) for one in named[::order])
         return next((way for way in ways if way), None)
 
     def ends_well(self):

@@ -2,7 +2,7 @@
 
 After each move nothing needed is lost, `latest` is the truth, and two commands that the messages
 name are enough for `prune` to work. A failure prints the moves that led to it. EXAMPLES sets the
-number of lives for each format.
+number of lives for each format and each of its surroundings.
 """
 
 import logging
@@ -13,6 +13,7 @@ import pytest
 
 from tests.lifetime.rough import RoughLife
 from tests.lifetime.stamped import TRAINERS
+from tests.lifetime.surroundings import Surroundings
 
 # One life more where a repair leaves the saves that it abandons in the run.
 LIVES = [
@@ -20,6 +21,12 @@ LIVES = [
     for format, trainer in TRAINERS.items()
     for seed in range(int(os.environ.get("EXAMPLES", 2 + trainer.forgets)))
 ]
+ELSEWHERE = [
+    (format, where, seed)
+    for seed in range(int(os.environ.get("EXAMPLES", 0)))
+    for format in TRAINERS
+    for where in ("dated", "nested", "dated+nested")
+] or [(format, "dated+nested", 1) for format in TRAINERS]
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +45,9 @@ def test_the_promises_hold_through_a_rough_life(format, seed, tmp_path):
         life.check()
         assert life.way_out() is not None
     life.ends_well()
+
+
+@pytest.mark.parametrize(("format", "where", "seed"), ELSEWHERE)
+def test_they_hold_on_a_store_and_below_another_run(format, where, seed, tmp_path, monkeypatch):
+    rng, kinds = random.Random(f"{format} {where} {seed}"), dict.fromkeys(where.split("+"), True)
+    Surroundings(format, tmp_path, rng, monkeypatch, careful=seed % 3 < 2, **kinds).live()
