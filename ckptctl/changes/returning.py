@@ -13,6 +13,7 @@ from ckptctl.changes.trashed import Trash
 from ckptctl.model import File, Save
 from ckptctl.records import cuts
 from ckptctl.records.journal import Change, Entry
+from ckptctl.scan.cuts import Recorded
 from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage
 
@@ -56,6 +57,19 @@ def _cut(repair: Change, fork: int, entry: Entry, present: dict[str, Save]) -> E
     return cut if later else None
 
 
+def _is_copy(storage: Storage, trash: Trash, entry: Entry, cut: Recorded) -> bool:
+    """Whether the trashed save is the one that was cut off, though its file time is another."""
+    if entry.timestamp is not None and cut.entry.timestamp is not None:
+        return entry.timestamp == cut.entry.timestamp
+    if cut.sample is None:
+        return True
+    if cuts.witness(storage, cut.home) == cut.sample.witness:
+        return False
+    sampled = (trash.files.get(f"{entry.path}{name}") for name, _ in cut.sample.digests)
+    digests = cuts.of_files(storage, f"{trash.path}/{entry.path}", filter(None, sampled))
+    return set(digests) <= set(cut.sample.digests)
+
+
 def amended(
     storage: Storage, scan: Scan, trash: Trash, entries: Iterable[Entry], present: dict[str, Save]
 ) -> Iterator[Change]:
@@ -63,9 +77,13 @@ def amended(
     since = {repair.name for repair in later_repairs(scan, trash.change)}
 
     def is_cut(entry: Entry) -> bool:
-        """A repair made while it was in the trash may have cut off another save of its name."""
+        """A repair may have cut off another save of its name, an older or a newer one."""
         cut = scan.cuts.get(f"{trash.root}/{entry.path}")
-        return cut is not None and (cut.change not in since or cut.entry.mtime == entry.mtime)
+        while cut and cut.entry.mtime != entry.mtime:
+            if cut.change not in since and _is_copy(storage, trash, entry, cut):
+                break
+            cut = cut.earlier
+        return cut is not None
 
     entries = [entry for entry in entries if not is_cut(entry)]
     witness = cuts.witness(storage, trash.root)

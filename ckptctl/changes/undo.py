@@ -132,6 +132,17 @@ def _way_back(scan: Scan, change: Change) -> str:
     return f"Its files are in {change.trash(root)}: move the new saves out of the run to undo it"
 
 
+def _gone_on_to(scan: Scan, change: Change) -> Save | None:
+    """A save of the new branch. The pointer may not show it: it can be at its old step again."""
+    step = change.resume_step
+    if change.stage != "finished" or step is None or not any(e.target for e in change.saves):
+        return None
+    live = [c for c in scan.run.checkpoints if c.consistent and not c.abandoned]
+    if not live or (live[-1].step or 0) <= step:
+        return None
+    return next((save for save in live[-1].saves if save.path not in scan.taken_up), None)
+
+
 def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str]) -> None:
     root, repairs = scan.run.path, change.kind.sets_resume_point
     for later, entry in obstacles.taken_since(scan, change):
@@ -151,6 +162,9 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
         first = f"Undo that first: {last.undo_command(root)}"
         way_out = first if _open_to_undo(last) else _way_back(scan, change)
         raise _refusal(scan, change, f"{last.name} has superseded it", way_out)
+    if repairs and (save := _gone_on_to(scan, change)):
+        why = f"the trainer has saved {save.path} since"
+        raise _refusal(scan, change, why, _way_back(scan, change))
 
 
 def prepare(

@@ -91,11 +91,16 @@ def around(tree: Tree, site: RunLocation, options: Options) -> tuple[Home, ...]:
 def _left_behind(tree: Tree, site: RunLocation, options: Options, home: Home) -> Home:
     """Of the records of a run above, those that may be of saves which are now in this one.
 
-    All damage stays, since the bytes tell which save has it.
+    All damage stays, since the bytes tell which save has it. Its signature does not tell: one
+    copy or `chmod -R` can give the same to both saves of a name.
     """
-    kept = home.records
+    damage = tuple(
+        known if known.save.startswith(home.prefix) else known._replace(signature="")
+        for known in home.records.damage
+    )
+    kept = replace(home.records, damage=damage)
     if not (kept.pins or kept.lineage or any(e.target for c in kept.changes for e in c.saves)):
-        return home
+        return home._replace(records=kept)
     options = replace(options, depth=Depth.files)
     hosts = registry.detect(tree, home.path, options)
     runs = (registry.get(host.format).load(tree, host, options, {}) for host in hosts)

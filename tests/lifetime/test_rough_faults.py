@@ -5,6 +5,7 @@ import random
 import pytest
 
 import ckptctl
+from ckptctl.scan import load
 from tests.lifetime.rough import RoughLife
 
 
@@ -44,6 +45,49 @@ def test_the_trash_of_a_copy_does_not_come_back_above_a_newer_branch(format, tmp
     life.train(1)
     life.copy_without_times(10, "backwards")
     life.undo(id="1")
+
+
+def test_a_repair_is_not_undone_once_the_pointer_is_at_its_old_step_again(tmp_path):
+    life = RoughLife("verl", tmp_path, random.Random(1))
+    life.train(3)
+    life.repair(500)
+    life.start()
+    life.trainer.advance()
+    life.train(1)
+    life.undo()
+    life.check()
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_an_older_cut_of_its_name_does_not_hide_the_branch_of_a_trashed_save(
+    format, copied, tmp_path
+):
+    life = RoughLife(format, tmp_path, random.Random(1))
+    life.train(3)
+    life.repair(1000)
+    life.train(2)
+    if copied:
+        life.copy_without_times(0.01, "by name")
+    life.prune(trash=True, keep_last=1, keep_step=(500, 1000))
+    life.repair(1000)
+    life.undo(id="2")
+    life.start(1000)
+    life.trainer.advance()
+    life.train(1)
+    life.check()
+
+
+@pytest.mark.parametrize("format", ["tensorflow", "dcp"])
+def test_damage_above_is_not_taken_for_that_of_a_namesake(format, tmp_path, monkeypatch):
+    # As when a copy changes the files of both within one tick of the clock.
+    monkeypatch.setattr(load, "signature", lambda save: str([file.size for file in save.files]))
+    host = RoughLife(format, tmp_path, random.Random(1))
+    life = RoughLife(format, tmp_path, random.Random(1), host=host)
+    host.train(2)
+    life.train(2)
+    host.rot(1000)
+    life.check()
 
 
 @known("with one step in common, a clock is told by file times", ckptctl.NoUsableCheckpoint)
