@@ -96,6 +96,7 @@ def amended(
     for repair in later_repairs(scan, trash.change):
         lifted = [entry for entry, after in branch.items() if after.intersection(repair.lifts)]
         new, samples, fork = [], dict(repair.samples), _fork(scan, repair)
+        known = {(entry.path, entry.mtime) for entry in repair.saves}
         for entry in entries:
             if entry not in branch and (cut := _cut(repair, fork, entry, present)):
                 branch[entry] = {e.path for e in repair.saves if (e.step or 0) > (cut.step or 0)}
@@ -103,6 +104,8 @@ def amended(
                     new.append(cut)
                     digests = cuts.of_files(storage, f"{trash.path}/{entry.path}", largest[entry])
                     samples[entry.path] = cuts.Sample(digests, False, witness)
+                elif entry.path not in present and (entry.path, entry.mtime) not in known:
+                    new.append(cut)  # the sample is of a namesake, which may come back too
         for entry in lifted:
             del branch[entry]
         if new or lifted:

@@ -20,7 +20,7 @@ from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth, Edit, Save
-from ckptctl.records import files, journal
+from ckptctl.records import cuts, files, journal
 from ckptctl.records.events import Event
 from ckptctl.records.journal import Change, Entry
 from ckptctl.scan import checks, discover, load
@@ -262,7 +262,7 @@ def run(
                 event = Event("undo", job.author, undoing.steps, undoing.bytes, (change.name,))
             with logbook.entered(session, storage, job.root, event):
                 if give_up:
-                    unfinished.close(job, change)
+                    _give_up(job, change)
                 else:
                     carry_out(job, undoing, options)
     return scan.run.path, undoing
@@ -277,6 +277,24 @@ def _redate_cuts(job: LockedRun, undoing: Undoing, options: Options) -> None:
     back = (entry for entry in undoing.change.saves if entry not in undoing.staying)
     for repair in returning.redated(repairs.values(), back, look):
         job.record(repair)
+
+
+def _give_up(job: LockedRun, change: Change) -> None:
+    if change.stage == "undoing" and change.kind.removes_saves:
+        present = obstacles.saves_present(job.scan)
+        repairs = [c for c in job.scan.changes if c.samples]
+
+        def is_back(entry: Entry) -> bool:
+            """The trainer may have saved that step again since the undo was killed."""
+            save = present.get(entry.path)
+            samples = (c.samples[entry.path] for c in repairs if entry.path in c.samples)
+            if save is None or not save.whole:
+                return False
+            return any(not cuts.differs(job.storage, save, sample) for sample in samples)
+
+        for repair in returning.redated(repairs, filter(is_back, change.saves), lambda: present):
+            job.record(repair)
+    unfinished.close(job, change)
 
 
 def carry_out(job: LockedRun, undoing: Undoing, options: Options) -> None:

@@ -7,6 +7,7 @@ import pytest
 import ckptctl
 from ckptctl.scan import load
 from tests.lifetime.rough import RoughLife
+from tests.lifetime.surroundings import Surroundings
 
 
 def known(reason, raises=AssertionError):
@@ -18,6 +19,13 @@ def with_step_1500_in_the_trash(format, home):
     life.train(4)
     life.prune(trash=True, keep_last=1, keep_step=(500, 1000))
     return life
+
+
+def passes_step_1500(life):
+    life.start(1000)
+    life.trainer.advance()
+    life.train(1)
+    life.check()
 
 
 def with_a_fast_clock_on_rank_0(home):
@@ -72,10 +80,37 @@ def test_an_older_cut_of_its_name_does_not_hide_the_branch_of_a_trashed_save(
     life.prune(trash=True, keep_last=1, keep_step=(500, 1000))
     life.repair(1000)
     life.undo(id="2")
+    passes_step_1500(life)
+
+
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_a_trashed_save_is_cut_off_by_the_repair_that_cut_off_its_namesake(format, tmp_path):
+    life = with_step_1500_in_the_trash(format, tmp_path)
     life.start(1000)
-    life.trainer.advance()
     life.train(1)
-    life.check()
+    life.repair(1000)
+    life.call(ckptctl.prune, ckptctl.Policy(keep_last=2), apply=True, include_abandoned=True)
+    life.undo(id="1")
+    passes_step_1500(life)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_an_undo_that_is_given_up_on_a_store_keeps_the_cuts(
+    format, saved_again, tmp_path, monkeypatch
+):
+    life = Surroundings(format, tmp_path, random.Random(1), monkeypatch, False, dated=True).life
+    life.train(4)
+    life.prune(trash=True, keep_last=1, keep_step=(500, 1000))
+    life.repair(1000)
+    life.undo(("record", 4), id="1")  # all is back, and the cuts have the old times
+    if saved_again:
+        life.train(2)
+    life.undo(give_up=True)
+    if saved_again:
+        life.check()
+    else:
+        passes_step_1500(life)
 
 
 @pytest.mark.parametrize("format", ["tensorflow", "dcp"])
