@@ -276,7 +276,7 @@ def test_an_undo_that_lacks_the_rights_is_refused_first(top, change, mode):
     private(run / "checkpoint-30/private")
     before = sorted(run.glob("checkpoint-*/*"))
     by(OWNER, change[0], run, *change[1:], *APPLY)
-    by(COLLEAGUE, "undo", run, *APPLY, code=5)
+    assert "repair /" not in by(COLLEAGUE, "undo", run, *APPLY, code=5)  # that would not help
     assert not (run / "checkpoint-20").exists()
     if mode == 0o755:
         by(STRANGER, "undo", run, groups=())

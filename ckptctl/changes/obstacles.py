@@ -19,6 +19,7 @@ from ckptctl.scan.load import Scan
 class Obstacle(NamedTuple):
     path: str  # of the save or file that cannot come back, relative to the run
     why: str
+    for_owner: bool = False  # only this user's rights are in the way
 
 
 def saves_present(scan: Scan) -> dict[str, Save]:
@@ -95,7 +96,7 @@ def _closed(trash: Trash) -> Iterator[Obstacle]:
     for path, place in places.items():
         for top in (trash.path, trash.root):
             if not may_change(directory := f"{top}/{place}".rstrip("/")):
-                yield Obstacle(path, f"only its owner or root can change {directory}")
+                yield Obstacle(path, f"only its owner or root can change {directory}", True)
 
 
 def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from heapq import merge, nlargest
 from posixpath import dirname
 
@@ -19,6 +18,8 @@ from ckptctl.storage import Storage
 
 _SAMPLED = 3  # files of each save
 
+Present = Callable[[], dict[str, Save]]  # the run's saves by relative path, read only if needed
+
 
 def later_repairs(scan: Scan, change: Change) -> list[Change]:
     return [c for c in scan.changes[scan.changes.index(change) + 1 :] if c.kind.sets_resume_point]
@@ -30,10 +31,8 @@ def _order(entry: Entry) -> float:
 
 def _fork(scan: Scan, repair: Change) -> int:
     """The last step that the branch which it returned to shares with the one that it left."""
-    lifts, before = (
-        set(repair.lifts),
-        scan.changes[: scan.changes.index(repair)] if repair.lifts else [],
-    )
+    lifts = set(repair.lifts)
+    before = scan.changes[: scan.changes.index(repair)] if lifts else []
     cutters = (c for c in before if any(e.target and e.path in lifts for e in c.saves))
     return min((c.resume_step or 0 for c in cutters), default=0)
 
@@ -114,14 +113,29 @@ def amended(
             yield replace(repair, saves=tuple(saves), samples=samples, lifts=tuple(lifts))
 
 
-def redated(
-    repairs: Iterable[Change], back: Iterable[Entry], look: Callable[[], dict[str, Save]]
-) -> Iterator[Change]:
+def not_saved_again(
+    storage: Storage, repairs: Sequence[Change], back: Iterable[Entry], present: Present
+) -> list[Entry]:
+    """After an undo was killed, the trainer may have saved over what it had brought back."""
+
+    def is_back(entry: Entry) -> bool:
+        samples = [c.samples[entry.path] for c in repairs if entry.path in c.samples]
+        if not samples:
+            return True  # in doubt it stays cut off
+        save = present().get(entry.path)
+        if save is None or not save.whole:
+            return False
+        return any(not cuts.differs(storage, save, sample) for sample in samples)
+
+    return [*filter(is_back, back)]
+
+
+def redated(repairs: Iterable[Change], back: Iterable[Entry], present: Present) -> Iterator[Change]:
     """The repairs with the times that these saves have now, or they would pass for new ones.
 
     A store dates a file by its last move, and a copy of the run may have dated the trash.
     """
-    returned, present = {(entry.path, entry.mtime) for entry in back}, cache(look)
+    returned = {(entry.path, entry.mtime) for entry in back}
 
     def now(entry: Entry) -> Entry:
         if entry.target and (entry.path, entry.mtime) in returned and entry.path in present():

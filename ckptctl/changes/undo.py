@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from ckptctl import text
 from ckptctl.changes import authors, locking, logbook, obstacles, returning, unfinished
@@ -20,7 +21,7 @@ from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth, Edit, Save
-from ckptctl.records import cuts, files, journal
+from ckptctl.records import files, journal
 from ckptctl.records.events import Event
 from ckptctl.records.journal import Change, Entry
 from ckptctl.scan import checks, discover, load
@@ -183,8 +184,10 @@ def prepare(
 
     trash = Trash(storage, root, change)
     blocked = [*obstacles.in_the_way(scan, trash)]
+    ask_owner = f"Have its owner run: {change.undo_command(root)}"
     if blocked and change.kind.sets_resume_point:
-        raise _refusal(scan, change, blocked[0].why, _way_back(scan, change))
+        way_out = ask_owner if blocked[0].for_owner else _way_back(scan, change)
+        raise _refusal(scan, change, blocked[0].why, way_out)
     if blocked and not partial:
         way_out = f"To bring back the rest: {change.undo_command(root, '--partial')}"
         raise _refusal(scan, change, blocked[0].why, way_out)
@@ -192,8 +195,7 @@ def prepare(
         raise StorageError(f"The job in {root} is live. Stop it, then pass --stopped.")
     for edit_back in edits if apply else ():  # a preview writes nothing, not even a probe
         if why := storage.try_rewrite(root, edit_back.path):
-            way_out = f"Have its owner run: {change.undo_command(root)}"
-            raise _refusal(scan, change, f"{edit_back.path} cannot be rewritten: {why}", way_out)
+            raise _refusal(scan, change, f"{edit_back.path} cannot be rewritten: {why}", ask_owner)
 
     # A checkpoint comes back in all its series or in none.
     paths = {obstacle.path for obstacle in blocked}
@@ -262,39 +264,27 @@ def run(
                 event = Event("undo", job.author, undoing.steps, undoing.bytes, (change.name,))
             with logbook.entered(session, storage, job.root, event):
                 if give_up:
-                    _give_up(job, change)
+                    if change.stage == "undoing" and change.kind.removes_saves:
+                        _redate_cuts(job, undoing, options)
+                    unfinished.close(job, change)
                 else:
                     carry_out(job, undoing, options)
     return scan.run.path, undoing
 
 
 def _redate_cuts(job: LockedRun, undoing: Undoing, options: Options) -> None:
-    def look() -> dict[str, Save]:
+    @cache
+    def present() -> dict[str, Save]:
         found = discover.again(job.storage, job.scan.site, options)
         return obstacles.saves_present(load.scan(found, options))
 
-    repairs = {change.name: change for change in (*job.scan.changes, *undoing.repairs)}
-    back = (entry for entry in undoing.change.saves if entry not in undoing.staying)
-    for repair in returning.redated(repairs.values(), back, look):
+    change = undoing.change
+    repairs = [*{c.name: c for c in (*job.scan.changes, *undoing.repairs)}.values()]
+    back = [entry for entry in change.saves if entry not in undoing.staying]
+    if change.stage == "undoing":
+        back = returning.not_saved_again(job.storage, repairs, back, present)
+    for repair in returning.redated(repairs, back, present):
         job.record(repair)
-
-
-def _give_up(job: LockedRun, change: Change) -> None:
-    if change.stage == "undoing" and change.kind.removes_saves:
-        present = obstacles.saves_present(job.scan)
-        repairs = [c for c in job.scan.changes if c.samples]
-
-        def is_back(entry: Entry) -> bool:
-            """The trainer may have saved that step again since the undo was killed."""
-            save = present.get(entry.path)
-            samples = (c.samples[entry.path] for c in repairs if entry.path in c.samples)
-            if save is None or not save.whole:
-                return False
-            return any(not cuts.differs(job.storage, save, sample) for sample in samples)
-
-        for repair in returning.redated(repairs, filter(is_back, change.saves), lambda: present):
-            job.record(repair)
-    unfinished.close(job, change)
 
 
 def carry_out(job: LockedRun, undoing: Undoing, options: Options) -> None:

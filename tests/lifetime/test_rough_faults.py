@@ -94,10 +94,11 @@ def test_a_trashed_save_is_cut_off_by_the_repair_that_cut_off_its_namesake(forma
     passes_step_1500(life)
 
 
+@pytest.mark.parametrize("give_up", [False, True])
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("format", ["tensorflow", "verl"])
-def test_an_undo_that_is_given_up_on_a_store_keeps_the_cuts(
-    format, saved_again, tmp_path, monkeypatch
+def test_a_killed_undo_on_a_store_keeps_the_cuts_of_what_came_back(
+    format, saved_again, give_up, tmp_path, monkeypatch
 ):
     life = Surroundings(format, tmp_path, random.Random(1), monkeypatch, False, dated=True).life
     life.train(4)
@@ -106,7 +107,7 @@ def test_an_undo_that_is_given_up_on_a_store_keeps_the_cuts(
     life.undo(("record", 4), id="1")  # all is back, and the cuts have the old times
     if saved_again:
         life.train(2)
-    life.undo(give_up=True)
+    life.undo(give_up=give_up)
     if saved_again:
         life.check()
     else:
