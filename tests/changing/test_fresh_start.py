@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import ckptctl
+from ckptctl.changes import fresh_start
 from tests.changing.ends import APPLY, dying, follow, job, resume, steps
 from tests.formats import helpers as h
 from tests.jobs import Job, codes, latest, write_series
@@ -110,6 +111,28 @@ def test_a_save_that_is_named_alone_is_not_moved(tmp_path):
     alone = (run / "checkpoint-10").rename(tmp_path / "alone")
     (alone / "trainer_state.json").unlink()
     stays(alone)
+
+
+@pytest.mark.parametrize(
+    ("format", "marker"), [("dcp", "*/.metadata"), ("huggingface", "*/trainer_state.json")]
+)
+def test_a_marker_that_is_too_large_to_read_is_no_fresh_start(format, marker, tmp_path):
+    job(format, tmp_path, 1)
+    os.truncate(file := next(tmp_path.glob(marker)), 300 << 20)
+    assert "past the limit" in cli("repair", tmp_path, *FRESH, code=2).stderr
+    assert file.exists()
+
+
+def test_state_files_alone_prove_no_fresh_start(tmp_path):
+    killed_in_first_save("tensorflow", tmp_path)
+    cli("repair", tmp_path, "--allow-fresh-start", "--check", "state", code=4)
+
+
+def test_a_whole_checkpoint_that_is_passed_over_is_no_fresh_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(fresh_start, "_doubt", lambda *_: None)  # which sees this case too
+    job("verl", tmp_path, 1)
+    (tmp_path / h.POINTER).unlink()
+    stays(tmp_path, "--world-size", 7)
 
 
 def test_a_kill_while_the_marker_is_written(tmp_path):
