@@ -134,14 +134,16 @@ def _way_back(scan: Scan, change: Change) -> str:
 
 
 def _gone_on_to(scan: Scan, change: Change) -> Save | None:
-    """A save of the new branch. The pointer may not show it: it can be at its old step again."""
+    """A save of the new branch, where the state file is as it was before the repair.
+
+    Only a pointer proves it: a save that was restored from a backup looks new too.
+    """
     step = change.resume_step
     if change.stage != "finished" or step is None or not any(e.target for e in change.saves):
         return None
-    live = [c for c in scan.run.checkpoints if c.consistent and not c.abandoned]
-    if not live or (live[-1].step or 0) <= step:
-        return None
-    return next((save for save in live[-1].saves if save.path not in scan.taken_up), None)
+    pointed = {series.pointer for series in scan.run.series} - scan.taken_up
+    later = (c for c in scan.run.checkpoints if (c.step or 0) > step and not c.abandoned)
+    return next((save for c in later for save in c.saves if save.path in pointed), None)
 
 
 def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str]) -> None:
