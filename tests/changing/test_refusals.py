@@ -219,6 +219,14 @@ def test_a_run_does_not_empty_the_trash_of_another_format(run):
     assert ckptctl.empty_trash(run).files == 0
 
 
+def test_a_run_does_not_undo_the_change_of_another_format(run):
+    prune(run, trash=True)
+    (record,) = run.glob(".ckptctl/changes/*")
+    record.write_text(record.read_text().replace('"tensorflow"', '"dcp"'))
+    assert "the dcp run" in cli("undo", run, "--id", 1, "--apply", "--stopped", code=2).stderr
+    assert steps_on_disk(run) == [3]
+
+
 def test_the_trash_of_another_formats_unfinished_undo_stops_empty_trash(run):
     prune(run, trash=True)
     (record,) = run.glob(".ckptctl/changes/*")
