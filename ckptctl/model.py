@@ -91,13 +91,6 @@ class Save(NamedTuple):
         unharmed = self.problem is None or self.problem.spares_weights
         return self.presence == "present" and self.has_model and unharmed
 
-    def bytes_by_role(self) -> dict[Role, int]:
-        total: dict[Role, int] = {}
-        for at, file in enumerate(self.files):
-            role = self.roles[at] if self.roles else "mixed"
-            total[role] = total.get(role, 0) + file.size
-        return total
-
     @property
     def bytes(self) -> int:
         total = 0

@@ -12,8 +12,6 @@ from ckptctl.formats.base import Format, Options, RunLocation
 from ckptctl.formats.known import Trainer
 from ckptctl.storage import Listing, Tree
 
-NAMES = tuple(trainer.name for trainer in known.TRAINERS if trainer.reader)
-
 
 @cache
 def get(name: str) -> Format:

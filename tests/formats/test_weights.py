@@ -46,7 +46,6 @@ def test_each_file_has_a_role_and_the_users_have_a_size(name, roles, tmp_path):
     [save] = h.scan(path).checkpoints[-1].saves
     names = [file.path.removeprefix(f"{save.path}/") for file in save.files]
     assert roles.items() <= dict(zip(names, save.roles, strict=True)).items()
-    assert sum(save.bytes_by_role().values()) == save.bytes
     assert [file.size for file in save.user_files] == [5]
 
 

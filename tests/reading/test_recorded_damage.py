@@ -10,7 +10,7 @@ import pytest
 
 import ckptctl.api.audit
 from ckptctl.errors import StorageError
-from ckptctl.formats import registry
+from ckptctl.formats import known, registry
 from ckptctl.model import Depth, Problem
 from ckptctl.records import damage
 from tests.formats import helpers as h
@@ -121,7 +121,7 @@ def test_new_content_lifts_it_though_size_and_time_are_the_same(rotten):
 def test_only_a_check_of_that_save_lifts_it(rotten, monkeypatch):
     """As after a faulty read: nothing about the files changes."""
     ckptctl.audit(rotten.run, check="data")
-    for name in registry.NAMES:
+    for name in (trainer.name for trainer in known.TRAINERS if trainer.reader):
         monkeypatch.setattr(registry.get(name), "check_part", lambda *_: None)
     (other,) = cli_json("verify", rotten.run, "--step", rotten.previous)["runs"]
     assert other["latest"]["step"] == rotten.previous

@@ -50,7 +50,7 @@ def test_a_lost_save_is_no_smaller_world(tmp_path):
 
 def test_the_graph_is_a_side_file():
     (save,) = scan(FIXTURES / "tf-runs/v1-saver").checkpoints[-1].saves
-    assert save.bytes_by_role()["side"] == save.files[1].size
+    assert save.files[1].path.endswith(".meta")
     assert save.roles == ("mixed", "side", "mixed")
 
 
