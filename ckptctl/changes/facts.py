@@ -56,12 +56,11 @@ def gather(
 
 def as_verified(facts: Facts, scan: Scan, memory: IndexedRun) -> Facts | None:
     """The facts with the damage that the index remembers of an earlier verify, if there is any."""
-    saves, known = checks.whole_saves(scan.run), memory.results()
+    saves, known = checks.whole_saves(scan.run), memory.results(beyond=Depth.index)
     corrupt = {
         save.path: result
         for save in saves
         if (result := known.get(save.path))
-        and result.verdict.depth is Depth.data
         and result.verdict.problem
         and result.signature == load.signature(save)
     }

@@ -319,16 +319,19 @@ def _dangles(run: Run, pointer: str | None) -> bool:
     return not any(s.path == pointer and s.files for c in run.checkpoints for s in c.saves)
 
 
-def paths_of(item: Save | Leftover) -> Iterator[str]:
+def paths_of(item: Save | Leftover) -> list[str]:
     """The paths by which something may claim it."""
-    yield from (item.path, item.path.rpartition("/")[0], *item.directories)
-    yield from (file.path for file in item.files)
+    files = [file.path for file in item.files]
+    return [item.path, item.path.rpartition("/")[0], *item.directories, *files]
 
 
 def _claimed(
     subject: int | str, claims: Claims, steps: Iterable[int | None], paths: Iterable[str]
-) -> Iterator[Protection]:
-    reasons = [r for step in steps if step is not None for r in claims.steps.get(step, ())]
-    if claims.paths:
-        reasons += [reason for path in paths for reason in claims.paths.get(path, ())]
-    return (Protection(subject, reason, _NEEDED) for reason in reasons)
+) -> list[Protection]:
+    reasons: list[str] = []
+    for step in steps:
+        if step is not None:
+            reasons += claims.steps.get(step, ())
+    for path in paths:
+        reasons += claims.paths.get(path, ())
+    return [Protection(subject, reason, _NEEDED) for reason in reasons]

@@ -43,7 +43,8 @@ def is_temporary(candidate: str, name: str) -> bool:
 
 def _file(path: str, info: os.stat_result) -> File:
     # The change time moves even when a writer puts the modification time back.
-    return File._make((path, info.st_size, info.st_mtime, f"{info.st_ctime_ns}"))
+    fields = (path, info.st_size, info.st_mtime, f"{info.st_ctime_ns}")
+    return tuple.__new__(File, fields)  # twice as fast as `File(...)`, for a million files
 
 
 class _Files(Mapping[str, File]):

@@ -6,7 +6,6 @@ import errno
 import os
 import stat
 from contextlib import suppress
-from pathlib import Path
 
 from ckptctl.storage.base import parts_below
 
@@ -16,8 +15,8 @@ _NOBODY = 65534
 def _is_real(number: int, kind: str) -> bool:
     """A container shows ids that it does not map as nobody's, which it may map to a stranger."""
     if number == _NOBODY:
-        with suppress(OSError):
-            return Path(f"/proc/self/{kind}_map").read_text().split() == ["0", "0", "4294967295"]
+        with suppress(OSError), open(f"/proc/self/{kind}_map") as mapped:
+            return mapped.read().split() == ["0", "0", "4294967295"]
     return True
 
 

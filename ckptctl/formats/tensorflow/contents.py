@@ -7,7 +7,7 @@ from ckptctl.model import File, Leftover, Problem, Role
 from ckptctl.storage import Listing, Tree
 
 _FOOTER_BYTES = 48
-_USUAL = {"index", "data-00000-of-00001"}
+_USUAL = (["index", "data-00000-of-00001"], ["data-00000-of-00001", "index"])
 
 
 class Contents:
@@ -29,14 +29,19 @@ class Contents:
         shards = [f"{match[1]}-{i:05}-of-{match[2]}" for i in range(int(match[2]))]
         return [shard for shard in shards if shard in self.listing.files]
 
-    def judge(self, name: str) -> tuple[tuple[File, ...], Problem | None]:
-        """A save's files in the order of deletion, and what the listing shows to be wrong."""
-        on_disk = self.listing.files
-        suffixes = self.bundles.get(name, ())
-        if len(suffixes) == 2 and set(suffixes) == _USUAL:
+    def judge(self, name: str) -> tuple[tuple[File, ...], tuple[Role, ...], Problem | None]:
+        """A save's files in the order of deletion, their roles, and the fault a listing shows."""
+        if self.bundles.get(name) in _USUAL:  # tens of thousands of times in a run
+            on_disk = self.listing.files
             index = on_disk[name + ".index"]
             if index.size >= _FOOTER_BYTES:
-                return (index, on_disk[name + ".data-00000-of-00001"]), None
+                return (index, on_disk[name + ".data-00000-of-00001"]), ("mixed", "mixed"), None
+        files, problem = self._files(name)
+        return files, roles(files), problem
+
+    def _files(self, name: str) -> tuple[tuple[File, ...], Problem | None]:
+        on_disk = self.listing.files
+        suffixes = self.bundles.get(name, ())
         # Data goes last, so that whatever a killed prune leaves is still seen as a save.
         order = sorted(suffixes, key=lambda suffix: (suffix.startswith("data"), suffix))
         files = tuple(on_disk[f"{name}.{suffix}"] for suffix in order)
@@ -55,8 +60,6 @@ class Contents:
 
 def roles(files: tuple[File, ...]) -> tuple[Role, ...]:
     """A bundle holds the model and the optimizer alike. `.meta` is the graph."""
-    if len(files) == 2 and files[0].path.endswith(".index") and files[1].path[-1].isdigit():
-        return ("mixed", "mixed")  # one tuple for the tens of thousands that a run can have
     return tuple(["side" if file.path.endswith(".meta") else "mixed" for file in files])
 
 

@@ -129,8 +129,9 @@ def read_tracks(
         labels = [m[1] if (m := names.V1_SHARDED.fullmatch(x)) else x for x in labels]
     steps = dict(zip(found, read_steps(labels, options.step_pattern), strict=True))
     held = reader.other_pointers(ledger) if options.for_prune else {}
-    stems = {steps[path][0] for path, row in found.items() if row[0].directory == here}
-    ranks = {} if rank is not None else _prefix_ranks(stems, options)
+    own = found.items() if rank is None else ()  # a rank's directory holds no other rank
+    stems = {steps[path][0] for path, row in own if row[0].directory == here}
+    ranks = _prefix_ranks(stems, options)
     writers = sorted({ranks.get(stem) for stem in stems}, key=lambda r: -1 if r is None else r)
 
     tracks: list[SeriesDraft] = []
@@ -149,12 +150,12 @@ def read_tracks(
                 continue
             outside = place.directory != here
             there = reader.contents(place.directory) if outside and not shallow else reader.own
-            files, problem = ((), None) if shallow else there.judge(place.name)
+            files, kinds, problem = ((), (), None) if shallow else there.judge(place.name)
             save = Save(
                 path, first + len(tracks), writer, step, files, entry, time, is_listed,
-                "present", problem, outside, held.get(path), roles=roles(files),
+                "present", problem, outside, held.get(path), roles=kinds,
             )  # fmt: skip
-            if options.for_prune and "side" in save.roles:
+            if options.for_prune and "side" in kinds:
                 save = _without_foreign_graph(tree, save)
             item = Item(save, f"{place.directory}/{stem}" if outside else stem, step, time, ordered)
             track.items.append(item)
