@@ -65,6 +65,25 @@ def saved_since(scan: Scan, change: Change) -> Save | None:
     return None
 
 
+def written_since(scan: Scan, change: Change) -> Save | None:
+    """A save that changed after this repair cut off its branch, though no state file did.
+
+    A job that died before it moved its pointer may have replaced only some files of a save, or
+    only one rank's save. A restore from a backup looks the same, so it counts too.
+    """
+    cut = {entry.path for entry in change.saves if entry.target}
+    # After a killed repair, the job may have gone on with the old branch.
+    step = change.resume_step if cut and change.stage == "finished" else None
+    pointed = {series.pointer for series in scan.run.series}
+    for path, save in reversed(saves_present(scan).items()):
+        if save.path in scan.cuts or save.path in scan.taken_up:
+            continue
+        above = step is not None and (save.step or 0) > step
+        if path in cut or (above and (save.path in pointed or (save.mtime or 0) > change.time)):
+            return save
+    return None
+
+
 def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     root, change, present = trash.root, trash.change, saves_present(scan)
     returning = {entry.path: entry for path in trash.files if (entry := trash.owner(path))}

@@ -133,19 +133,6 @@ def _way_back(scan: Scan, change: Change) -> str:
     return f"Its files are in {change.trash(root)}: move the new saves out of the run to undo it"
 
 
-def _gone_on_to(scan: Scan, change: Change) -> Save | None:
-    """A save of the new branch, where the state file is as it was before the repair.
-
-    Only a pointer proves it: a save that was restored from a backup looks new too.
-    """
-    step = change.resume_step
-    if change.stage != "finished" or step is None or not any(e.target for e in change.saves):
-        return None
-    pointed = {series.pointer for series in scan.run.series} - scan.taken_up
-    later = (c for c in scan.run.checkpoints if (c.step or 0) > step and not c.abandoned)
-    return next((save for c in later for save in c.saves if save.path in pointed), None)
-
-
 def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str]) -> None:
     root, repairs = scan.run.path, change.kind.sets_resume_point
     for later, entry in obstacles.taken_since(scan, change):
@@ -165,8 +152,8 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
         first = f"Undo that first: {last.undo_command(root)}"
         way_out = first if _open_to_undo(last) else _way_back(scan, change)
         raise _refusal(scan, change, f"{last.name} has superseded it", way_out)
-    if repairs and (save := _gone_on_to(scan, change)):
-        why = f"the trainer has saved {save.path} since"
+    if repairs and (save := obstacles.written_since(scan, change)):
+        why = f"{save.path} has been written since, and would pass for a save of the old branch"
         raise _refusal(scan, change, why, _way_back(scan, change))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from posixpath import dirname
 from typing import Any, NamedTuple
 
 from ckptctl.model import File, Save
@@ -48,9 +49,9 @@ def _digest(storage: Storage, file: File) -> str | None:
 
 
 def digests(storage: Storage, save: Save) -> tuple[tuple[str, str], ...]:
-    """Of the marker and of one file in each role: a save can have thousands."""
-    roles = save.roles or ["mixed"] * len(save.files)
-    chosen = {role: file for role, file in zip(roles, save.files, strict=True) if role != "side"}
+    """Of the marker, and of one file in each role and folder: a save can have thousands."""
+    pairs = zip(save.roles or ["mixed"] * len(save.files), save.files, strict=True)
+    chosen = {(role, dirname(file.path)): file for role, file in pairs if role != "side"}
     return of_files(storage, save.path, dict.fromkeys([*save.files[:1], *chosen.values()]))
 
 

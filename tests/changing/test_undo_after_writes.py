@@ -1,0 +1,138 @@
+"""Undoing a repair when saves above its step have changed, and the state files have not."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.changing.ends import APPLY, dying, job, resume
+from tests.formats import helpers as h
+from tests.jobs import latest
+from tests.support import cli
+
+WRITTEN = "has been written since, and would pass for a save of the old branch"
+
+
+def largest(run, step):
+    files = (p for p in run.rglob("*") if p.is_file() and str(step) in str(p.relative_to(run)))
+    return max(files, key=lambda file: file.stat().st_size)
+
+
+def write_over(run, pattern):
+    """As a job does that is killed before its other files and its pointer."""
+    files = [*run.glob(pattern)]
+    assert files
+    for file in files:
+        file.write_bytes(file.read_bytes())
+
+
+def refusal(run):
+    before = {p: p.read_bytes() for p in run.rglob("*") if p.is_file()}
+    message = cli("undo", run, *APPLY, code=5).stderr
+    assert {p: p.read_bytes() for p in run.rglob("*") if p.is_file()} == before
+    return message
+
+
+@pytest.mark.parametrize(
+    ("format", "pattern"),
+    [
+        ("verl", "global_step_2000/actor/*.pt"),
+        ("verl", "global_step_2000/**/*.pt"),
+        ("tensorflow", "ckpt-2000.*"),
+        ("tensorflow", "iter_rank_01/*-2000.*"),
+        ("tensorflow", "**/*-2000.*"),
+    ],
+)
+def test_a_job_died_while_it_wrote_over_a_save_that_was_cut_off(format, pattern, tmp_path):
+    job(format, tmp_path)
+    cli("repair", tmp_path, "--to", 1500, *APPLY)
+    write_over(tmp_path, pattern)
+    assert WRITTEN in refusal(tmp_path)
+    assert latest(tmp_path) == 1500
+
+
+def test_it_wrote_over_a_save_below_the_last(tmp_path):
+    job("verl", tmp_path)
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    write_over(tmp_path, "global_step_1500/actor/*.pt")
+    assert f"global_step_1500 {WRITTEN}" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["actor", "critic"])
+def test_it_wrote_over_a_part_of_a_copy_that_lost_its_times(part, tmp_path):
+    job("verl", tmp_path / "first")
+    cli("repair", tmp_path / "first", "--to", 1500, *APPLY)
+    run = shutil.copytree(tmp_path / "first", tmp_path / "copy", copy_function=shutil.copy)
+    one, other = sorted(run.glob(f"global_step_2000/{part}/model_*"))
+    contents = one.read_bytes(), other.read_bytes()
+    assert contents[0] != contents[1]
+    one.write_bytes(contents[1])
+    other.write_bytes(contents[0])
+    assert WRITTEN in refusal(run)
+
+
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_it_saved_a_new_step_and_died_before_its_pointer(format, tmp_path):
+    trainer = job(format, tmp_path)
+    cli("repair", tmp_path, "--to", 1500, *APPLY)
+    for name in trainer.names(1500):
+        (new := tmp_path / name.replace("1500", "1750")).parent.mkdir(parents=True, exist_ok=True)
+        new.write_bytes((tmp_path / name).read_bytes())
+    assert f"1750 {WRITTEN}" in refusal(tmp_path)
+
+
+def test_it_wrote_over_a_save_after_the_repair_was_killed(tmp_path):
+    job("tensorflow", tmp_path)
+    with dying("replace", 2):
+        cli("repair", tmp_path, "--to", 1500, *APPLY, code=None)
+    moved = [p for p in tmp_path.rglob("checkpoint") if "2000" not in p.read_text()]
+    assert 0 < len(moved) < 3
+    write_over(moved[0].parent, "*-2000.*")
+    assert WRITTEN in (message := refusal(tmp_path))
+    assert "--give-up" in message
+
+
+def test_a_save_restored_from_a_backup_comes_back_by_the_command_named(tmp_path):
+    job("verl", tmp_path)
+    backup = (file := largest(tmp_path, 2000)).read_bytes()
+    h.cut(file)
+    cli("repair", tmp_path, *APPLY)
+    file.write_bytes(backup)
+    assert "--to STEP --apply" in refusal(tmp_path)
+    cli("repair", tmp_path, "--to", 2000, *APPLY)
+    assert latest(tmp_path) == 2000
+
+
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_every_file_of_the_run_is_touched(format, tmp_path):
+    job(format, tmp_path)
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    for path in sorted(tmp_path.rglob("*")):
+        os.utime(path, (2e9, 2e9))
+    cli("undo", tmp_path, *APPLY)
+    assert latest(tmp_path) == 2000
+
+
+def test_the_pointer_was_put_back_by_hand(tmp_path):
+    job("verl", tmp_path)
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    (tmp_path / h.POINTER).write_text("2000")
+    cli("undo", tmp_path, *APPLY)
+    assert latest(tmp_path) == 2000
+
+
+def test_a_save_was_beyond_the_pointer_before_the_repair(tmp_path):
+    job("verl", tmp_path)
+    (tmp_path / h.POINTER).write_text("1500")
+    h.cut(largest(tmp_path, 1500))
+    cli("repair", tmp_path, *APPLY)
+    cli("undo", tmp_path, *APPLY)
+    assert (tmp_path / h.POINTER).read_text() == "1500"
+
+
+def test_a_pointer_shows_a_new_step_though_the_repair_did_not_move_it(tmp_path):
+    trainer = job("verl", tmp_path)
+    (tmp_path / h.POINTER).write_text("1000")
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    resume(trainer, 2000)
+    assert f"2500 {WRITTEN}" in refusal(tmp_path)
