@@ -72,8 +72,7 @@ def written_since(scan: Scan, change: Change) -> Save | None:
     only one rank's save. A restore from a backup looks the same, so it counts too.
     """
     cut = {entry.path for entry in change.saves if entry.target}
-    # After a killed repair, the job may have gone on with the old branch.
-    step = change.resume_step if cut and change.stage == "finished" else None
+    step = change.resume_step if cut else None  # with nothing cut off, there is one branch
     pointed = {series.pointer for series in scan.run.series}
     for path, save in reversed(saves_present(scan).items()):
         if save.path in scan.cuts or save.path in scan.taken_up:

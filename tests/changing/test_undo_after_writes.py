@@ -26,6 +26,13 @@ def write_over(run, pattern):
         file.write_bytes(file.read_bytes())
 
 
+def save_without_pointer(trainer, step):
+    for name in trainer.names(1500):
+        new = trainer.root / name.replace("1500", str(step))
+        new.parent.mkdir(parents=True, exist_ok=True)
+        new.write_bytes((trainer.root / name).read_bytes())
+
+
 def refusal(run):
     before = {p: p.read_bytes() for p in run.rglob("*") if p.is_file()}
     message = cli("undo", run, *APPLY, code=5).stderr
@@ -75,9 +82,7 @@ def test_it_wrote_over_a_part_of_a_copy_that_lost_its_times(part, tmp_path):
 def test_it_saved_a_new_step_and_died_before_its_pointer(format, tmp_path):
     trainer = job(format, tmp_path)
     cli("repair", tmp_path, "--to", 1500, *APPLY)
-    for name in trainer.names(1500):
-        (new := tmp_path / name.replace("1500", "1750")).parent.mkdir(parents=True, exist_ok=True)
-        new.write_bytes((tmp_path / name).read_bytes())
+    save_without_pointer(trainer, 1750)
     assert f"1750 {WRITTEN}" in refusal(tmp_path)
 
 
@@ -136,3 +141,12 @@ def test_a_pointer_shows_a_new_step_though_the_repair_did_not_move_it(tmp_path):
     cli("repair", tmp_path, "--to", 1000, *APPLY)
     resume(trainer, 2000)
     assert f"2500 {WRITTEN}" in refusal(tmp_path)
+
+
+def test_a_repair_that_cut_nothing_off_began_no_branch(tmp_path):
+    trainer = job("verl", tmp_path)
+    (tmp_path / h.POINTER).write_text("torn")
+    cli("repair", tmp_path, "--to", 2000, *APPLY)
+    save_without_pointer(trainer, 2500)
+    cli("undo", tmp_path, *APPLY)
+    assert (tmp_path / h.POINTER).read_text() == "torn"
