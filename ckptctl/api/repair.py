@@ -130,19 +130,21 @@ def undo(
     id: str | None = None,
     partial: bool = False,
     give_up: bool = False,
+    include_doubtful: bool = False,
     apply: bool = False,
     **settings: Unpack[Settings],
 ) -> Undo:
     """Take back the last repair or `prune --trash`, or the one that `log` shows under `id`.
 
     `partial` leaves in the trash what cannot come back. `give_up` moves nothing, and only closes
-    the record of an unfinished change.
+    the record of an unfinished change. `include_doubtful` is your word that saves which changed
+    after a repair were restored, copied or touched, and not written by a job.
     """
     if partial and give_up:
         raise InputError("--give-up moves nothing, so --partial cannot go with it. Give one.")
     with Session(settings) as session:
-        name = None if id is None else str(id)
-        root, plan = undoing.run(session, session.finder(path), name, apply, partial, give_up)
+        finder, name = session.finder(path), None if id is None else str(id)
+        root, plan = undoing.run(session, finder, name, apply, partial, give_up, include_doubtful)
     return Undo(
         applied=apply,
         path=root,

@@ -65,22 +65,40 @@ def saved_since(scan: Scan, change: Change) -> Save | None:
     return None
 
 
-def written_since(scan: Scan, change: Change) -> Save | None:
-    """A save that changed after this repair cut off its branch, though no state file did.
+def _beyond(scan: Scan, change: Change) -> Iterator[tuple[Save, bool]]:
+    """The saves past a repair's target that it does not know, and whether it cut off that name."""
+    root, checkpoints = scan.run.path, scan.run.checkpoints
+    cut = {f"{root}/{e.path}": f"{root}/{e.target}" for e in change.saves if e.target}
+    targets, step = set(cut.values()), change.resume_step
+    phases = {c.phase for c in checkpoints if any(save.path in targets for save in c.saves)}
+    for checkpoint in reversed(checkpoints):
+        above = checkpoint.phase in phases and step is not None and (checkpoint.step or 0) > step
+        for save in checkpoint.saves:
+            known = save.path in scan.cuts or save.path in scan.taken_up
+            if save.files and not known and (above or save.path in cut):
+                yield save, save.path in cut
+
+
+def gone_on_to(scan: Scan, change: Change) -> Save | None:
+    """A save of the new branch that a pointer names, where the state file is as it once was."""
+    pointed = {series.pointer for series in scan.run.series}
+    return next((save for save, _ in _beyond(scan, change) if save.path in pointed), None)
+
+
+def written_since(scan: Scan, change: Change) -> list[Save]:
+    """The saves that changed after this repair, though no state file did.
 
     A job that died before it moved its pointer may have replaced only some files of a save, or
-    only one rank's save. A restore from a backup looks the same, so it counts too.
+    only one rank's save. A restore from a backup looks the same.
     """
-    cut = {entry.path for entry in change.saves if entry.target}
-    step = change.resume_step if cut else None  # with nothing cut off, there is one branch
-    pointed = {series.pointer for series in scan.run.series}
-    for path, save in reversed(saves_present(scan).items()):
-        if save.path in scan.cuts or save.path in scan.taken_up:
-            continue
-        above = step is not None and (save.step or 0) > step
-        if path in cut or (above and (save.path in pointed or (save.mtime or 0) > change.time)):
-            return save
-    return None
+    return [s for s, cut in _beyond(scan, change) if cut or (s.mtime or 0) > change.time]
+
+
+def deleted_since(scan: Scan, change: Change) -> Entry | None:
+    """A save that this repair cut off, of a step that has no file now."""
+    steps = {save.step for save in saves_present(scan).values()}
+    had_files = (e for e in reversed(change.saves) if e.target and e.mtime is not None)
+    return next((entry for entry in had_files if entry.step not in steps), None)
 
 
 def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:

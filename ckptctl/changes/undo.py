@@ -152,13 +152,32 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
         first = f"Undo that first: {last.undo_command(root)}"
         way_out = first if _open_to_undo(last) else _way_back(scan, change)
         raise _refusal(scan, change, f"{last.name} has superseded it", way_out)
-    if repairs and (save := obstacles.written_since(scan, change)):
-        why = f"{save.path} has been written since, and would pass for a save of the old branch"
+    if repairs and (save := obstacles.gone_on_to(scan, change)):
+        why = f"the trainer has saved {save.path} since"
+        raise _refusal(scan, change, why, _way_back(scan, change))
+    if repairs and (lost := obstacles.deleted_since(scan, change)):
+        why = f"{root}/{lost.path} has been deleted since, and the old state needs it"
         raise _refusal(scan, change, why, _way_back(scan, change))
 
 
+def _require_unwritten(scan: Scan, change: Change) -> None:
+    if saves := obstacles.written_since(scan, change):
+        which = saves[0].path
+        which += f" (and {text.count(len(saves) - 1, 'other save')})" if saves[1:] else ""
+        why = f"{which} has been written since, and would pass for a save of the old branch"
+        anyway = change.undo_command(scan.run.path, "--include-doubtful")
+        way_out = f"If it was only restored, copied or touched, and no job has run: {anyway}"
+        raise _refusal(scan, change, why, f"{_way_back(scan, change)}. {way_out}")
+
+
 def prepare(
-    storage: Storage, scan: Scan, change: Change, apply: bool, live: bool, partial: bool
+    storage: Storage,
+    scan: Scan,
+    change: Change,
+    apply: bool,
+    live: bool,
+    partial: bool,
+    doubtful: bool,
 ) -> Undoing:
     root = scan.run.path
     edits, rewritten = [], []
@@ -170,6 +189,8 @@ def prepare(
         elif now != edit.before:
             rewritten.append(path)
     _require_not_overtaken(scan, change, rewritten)
+    if not doubtful:
+        _require_unwritten(scan, change)
 
     trash = Trash(storage, root, change)
     blocked = [*obstacles.in_the_way(scan, trash)]
@@ -231,7 +252,13 @@ def find(finder: Finder) -> Found:
 
 
 def run(
-    session: Session, finder: Finder, id: str | None, apply: bool, partial: bool, give_up: bool
+    session: Session,
+    finder: Finder,
+    id: str | None,
+    apply: bool,
+    partial: bool,
+    give_up: bool,
+    doubtful: bool,
 ) -> tuple[str, Undoing]:
     """The run's path, and what comes back."""
     storage, options = finder.storage, replace(session.options, depth=Depth.files)
@@ -242,7 +269,7 @@ def run(
             undoing = Undoing(_choose_unfinished(scan, id))
         else:
             live = apply and locking.may_be_live(session, scan)
-            undoing = prepare(storage, scan, _choose(scan, id), apply, live, partial)
+            undoing = prepare(storage, scan, _choose(scan, id), apply, live, partial, doubtful)
         if lock:
             session.observer.start("Moving back", len(undoing.moves), "file")
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)

@@ -89,6 +89,7 @@ def repair(path: str, to: int | None, allow_fresh_start: bool, apply: bool, **gi
 @click.option("--id", metavar="ID", help="The change that log shows under this id, not the last.")
 @click.option("--partial", is_flag=True, help="Leave in the trash the steps that cannot come back.")
 @click.option("--give-up", is_flag=True, help="Close an unfinished change, and move nothing.")
+@click.option("--include-doubtful", is_flag=True, help="Trust saves that changed after the repair.")
 @options.stack(options.apply, options.stopped, options.writing)
 def undo(path: str, **given: Any) -> None:
     """Take back the last repair or prune --trash.
@@ -98,7 +99,8 @@ def undo(path: str, **given: Any) -> None:
     from ckptctl.api.repair import undo
     from ckptctl.views.terminal import changes
 
-    flags = {name: given.pop(name) for name in ("id", "partial", "give_up", "apply")}
+    own = ("id", "partial", "give_up", "include_doubtful", "apply")
+    flags = {name: given.pop(name) for name in own}
     with calling(given, lambda _: {"applied": False}) as settings:
         result = undo(path, **flags, **settings)
     print_json(result.to_json()) if given["as_json"] else changes.show_undo(result)

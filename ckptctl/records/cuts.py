@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
-from posixpath import dirname
 from typing import Any, NamedTuple
 
 from ckptctl.model import File, Save
@@ -49,9 +48,12 @@ def _digest(storage: Storage, file: File) -> str | None:
 
 
 def digests(storage: Storage, save: Save) -> tuple[tuple[str, str], ...]:
-    """Of the marker, and of one file in each role and folder: a save can have thousands."""
-    pairs = zip(save.roles or ["mixed"] * len(save.files), save.files, strict=True)
-    chosen = {(role, dirname(file.path)): file for role, file in pairs if role != "side"}
+    """Of the marker, and of one file in each role and top folder: a save can have thousands."""
+    chosen = {}
+    for role, file in zip(save.roles or ["mixed"] * len(save.files), save.files, strict=True):
+        folders = file.path[len(save.path) :].split("/")[1:-1]
+        if role != "side":
+            chosen[(role, *folders[:1])] = file
     return of_files(storage, save.path, dict.fromkeys([*save.files[:1], *chosen.values()]))
 
 

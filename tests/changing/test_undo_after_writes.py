@@ -1,14 +1,15 @@
 """Undoing a repair when saves above its step have changed, and the state files have not."""
 
 import os
+import re
 import shutil
 
 import pytest
 
-from tests.changing.ends import APPLY, dying, job, resume
+from tests.changing.ends import APPLY, dying, follow, job, resume
 from tests.formats import helpers as h
 from tests.jobs import latest
-from tests.support import cli
+from tests.support import cli, copy_run
 
 WRITTEN = "has been written since, and would pass for a save of the old branch"
 
@@ -33,9 +34,9 @@ def save_without_pointer(trainer, step):
         new.write_bytes((trainer.root / name).read_bytes())
 
 
-def refusal(run):
+def refusal(run, *options):
     before = {p: p.read_bytes() for p in run.rglob("*") if p.is_file()}
-    message = cli("undo", run, *APPLY, code=5).stderr
+    message = cli("undo", run, *options, *APPLY, code=5).stderr
     assert {p: p.read_bytes() for p in run.rglob("*") if p.is_file()} == before
     return message
 
@@ -83,7 +84,7 @@ def test_it_saved_a_new_step_and_died_before_its_pointer(format, tmp_path):
     trainer = job(format, tmp_path)
     cli("repair", tmp_path, "--to", 1500, *APPLY)
     save_without_pointer(trainer, 1750)
-    assert f"1750 {WRITTEN}" in refusal(tmp_path)
+    assert re.search(f"1750 .*{WRITTEN}", refusal(tmp_path))
 
 
 def test_it_wrote_over_a_save_after_the_repair_was_killed(tmp_path):
@@ -97,15 +98,46 @@ def test_it_wrote_over_a_save_after_the_repair_was_killed(tmp_path):
     assert "--give-up" in message
 
 
-def test_a_save_restored_from_a_backup_comes_back_by_the_command_named(tmp_path):
-    job("verl", tmp_path)
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_a_save_restored_from_a_backup_comes_back_with_its_ancestors(format, tmp_path):
+    job(format, tmp_path)
     backup = (file := largest(tmp_path, 2000)).read_bytes()
     h.cut(file)
-    cli("repair", tmp_path, *APPLY)
+    cli("repair", tmp_path, "--to", 500, *APPLY)
     file.write_bytes(backup)
-    assert "--to STEP --apply" in refusal(tmp_path)
-    cli("repair", tmp_path, "--to", 2000, *APPLY)
+    follow(refusal(tmp_path), "If it was only restored")
     assert latest(tmp_path) == 2000
+    assert "abandoned" not in cli("ls", tmp_path).stdout
+
+
+@pytest.mark.parametrize("format", ["tensorflow", "verl"])
+def test_a_step_that_was_cut_off_is_deleted_by_hand(format, tmp_path):
+    trainer = job(format, tmp_path)
+    cli("repair", tmp_path, "--to", 1500, *APPLY)
+    for name in trainer.names(2000):
+        (tmp_path / name).unlink()
+    assert "2000 has been deleted since" in refusal(tmp_path, "--include-doubtful")
+    assert trainer.would_load() == {1500}
+
+
+def test_it_was_deleted_before_the_repair(tmp_path):
+    trainer = job("tensorflow", tmp_path)
+    for name in trainer.names(2000):
+        (tmp_path / name).unlink()
+    cli("repair", tmp_path, *APPLY)
+    cli("undo", tmp_path, *APPLY)
+    assert trainer.would_load() == {2000}
+
+
+def test_higher_steps_of_an_earlier_phase_are_not_new_in_a_copy(tmp_path):
+    first = copy_run("electra-two-phase", tmp_path / "first")
+    before = latest(first)
+    cli("repair", first, "--to", 500, *APPLY)
+    run = shutil.copytree(first, tmp_path / "copy", copy_function=shutil.copy)
+    for path in run.rglob("*"):
+        os.utime(path, (2e9, 2e9))
+    cli("undo", run, *APPLY)
+    assert latest(run) == before != 500
 
 
 @pytest.mark.parametrize("format", ["tensorflow", "verl"])
@@ -140,7 +172,7 @@ def test_a_pointer_shows_a_new_step_though_the_repair_did_not_move_it(tmp_path):
     (tmp_path / h.POINTER).write_text("1000")
     cli("repair", tmp_path, "--to", 1000, *APPLY)
     resume(trainer, 2000)
-    assert f"2500 {WRITTEN}" in refusal(tmp_path)
+    assert "the trainer has saved" in refusal(tmp_path, "--include-doubtful")
 
 
 def test_a_repair_that_cut_nothing_off_began_no_branch(tmp_path):
