@@ -71,8 +71,9 @@ def _beyond(scan: Scan, change: Change) -> Iterator[tuple[Save, bool]]:
     cut = {f"{root}/{e.path}": f"{root}/{e.target}" for e in change.saves if e.target}
     targets, step = set(cut.values()), change.resume_step
     phases = {c.phase for c in checkpoints if any(save.path in targets for save in c.saves)}
-    for checkpoint in reversed(checkpoints):
-        above = checkpoint.phase in phases and step is not None and (checkpoint.step or 0) > step
+    for checkpoint in reversed(checkpoints) if cut else ():
+        same_phase = checkpoint.phase in phases or not phases  # the target may have been pruned
+        above = same_phase and step is not None and (checkpoint.step or 0) > step
         for save in checkpoint.saves:
             known = save.path in scan.cuts or save.path in scan.taken_up
             if save.files and not known and (above or save.path in cut):
@@ -81,6 +82,8 @@ def _beyond(scan: Scan, change: Change) -> Iterator[tuple[Save, bool]]:
 
 def gone_on_to(scan: Scan, change: Change) -> Save | None:
     """A save of the new branch that a pointer names, where the state file is as it once was."""
+    if change.unfinished:  # the pointer may be the old one still, or again
+        return None
     pointed = {series.pointer for series in scan.run.series}
     return next((save for save, _ in _beyond(scan, change) if save.path in pointed), None)
 
@@ -92,13 +95,6 @@ def written_since(scan: Scan, change: Change) -> list[Save]:
     only one rank's save. A restore from a backup looks the same.
     """
     return [s for s, cut in _beyond(scan, change) if cut or (s.mtime or 0) > change.time]
-
-
-def deleted_since(scan: Scan, change: Change) -> Entry | None:
-    """A save that this repair cut off, of a step that has no file now."""
-    steps = {save.step for save in saves_present(scan).values()}
-    had_files = (e for e in reversed(change.saves) if e.target and e.mtime is not None)
-    return next((entry for entry in had_files if entry.step not in steps), None)
 
 
 def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:

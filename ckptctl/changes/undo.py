@@ -155,9 +155,6 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
     if repairs and (save := obstacles.gone_on_to(scan, change)):
         why = f"the trainer has saved {save.path} since"
         raise _refusal(scan, change, why, _way_back(scan, change))
-    if repairs and (lost := obstacles.deleted_since(scan, change)):
-        why = f"{root}/{lost.path} has been deleted since, and the old state needs it"
-        raise _refusal(scan, change, why, _way_back(scan, change))
 
 
 def _require_unwritten(scan: Scan, change: Change) -> None:
@@ -223,6 +220,10 @@ def prepare(
     if blocked:
         what = text.steps(steps) if steps else blocked[0].path
         notes.append(f"The trash keeps {what}: {blocked[0].why}.")
+    present = obstacles.saves_present(scan)
+    if lost := [e.step for e in change.saves if e.target and e.mtime and e.path not in present]:
+        audit = f"ckptctl audit {text.quote(root)}"
+        notes.append(f"Saves of {text.steps(lost)} have left the run since. See: {audit}")
     moves = tuple((f"{trash.path}/{path}", f"{root}/{path}") for path in back)
     require_movable(storage, [file.path for path in back if (file := trash.files[path])])
     size = sum(file.size for path in back if (file := trash.files[path]))
@@ -233,7 +234,7 @@ def prepare(
             notes.append(f"The trainer will then load step {top}.")
     elif change.kind.removes_saves and returning.later_repairs(scan, change):
         coming = (entry for entry in change.saves if entry not in staying)
-        repairs = (*returning.amended(storage, scan, trash, coming, obstacles.saves_present(scan)),)
+        repairs = (*returning.amended(storage, scan, trash, coming, present),)
         undoing = replace(undoing, repairs=repairs)
         if repairs:
             notes.append(f"The saves of the branch that {repairs[0].name} gave up stay abandoned.")

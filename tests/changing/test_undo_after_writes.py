@@ -8,7 +8,7 @@ import pytest
 
 from tests.changing.ends import APPLY, dying, follow, job, resume
 from tests.formats import helpers as h
-from tests.jobs import latest
+from tests.jobs import Job, latest
 from tests.support import cli, copy_run
 
 WRITTEN = "has been written since, and would pass for a save of the old branch"
@@ -110,23 +110,53 @@ def test_a_save_restored_from_a_backup_comes_back_with_its_ancestors(format, tmp
     assert "abandoned" not in cli("ls", tmp_path).stdout
 
 
-@pytest.mark.parametrize("format", ["tensorflow", "verl"])
-def test_a_step_that_was_cut_off_is_deleted_by_hand(format, tmp_path):
+@pytest.mark.parametrize(("format", "gone"), [("tensorflow", "^ckpt-"), ("verl", ".")])
+def test_a_save_that_was_cut_off_and_then_deleted_is_reported(format, gone, tmp_path):
     trainer = job(format, tmp_path)
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    assert "have left the run" not in cli("undo", tmp_path).output
+    for name in trainer.named(2000, gone):
+        (tmp_path / name).unlink()
+    assert "Saves of step 2000 have left the run" in cli("undo", tmp_path, *APPLY).output
+    assert latest(tmp_path) == 1500
+
+
+def test_the_new_branch_shows_after_the_target_is_pruned(tmp_path):
+    trainer = job("verl", tmp_path)
+    (tmp_path / h.POINTER).write_text("1000")
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    resume(trainer, 750, saves=2)
+    cli("prune", tmp_path, "--keep-last", 2, *APPLY)
+    assert not (tmp_path / "global_step_1000").exists()
+    assert "the trainer has saved" in refusal(tmp_path, "--id", 1)
+
+
+def test_the_storage_clock_is_behind_the_repair(tmp_path):
+    trainer = job("verl", tmp_path)
     cli("repair", tmp_path, "--to", 1500, *APPLY)
-    for name in trainer.names(2000):
-        (tmp_path / name).unlink()
-    assert "2000 has been deleted since" in refusal(tmp_path, "--include-doubtful")
-    assert trainer.would_load() == {1500}
+    for name in trainer.named(2000, "actor"):
+        os.utime(tmp_path / name, (trainer.now + 600,) * 2)
+    assert WRITTEN in refusal(tmp_path)
 
 
-def test_it_was_deleted_before_the_repair(tmp_path):
-    trainer = job("tensorflow", tmp_path)
-    for name in trainer.names(2000):
-        (tmp_path / name).unlink()
-    cli("repair", tmp_path, *APPLY)
-    cli("undo", tmp_path, *APPLY)
-    assert trainer.would_load() == {2000}
+def test_it_wrote_over_a_later_phase_with_lower_steps(tmp_path):
+    run = copy_run("electra-two-phase", tmp_path)
+    newest = cli("latest", run).stdout.strip()
+    cli("repair", run, "--to", 3000, *APPLY)
+    write_over(run, f"{os.path.basename(newest)}.*")
+    assert f"{newest} {WRITTEN}" in refusal(run)
+
+
+def test_a_killed_undo_of_a_restored_save_can_be_finished(tmp_path):
+    trainer = Job(tmp_path, timestamps=False).train(2000)
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    write_over(tmp_path, "ckpt-2000.*")
+    with dying("replace", 2):
+        cli("undo", tmp_path, "--include-doubtful", *APPLY, code=None)
+    states = [manager.directory / "checkpoint" for manager in trainer.managers]
+    assert {"2000" in state.read_text() for state in states} == {True, False}
+    cli("undo", tmp_path, "--include-doubtful", *APPLY)
+    assert all("2000" in state.read_text() for state in states)
 
 
 def test_higher_steps_of_an_earlier_phase_are_not_new_in_a_copy(tmp_path):
