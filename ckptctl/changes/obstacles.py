@@ -70,10 +70,13 @@ def _beyond(scan: Scan, change: Change) -> Iterator[tuple[Save, bool]]:
     root, checkpoints = scan.run.path, scan.run.checkpoints
     cut = {f"{root}/{e.path}": f"{root}/{e.target}" for e in change.saves if e.target}
     targets, step = set(cut.values()), change.resume_step
-    phases = {c.phase for c in checkpoints if any(save.path in targets for save in c.saves)}
-    for checkpoint in reversed(checkpoints) if cut else ():
-        same_phase = checkpoint.phase in phases or not phases  # the target may have been pruned
-        above = same_phase and step is not None and (checkpoint.step or 0) > step
+    there = (n for n, c in enumerate(checkpoints) if any(s.path in targets for s in c.saves))
+    at = max(there, default=None)  # the target may have been pruned
+    for n, checkpoint in reversed([*enumerate(checkpoints)]) if cut else ():
+        if at is None or checkpoint.phase == checkpoints[at].phase:
+            above = step is not None and (checkpoint.step or 0) > step
+        else:  # steps begin again with each phase
+            above = n > at
         for save in checkpoint.saves:
             known = save.path in scan.cuts or save.path in scan.taken_up
             if save.files and not known and (above or save.path in cut):

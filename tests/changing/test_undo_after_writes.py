@@ -8,7 +8,7 @@ import pytest
 
 from tests.changing.ends import APPLY, dying, follow, job, resume
 from tests.formats import helpers as h
-from tests.jobs import Job, latest
+from tests.jobs import START, Job, latest, write_bundle, write_series, write_state
 from tests.support import cli, copy_run
 
 WRITTEN = "has been written since, and would pass for a save of the old branch"
@@ -212,3 +212,16 @@ def test_a_repair_that_cut_nothing_off_began_no_branch(tmp_path):
     save_without_pointer(trainer, 2500)
     cli("undo", tmp_path, *APPLY)
     assert (tmp_path / h.POINTER).read_text() == "torn"
+
+
+@pytest.mark.parametrize("steps", [[250], [750, 1250]])
+def test_the_new_branch_is_a_new_phase(steps, tmp_path):
+    write_series(tmp_path, [500, 1000, 1500, 2000])
+    times = {"ckpt-500": START + 500, "ckpt-1000": START + 1000}
+    write_state(tmp_path, [*times], times.values())
+    cli("repair", tmp_path, "--to", 1000, *APPLY)
+    for step in steps:
+        times[name := f"ckpt-p2-{step}"] = START + 3000 + step
+        write_bundle(tmp_path / name, times[name])
+    write_state(tmp_path, [*times], times.values())
+    assert "the trainer has saved" in refusal(tmp_path, "--include-doubtful")
