@@ -18,6 +18,10 @@ class Damage(Exception):
     """What is wrong with a file, worded to follow its name."""
 
 
+class TooLarge(Damage):
+    """Past a limit of ours, so nothing is known of it."""
+
+
 class Reader:
     """One file, read `ahead` bytes at a time up to `end`, so that small reads share a request."""
 

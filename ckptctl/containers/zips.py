@@ -39,7 +39,7 @@ class Member(NamedTuple):
     start: int  # of its header, in the file
     name: bytes
     method: int
-    crc: int
+    crc: int | None  # None: not to be compared
     packed: int
     size: int
 
@@ -125,7 +125,7 @@ def content(
         at += len(chunk)
         if reached:
             reached(at)
-    if (crc, size) != (member.crc, member.size):
+    if size != member.size or member.crc not in (crc, None):
         raise Damage(f"is corrupt: {label} fails its CRC")
 
 
