@@ -80,6 +80,7 @@ class Save(NamedTuple):
     no_optimizer: bool = False  # it is known to have no such state, whether or not it should
     also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
     job: int | None = None  # which one wrote it, where several share the directory
+    opt_in: str | None = None  # the first release left such saves; `--formats` must name this
 
     @property
     def whole(self) -> bool:
@@ -180,6 +181,7 @@ class Leftover:
     files: tuple[File, ...]
     directories: tuple[str, ...] = ()  # deepest first
     archived: bool = False
+    opt_in: str | None = None  # as in `Save`
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,6 +62,7 @@ class Folder:
         self.barred: str | None = None
         self.cut = False
         self.job: int | None = None
+        self.opt_in: str | None = None
         self.branched = False  # on one side of a suspected rollback
         self.metrics: dict[str, float] = {}
 
@@ -225,6 +226,7 @@ class Folder:
             no_optimizer=self.optimizer is False,
             also_checked=tuple(self.file(name) for name in sorted({*self.also_checked})),
             job=self.job,
+            opt_in=self.opt_in,
         )
 
     def _user_file(self, name: str, sized: bool) -> File:
