@@ -23,7 +23,7 @@ _LOCAL = struct.Struct("<4s22xHH")
 _TAIL = 16 << 10  # most directories fit, which saves a request
 _DIRECTORY_LIMIT = 64 << 20
 _WIDE = 0xFFFFFFFF
-_STORED, _DEFLATED = 0, 8
+STORED, _DEFLATED = 0, 8
 _BAD_DIRECTORY = "is corrupt: its zip directory does not parse"
 
 
@@ -52,7 +52,7 @@ def members(reader: Reader, start: int, end: int) -> list[Member]:
     try:
         while at < size:
             magic, method, crc, packed, plain, n, m, k, header = _CENTRAL.unpack_from(raw, at)
-            if magic != b"PK\x01\x02" or method not in (_STORED, _DEFLATED):
+            if magic != b"PK\x01\x02" or method not in (STORED, _DEFLATED):
                 raise Damage(_BAD_DIRECTORY)
             at += _CENTRAL.size + n
             plain, packed, header = _widen(raw[at : at + m], (plain, packed, header))
@@ -104,29 +104,36 @@ def has_checksums(found: Sequence[Member]) -> bool:
     return any(member.crc for member in found)
 
 
+def data_start(reader: Reader, member: Member) -> int:
+    at = member.start + _LOCAL.size
+    magic, n, m = _LOCAL.unpack(reader.read(member.start, at))
+    if magic != LOCAL or reader.read(at, at + n) != member.name:
+        raise Damage(f"is corrupt: the header of {_label(member)} does not match its zip directory")
+    return int(at + n + m)
+
+
+def _label(member: Member) -> str:
+    return text.printable(member.name[-80:].decode(errors="replace"))
+
+
 def content(
     reader: Reader, member: Member, reached: Callable[[int], None] | None = None
 ) -> Iterator[bytes]:
     """Stream one member. Its checksum is compared after the last chunk."""
-    at = member.start + _LOCAL.size
-    magic, n, m = _LOCAL.unpack(reader.read(member.start, at))
-    label = text.printable(member.name[-80:].decode(errors="replace"))
-    if magic != LOCAL or reader.read(at, at + n) != member.name:
-        raise Damage(f"is corrupt: the header of {label} does not match its zip directory")
-    at += n + m
+    at = data_start(reader, member)
     inflater = zlib.decompressobj(-15) if member.method == _DEFLATED else None
     crc = size = 0
     for chunk in reader.chunks(at, at + member.packed):
         for plain in _inflate(inflater, chunk) if inflater else (chunk,):
             crc, size = zlib.crc32(plain, crc), size + len(plain)
             if size > member.size:
-                raise Damage(f"is corrupt: {label} is longer than its zip directory says")
+                raise Damage(f"is corrupt: {_label(member)} is longer than its zip directory says")
             yield plain
         at += len(chunk)
         if reached:
             reached(at)
     if size != member.size or member.crc not in (crc, None):
-        raise Damage(f"is corrupt: {label} fails its CRC")
+        raise Damage(f"is corrupt: {_label(member)} fails its CRC")
 
 
 def _inflate(inflater: zlib._Decompress, chunk: bytes) -> Iterator[bytes]:
