@@ -9,35 +9,31 @@ from typing import Literal
 
 from ckptctl import text
 from ckptctl.containers.reading import Damage, json_object, read_whole
-from ckptctl.formats.base import Options, RunLocation
-from ckptctl.formats.stepdirs import neighbours, pretrained
+from ckptctl.formats.base import Options
+from ckptctl.formats.stepdirs import pretrained
 from ckptctl.formats.stepdirs.checks import Broken, Inspection
-from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
+from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
-from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.formats.stepdirs.layout import inspect_by_suffix
-from ckptctl.formats.verl import names, pointer
+from ckptctl.formats.stepdirs.pointer import PointerFormat, number
+from ckptctl.formats.verl import names
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import (
-    Checkpoint,
-    Depth,
-    Edit,
-    File,
-    Finding,
-    Leftover,
-    Problem,
-    Repair,
-    Role,
-    Run,
-    Save,
-    Verdict,
-)
+from ckptctl.model import Depth, File, Finding, Leftover, Role, Save, Verdict
 from ckptctl.storage import Archived, Listing, Storage, Tree
 
 
-class Verl(StepFormat):
+class Verl(PointerFormat):
     name = "verl"
-    resumes_highest = False
+    pointer_name = POINTER
+    pointer_holds = "a step"
+    if_no_pointer = if_no_target = "verl would start from scratch"
+    if_bad_pointer = "verl cannot resume"
+
+    def pointed_name(self, content: str) -> str | None:
+        return None if (step := number(content)) is None else f"{PREFIX}{step}"
+
+    def pointer_content(self, name: str, step: int) -> str:
+        return str(step)
 
     def role(self, name: str) -> Role | None:
         return names.role(name)
@@ -68,15 +64,6 @@ class Verl(StepFormat):
         if basis != "files" and POINTER in tree.list(path).files:
             return basis if all(folder.foreign for folder in folders) else "files"
         return basis
-
-    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
-        site = super().detect(tree, path, options)
-        if site is None and POINTER in tree.list(path).files:  # its saves were lost
-            return RunLocation(path, self.name, basis="pointer")
-        return site
-
-    def picks_by_name(self, name: str) -> bool:
-        return False
 
     def is_own_directory(self, name: str) -> bool:
         return names.is_own_directory(name)
@@ -119,28 +106,12 @@ class Verl(StepFormat):
         if supervised:
             _need_data(folder)
 
-    def point(self, draft: Draft, steps: Steps) -> None:
-        pointer.read(draft, steps)
-
     def judge(self, draft: Draft) -> None:
         _sort_out_rotated(draft)
-        pointed = pointer.step_of(draft.pointer)
-        if pointed is None:
-            _report_pointer(draft)
-        elif draft.pointer_fault and draft.options.depth > Depth.state:
-            _add_lost_save(draft, Folder(draft.tree, draft.pointer or "", pointed, self))
-        current = [f for f in draft.folders if pointed is None or (f.step or 0) <= pointed]
-        beyond = draft.folders[len(current) :]
-        current = _bar_rotated([folder for folder in current if not folder.cut])
-        # Saves beyond the pointer may be another job's, with other settings.
-        draft.findings += neighbours.compare(current, lambda *_: None)
-        neighbours.compare(beyond, lambda *_: None)
-        for folder in beyond:
-            folder.barred = "is newer than the trainer's pointer"
-        # The pointer is written last of all, so it is what says that a save has finished.
-        for folder in draft.folders if pointed is not None else ():
-            if folder.problem:
-                folder.problem = replace(folder.problem, unfinished=folder in beyond)
+        super().judge(draft)
+
+    def compare_current(self, folders: list[Folder]) -> list[Finding]:
+        return self.compare(_bar_rotated(folders))
 
     def inspect(self, inspection: Inspection) -> None:
         files = inspection.files
@@ -176,14 +147,6 @@ class Verl(StepFormat):
         if exported and depth > Depth.state and not save.unjudged:
             return "Exported weights are not checked, since no resume reads them."
         return super().unchecked(save, depth)
-
-    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
-        """The pointer ends the first save, and only later ones leave anything to rotate."""
-        assert isinstance(run.detail, Notes)
-        return () if run.detail.pointer_file is None and not run.leftovers else None
-
-    def repair(self, run: Run, target: Checkpoint) -> Repair:
-        return pointer.repair(run, target)
 
 
 def _exports(own: Iterable[str], role: str) -> list[str]:
@@ -274,16 +237,3 @@ def _bar_rotated(folders: list[Folder]) -> list[Folder]:
         folder.barred = f"has no {lost[0]}, as after verl's own rotation"
         folders.remove(folder)
     return folders
-
-
-def _report_pointer(draft: Draft) -> None:
-    if draft.pointer_file is None and not any(folder.finished for folder in draft.folders):
-        return  # verl writes it after the first save
-    draft.needs_repair = draft.pointer_fault
-    hint = "Saves are ordered by step meanwhile. Run `ckptctl repair` to write the pointer."
-    draft.findings.append(Finding("bad-state", "error", f"{draft.pointer_fault}.", hint))
-
-
-def _add_lost_save(draft: Draft, lost: Folder) -> None:
-    lost.problem = Problem(f"{lost.name} is missing")
-    draft.folders = sorted([*draft.folders, lost], key=lambda folder: folder.step or 0)
