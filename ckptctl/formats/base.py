@@ -81,7 +81,7 @@ class Format(ABC):
         return names
 
     def is_final_model(self, name: str) -> bool:
-        """Whether a job that ends writes weights under this name at the top of its run."""
+        """Whether a job that ends writes weights under this name, from the top of its run."""
         return False
 
     @abstractmethod

@@ -107,11 +107,10 @@ def in_run(
     for save in () if quick else (save for save in saves if save.user_files):
         inside = (f for f in _runs_in(tree, save, options) if not exclusion.covers(f.path))
         search.unread.update((file.path, file) for file in inside)
-    top = (path for path in [*search.unread] if path.rpartition("/")[0] == site.path)
     final = [
         search.unread.pop(path)
-        for path in top
-        if formats[0].is_final_model(path.rpartition("/")[2]) and any(s.whole for s in saves)
+        for path in [*search.unread]
+        if formats[0].is_final_model(path[len(site.path) + 1 :]) and any(s.whole for s in saves)
     ]
     runs = [
         path

@@ -15,7 +15,7 @@ from ckptctl.containers.reading import CHUNK, Damage, Reader
 from ckptctl.containers.zips import Span
 from ckptctl.errors import StorageError, in_memory
 from ckptctl.formats.base import Part
-from ckptctl.model import Depth, File, Problem, Save
+from ckptctl.model import Depth, File, Problem, Role, Save
 from ckptctl.storage import Storage, is_denied
 
 PART_BYTES = 256 << 20  # one member has one checksum, so a larger member is a larger part
@@ -81,6 +81,7 @@ class Inspection:
         self.shards: dict[str, Sequence[Span]] = {}
         self.has_data: dict[str, bool] = {}  # false for a file whose tensors are all empty
         self.faults: list[Problem] = []
+        self.roles: dict[str, Role] = {}  # where a name alone does not tell; set before reading
         self._main: set[str] | None = None  # all that was read before the extras
 
     def turn_to_extras(self) -> set[str]:
@@ -92,6 +93,8 @@ class Inspection:
         return self._main is not None and name not in self._main
 
     def holds_model(self, name: str) -> bool:
+        if name in self.roles:
+            return self.roles[name] in ("weights", "mixed")
         return not self._is_extra(name) and self._named_like_model(name)
 
     def fail(self, name: str, what: str) -> None:

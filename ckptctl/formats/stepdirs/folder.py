@@ -10,7 +10,7 @@ from ckptctl import text
 from ckptctl.containers.signatures import SAVE_SUFFIXES
 from ckptctl.errors import StorageError
 from ckptctl.formats.stepdirs.checks import problem
-from ckptctl.model import ARCHIVED, File, Problem, Role, Save
+from ckptctl.model import ARCHIVED, File, Finding, Problem, Role, Save
 from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 
@@ -47,6 +47,7 @@ class Folder:
         self.own: list[str] = []  # what the trainer wrote, completion marker first
         self.needed: list[str] = []  # what a resume reads
         self.also_checked: list[str] = []
+        self.roles: dict[str, Role] = {}  # where a name alone does not tell; set before `need`
         self.finished = False  # the marker is there
         self.problem: Problem | None = None
         self.weights_harmed = False
@@ -65,6 +66,7 @@ class Folder:
         self.opt_in: str | None = None
         self.branched = False  # on one side of a suspected rollback
         self.metrics: dict[str, float] = {}
+        self.findings: list[Finding] = []  # faults that do not stop a resume
 
     def _survey(self, tree: Tree) -> None:
         is_own, stack = self._trainer.is_own_directory, [("", False)]
@@ -98,25 +100,29 @@ class Folder:
             self._files[name] = self.names[name].files[text.name(name)]
         return self._files[name]
 
+    def holds_model(self, name: str) -> bool:
+        role = self.roles.get(name)
+        return role in ("weights", "mixed") if role else self._trainer.holds_model(name)
+
     def claim(self, names: Iterable[str], marker: str) -> None:
         self.own = sorted(names, key=lambda name: (name != marker, name))
         self.finished = marker in self.names
 
     def fail(self, name: str, what: str, unfinished: bool = False) -> None:
         """The first fault found is the one reported."""
-        self.weights_harmed |= self._trainer.holds_model(name)
+        self.weights_harmed |= self.holds_model(name)
         self.problem = self.problem or replace(
             problem(self.path, name, what), unfinished=unfinished
         )
 
     def fail_for_link(self, name: str) -> None:
         """Whatever else seems to be missing may be behind it, so this is the fault reported."""
-        self.weights_harmed |= self._trainer.holds_model(name)
+        self.weights_harmed |= self.holds_model(name)
         fault = problem(self.path, name, "is a link to something that is not there")
         self.problem = replace(fault, unreachable=True)
 
     def lack(self, piece: Piece, why: str) -> None:
-        self.weights_harmed |= not piece.optimizer and self._trainer.holds_model(piece.label)
+        self.weights_harmed |= not piece.optimizer and self.holds_model(piece.label)
         self.problem = Problem(f"{self.name} has no {piece.label}, {why}")
 
     def need_marker(self, marker: str) -> None:
@@ -129,7 +135,7 @@ class Folder:
         """These must be there and not be empty. `ranks`, if given, is each one's rank."""
         missing = [i for i, name in enumerate(names) if name not in self.names]
         self.needed += [name for name in names if name in self.names]
-        self.weights_harmed |= any(self._trainer.holds_model(names[i]) for i in missing)
+        self.weights_harmed |= any(self.holds_model(names[i]) for i in missing)
         if missing and not self.problem:
             more = (
                 f" and {text.count(len(missing) - 1, 'other file')} are" if missing[1:] else " is"
@@ -162,7 +168,7 @@ class Folder:
 
     @property
     def has_model(self) -> bool:
-        return any(map(self._trainer.holds_model, (*self.own, *self.also_checked)))
+        return any(map(self.holds_model, (*self.own, *self.also_checked)))
 
     @property
     def weights_whole(self) -> bool:
@@ -218,7 +224,7 @@ class Folder:
             hold=self.hold,
             directories=(*(f"{self.path}/{name}" for name in self.own_directories), self.path),
             user_files=tuple(self._user_file(name, sized) for name in self.user_files),
-            roles=tuple([trainer.role(name) or "side" for name in self.own]),
+            roles=tuple([self.roles.get(name) or trainer.role(name) or "side" for name in self.own]),
             weights_only=self.weights_only,
             unjudged=self.unjudged,
             hold_is_guess=self.hold_is_guess,

@@ -35,7 +35,7 @@ class StepFormat(Layout, Format):
         return "names" if bare else None
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
-        names = [name for _, name in self.steps(tree.list(path), options)]
+        names = [name for _, name in self.saves(tree, path, options)]
         if not names or not (basis := self.basis(tree, path, names, options)):
             return None
         if not options.resume_only:
@@ -77,7 +77,7 @@ class StepFormat(Layout, Format):
     ) -> Run:
         if not options.resume_only:
             tree.preload(site.path)
-        steps = self.steps(tree.list(site.top), options)
+        steps = self.saves(tree, site.top, options)
         if site.part_of:
             return runs.load_one_of(self, tree, site.top, steps, options, cut, site.path)
         if not steps and self.trainer.shows_in(tree.list(site.top)):
@@ -85,7 +85,7 @@ class StepFormat(Layout, Format):
         return runs.load(self, tree, site.top, steps, options, cut)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
-        steps = [] if site.part_of else self.steps(tree.list(site.path), options)
+        steps = [] if site.part_of else self.saves(tree, site.path, options)
         return runs.peek(self, tree, site.path, steps, options) if steps else None
 
     def _inspected(self, storage: Storage, save: Save) -> tuple[Inspection, Verdict]:

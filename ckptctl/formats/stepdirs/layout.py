@@ -56,6 +56,10 @@ class Layout(ABC):
         """The subdirectories that are named like saves."""
         return numbered(listing, self.trainer.prefixes[0])
 
+    def saves(self, tree: Tree, path: str, options: Options) -> Steps:
+        """`steps`, and any saves whose names do not give their step."""
+        return self.steps(tree.list(path), options)
+
     def recognises(self, tree: Tree, path: str) -> bool:
         """Whether the directory holds a file that only this trainer writes."""
         return self.trainer.shows_in(tree.list(path))

@@ -136,7 +136,7 @@ def _run(layout: Layout, draft: Draft) -> Run:
         tuple(sorted(checkpoints, key=lambda checkpoint: checkpoint.step or 0)),
         ranks=best[-1].ranks if best else (),
         leftovers=tuple(draft.leftovers),
-        findings=tuple(draft.findings),
+        findings=(*draft.findings, *(f for folder in draft.folders for f in folder.findings)),
         needs_repair=draft.needs_repair,
         over_limit=draft.over_limit,
         detail=Notes(draft.strays, draft.pointer_file),
