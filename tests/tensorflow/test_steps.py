@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptctl.formats.tensorflow.steps import read_steps
+from ckptctl.formats.naming.steps import read_steps
 from tests.support import shared
 
 
@@ -51,6 +51,12 @@ from tests.support import shared
         ("m-epoch-3-loss-51", "m-epoch-loss", [3]),
         ("m-step-500-rank-3", "m-step-rank-3", [500]),
         ("m-500-rank-3 m-1000-rank-3", "m-rank-3", [500, 1000]),
+        ("ckpt_9", "ckpt", [9]),
+        ("ckpt_9 ckpt_4", "ckpt", [9, 4]),
+        ("weights_150_0.12500", "weights", [150]),
+        ("70-8.25", "", [70]),
+        ("model-07-0.25", "model", [7]),
+        ("rl_model_5000_steps", "rl_model_steps", [5000]),
         ("GlobalStep500.ckpt", "GlobalStep.ckpt", [500]),
     ],
 )
@@ -92,6 +98,13 @@ def test_steps_and_stems(names, stem, steps):
         "m_100epoch_64",
         "m_epochs_100",
         "deep5",
+        "weights_224",
+        "vgg.ckpt2",
+        "ckpt_64_128",
+        "model_64_0.01",
+        "64_0.5",
+        "lora_4_steps",
+        "m_128_steps_20",
         "m_epoch1_step100 m_epoch1_step200 m_epoch2_step100",
         "vgg16 vgg19",
         "model-rank-0 model-rank-1 model-rank-255",
@@ -154,7 +167,7 @@ def test_a_step_is_a_number_in_the_name(names):
 
 
 def test_public_state_files():
-    allowed = {"040": None, "047": 1}  # the labels for these two are a matter of taste
+    allowed = {"047": 1}  # its label is a matter of taste
     for directory in shared("public/states").iterdir():
         expected = json.loads((directory / "expected.json").read_text())
         if "error" in expected:

@@ -8,11 +8,11 @@ from posixpath import basename
 from ckptctl import text
 from ckptctl.errors import StorageError, in_memory
 from ckptctl.formats.base import Options
+from ckptctl.formats.naming.steps import read_steps
 from ckptctl.formats.tensorflow import names, ownership, state
 from ckptctl.formats.tensorflow.contents import Contents, roles
 from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft, StateFile
 from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
-from ckptctl.formats.tensorflow.steps import read_steps
 from ckptctl.model import Cut, Depth, Save
 from ckptctl.storage import Archived, Listing, Missing, Tree, is_denied
 

@@ -8,14 +8,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from math import gcd
 
-from ckptctl.formats.tensorflow import name_numbers
-from ckptctl.formats.tensorflow.name_numbers import MAX_DIGITS, Kind, Name, split
+from ckptctl.formats.naming import name_numbers
+from ckptctl.formats.naming.name_numbers import MAX_DIGITS, Kind, Name, split
 
 Reading = tuple[str, int | None]
 
 _LONGEST_NAME = 1024  # no filesystem or object store has longer ones
 _VOLATILE = (Kind.STEP, Kind.EPOCH, Kind.METRIC, Kind.FRACTION)
-_SAVE_WORD = re.compile(r"(?<![a-z])(?:cp|ckpt|checkpoint|weights)[-_.]?\Z", re.IGNORECASE)
+_SAVE_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<checkpoint>cp|ckpt|checkpoint)|weights)[-_.]?\Z", re.IGNORECASE
+)
+_SCORE = re.compile(r"-?\d+\.\d\d+|nan|inf")
 
 
 def read_steps(names: Sequence[str], pattern: re.Pattern[str] | None = None) -> list[Reading]:
@@ -148,15 +151,27 @@ def _step_columns(rows: Sequence[Name]) -> list[int]:
                 # The step starts again in each epoch, so it orders nothing.
                 return [other] if _all_differ(rows, other) else []
         return [best]
-    if len(rows) == 1:  # nothing can rise, but Keras's `cp-0003.ckpt` is plain enough
-        lone = [first.numbers[column] for column in values]
-        is_keras = len(lone) == 1 and lone[0].text[0] == "0" and len(lone[0].text) > 1
-        return list(values) if is_keras and _SAVE_WORD.search(lone[0].before) else []
+    if len(values) == 1 and all(_is_plain_enough(parts, *values) for parts in rows):
+        return list(values)
     rising = [column for column in varying if _counts(rows, column, values[column])]
     if not rising or any(values[column] != values[rising[0]] for column in rising):
         return []
     # Where other whole numbers vary too, a repeated value is a grid of hyper-parameters.
     return rising if rising == varying or _all_differ(rows, rising[0]) else []
+
+
+def _is_plain_enough(parts: Name, column: int) -> bool:
+    """Whether the only whole number in a name counts saves, even with no other to rise from."""
+    number, after = parts.numbers[column], parts.numbers[column + 1 :]
+    padded = number.text[0] == "0" and len(number.text) > 1
+    if word := _SAVE_WORD.search(number.before):
+        # `weights_224` may be a size, and `vgg.ckpt2` a second try.
+        numbered = word["checkpoint"] and word.start() == 0 and not word[0][-1].isalpha()
+        if padded or numbered:
+            return True
+    # Keras's `{epoch}-{val_loss:.2f}`. A setting follows a word, or has fewer digits.
+    scored = len(after) == 1 and after[0].before in ("-", "_") and _SCORE.fullmatch(after[0].text)
+    return bool(scored and column == 0 and (word or padded or not number.before))
 
 
 def _counts(rows: Sequence[Name], column: int, values: Sequence[int]) -> bool:
