@@ -8,11 +8,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
 
-from ckptctl import units
+from ckptctl import text, units, userfiles
 from ckptctl.errors import CkptctlError, InputError, StorageError, Unfinished
+from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import Depth
 from ckptctl.scan.discover import Finder, Found, Unreadable
@@ -22,6 +24,7 @@ from ckptctl.storage import Storage, open_storage
 if TYPE_CHECKING:
     from ckptctl.database.connection import Index
     from ckptctl.database.scans import IndexedRun
+    from ckptctl.formats.described.description import Description
     from ckptctl.scan.workers import Workers
 
 P = ParamSpec("P")
@@ -31,6 +34,7 @@ Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 
 _MOST_RANKS = 100_000
+_LAYOUT_LIMIT = 1 << 20
 
 
 class Observer(Protocol):
@@ -62,6 +66,8 @@ class Settings(TypedDict, total=False):
     rank_pattern: str | None
     step_pattern: str | None
     exclude: Paths | None
+    layout: Paths | None
+    formats: str | Iterable[str] | None
     stopped: bool
     lock_wait: str | timedelta | None
     storage_options: Mapping[str, object] | None
@@ -139,6 +145,32 @@ class Session(ExitStack):
         self._index_failed = False
         self._index_faults: set[str] = set()
         self._workers: dict[bool, Workers] = {}
+        self.options = replace(self.options, layouts=self._layouts())
+        if formats := settings.get("formats"):
+            self.options = replace(self.options, formats=self.format_names(formats, "--formats"))
+
+    def _layouts(self) -> tuple[Description, ...]:
+        found: dict[str, Description] = {}
+        for path in as_list(self.settings.get("layout") or ()):
+            from ckptctl.formats.described import description
+
+            content, location = self.read_text(path, "layout", _LAYOUT_LIMIT), self.open(path)[1]
+            layout = description.parse(content, location)
+            if found.setdefault(layout.name, layout) != layout:
+                raise InputError(f"{location}: another layout is named {layout.name}. Rename one.")
+        return (*found.values(),)
+
+    def format_names(self, given: str | Iterable[str], where: str) -> frozenset[str]:
+        """From a list of names, or from names with commas between them."""
+        lists = [given] if isinstance(given, str) else given
+        names = frozenset(name.strip().lower() for one in lists for name in str(one).split(","))
+        choices = [known.ALL, *sorted(registry.names(self.options))]
+        for name in sorted(names.difference(choices)):
+            raise InputError(f"{where}: {name!r} is no format. Choose from {', '.join(choices)}.")
+        return names
+
+    def read_text(self, path: Path, what: str, limit: int) -> str:
+        return userfiles.read_text(*self.open(path), what, limit)
 
     @staticmethod
     def now() -> float:
@@ -150,6 +182,18 @@ class Session(ExitStack):
     def finder(self, path: Path) -> Finder:
         self.finders.append(Finder(*self.open(path), self.options, self.exclude))
         return self.finders[-1]
+
+    def one(self, path: Path) -> Found:
+        """The one run at a path, with a word on any that it was preferred to."""
+        finder = self.finder(path)
+        found, self.options = finder.one(), finder.options
+        if others := finder.not_chosen:
+            runs = text.some([f"{site.path} ({site.format})" for site in others], 3)
+            self.observer.warn(
+                f"This is the {found.site.format} run {found.site.path}. There is also {runs}: "
+                f"to choose that, add --formats {others[0].format}."
+            )
+        return found
 
     def exclusion(self, site: RunLocation) -> Exclusion:
         """What is left out under the PATH that holds this run."""

@@ -1,15 +1,14 @@
-"""The text files that users hand us: policies, metrics, manifests, tables."""
+"""The text files that users hand us: policies, layouts, metrics, manifests, tables."""
 
 from __future__ import annotations
 
 from ckptctl import text
 from ckptctl.errors import InputError, in_memory
-from ckptctl.session import Path, Session
+from ckptctl.storage import Storage
 
 
-def read_text(session: Session, path: Path, what: str, limit: int) -> str:
+def read_text(storage: Storage, location: str, what: str, limit: int) -> str:
     """UTF-8, -16 or -32, with or without a byte-order mark."""
-    storage, location = session.open(path)
     file = storage.stat(location)
     if file is None:
         raise InputError(f"The {what} {location} does not exist or is not a file. Check the path.")

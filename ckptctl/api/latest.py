@@ -43,7 +43,7 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
     Raises NothingSaved when a fresh start is right, and NoUsableCheckpoint when it is not.
     """
     with Session(settings, resume_only=True) as session:
-        found = session.finder(path).one()
+        found = session.one(path)
         depth = session.options.depth
         scan, chosen = resolving.shortcut(session, found) or resolving.resolve(
             session, found, depth

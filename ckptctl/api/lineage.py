@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
-from ckptctl import text, userfiles
+from ckptctl import text
 from ckptctl.changes import locking
 from ckptctl.database import scans
 from ckptctl.errors import InputError
@@ -194,7 +194,7 @@ def attach(run: Path, file: Path, **settings: Unpack[Settings]) -> Attached:
     """Store a manifest in the run, in place of any earlier one."""
     with Session(settings) as session:
         source = session.open(file)[1]
-        content = userfiles.read_text(session, file, "manifest", manifests.MOST_BYTES)
+        content = session.read_text(file, "manifest", manifests.MOST_BYTES)
         found, skipped = manifests.parse(content, source)
         storage, root, _ = run_paths.for_writing(session, run)
         with Lock(storage, root, session.lock_wait):
@@ -225,7 +225,7 @@ def import_trials(
             (old, session.open(new or "/")[1].rstrip("/")) for old, new in joins.mounts(mounts)
         ]
         source = session.open(file)[1]
-        table = tables.parse(userfiles.read_text(session, file, "table", tables.MOST_BYTES), source)
+        table = tables.parse(session.read_text(file, "table", tables.MOST_BYTES), source)
         runs = scans.runs(session.index())
         spellings = [(run["path"], real(run["path"])) for run in runs]
         keys = joins.choose(table, key, moved, spellings, source)

@@ -22,7 +22,7 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
     # Under the lock, so that a pin which succeeds was not overtaken by a prune.
     with (
         Session(settings) as session,
-        locking.locked(session, session.finder(path).one()) as (found, _),
+        locking.locked(session, session.one(path)) as (found, _),
     ):
         scan = checks.retry_if_files_vanish(
             found, session.options, lambda f: load.scan(f, session.options)

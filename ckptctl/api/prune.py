@@ -148,14 +148,14 @@ def prune(
         targets = pruner.targets()
         if not targets and session.failures:
             raise StorageError(session.failures[0].message)
-        if not targets:
+        if not targets and not pruner.consent.note():
             raise nothing_in(finders)
         for finding in passed_over.outside_runs(session):
             session.observer.warn(finding.message)
         selection, found = Selection(session, where), len(targets)
         targets = [target for target in targets if selection.accepts(*target)]
         selection.close()
-        if not targets:
+        if found and not targets:
             session.observer.warn(survey.none_selected(found))
         policies.check_against([site.path for _, site in targets])
         runs = []

@@ -11,6 +11,7 @@ from ckptctl.changes import facts, refusals, trash
 from ckptctl.changes import repair as repairing
 from ckptctl.changes import undo as undoing
 from ckptctl.changes.claims import Neighbours
+from ckptctl.changes.consent import Consent
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError, Unfinished
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
@@ -184,11 +185,14 @@ def empty_trash(
         if only:
             session.failures.clear()  # they are no part of that run
         emptied: list[trash.Emptied] = []
+        consent = Consent(neighbours.runs, session.options)
         for site in [only] if only else [site for _, site in neighbours.runs]:
             discover.require_whole(site)
             root, found = site.path, Found(site, Tree(storage))
             try:
                 if not storage.kind(f"{root}/{DIRECTORY}"):
+                    continue
+                if not (only or consent.allows(site)):
                     continue
                 plan, own = trash.run(session, found, neighbours, not dry_run, age)
             except (StorageError, Unfinished) as error:
@@ -201,6 +205,8 @@ def empty_trash(
                 session.observer.warn(note)
             if own and storage.keeps_versions(root):
                 session.observer.warn(f"{root} keeps versions: no space is freed yet.")
+        if left := consent.note():
+            session.observer.warn(left)
         paths = tuple(dict.fromkeys(one.run for one in emptied))
         files, size = sum(one.files for one in emptied), sum(one.bytes for one in emptied)
         if session.failures:

@@ -50,7 +50,7 @@ def superseded_by(scan: Scan, change: Change) -> Change | None:
 
 def saved_since(scan: Scan, change: Change) -> Save | None:
     """A save of the branch that began at this repair, where no state file would show it."""
-    if not registry.get(change.format).resumes_highest and not change.kind.starts_afresh:
+    if not registry.loads_highest(scan.run) and not change.kind.starts_afresh:
         return None
     own = {entry.path for entry in change.saves}
     for path, save in reversed(saves_present(scan).items()):
@@ -138,7 +138,7 @@ def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     """The job went back and saved again below a trashed step, which the trainer would prefer."""
     own = {f"{trash.root}/{path}" for path in trash.entries}
     saves = [s for c in scan.run.checkpoints for s in c.saves if s.whole and s.path not in own]
-    if not saves or not registry.get(scan.run.format).resumes_highest:
+    if not saves or not registry.loads_highest(scan.run):
         return
     top = saves[-1]
     for entry in trash.entries.values():
@@ -151,7 +151,7 @@ def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
 
 def _given_up(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     """A trainer that loads the highest step knows of no cut, so a dead branch must stay away."""
-    if not registry.get(scan.run.format).resumes_highest:
+    if not registry.loads_highest(scan.run):
         return
     present, changes = saves_present(scan), scan.records.changes
 

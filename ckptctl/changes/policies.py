@@ -7,8 +7,9 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ckptctl import text, userfiles
+from ckptctl import text
 from ckptctl.errors import InputError, in_memory
+from ckptctl.formats.known import ALL
 from ckptctl.model import Run
 from ckptctl.retention import metrics
 from ckptctl.retention.policy import Policy, PolicyFile, parse
@@ -27,13 +28,19 @@ class Policies:
         sources = [given] if isinstance(given, Policy | str | os.PathLike) else given
         self._files = [self._load(source) for source in sources]
         self.exclude = [pattern for file in self._files for pattern in file.exclude]
+        self.formats: frozenset[str] | None = None
+        for file in (file for file in self._files if file.formats):
+            own = session.format_names(file.formats, file.name)
+            others = frozenset([ALL]) if self.formats is None else self.formats
+            # Each policy only keeps, so a format goes only if none leaves it out.
+            self.formats = own if ALL in others else others if ALL in own else own & others
         if not any(file.base.has_rule or file.overrides for file in self._files):
             raise InputError(f"The policy has no keep rule, {_NO_RULE}")
 
     def _load(self, source: PolicySource) -> PolicyFile:
         if isinstance(source, Policy):
             return PolicyFile("", source)
-        content = userfiles.read_text(self._session, source, "policy", _POLICY_LIMIT)
+        content = self._session.read_text(source, "policy", _POLICY_LIMIT)
         return parse(content, self._session.open(source)[1])
 
     def _metrics_path(self, file: PolicyFile, policy: Policy, run: str) -> str | None:
@@ -73,7 +80,7 @@ class Policies:
     def _values(self, file: PolicyFile, policy: Policy, run: Run) -> Mapping[int, float] | None:
         column = policy.metric[0]
         if path := self._metrics_path(file, policy, run.path):
-            content = userfiles.read_text(self._session, path, "metrics file", _METRICS_LIMIT)
+            content = self._session.read_text(path, "metrics file", _METRICS_LIMIT)
             with in_memory(path):
                 return metrics.parse(content, column, path)
         recorded = {name: None for checkpoint in run.checkpoints for name in checkpoint.metrics}

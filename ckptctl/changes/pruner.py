@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.changes import authors, facts, locking, prune
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun
+from ckptctl.changes.consent import Consent
 from ckptctl.changes.policies import Policies
 from ckptctl.database.scans import IndexedRun
-from ckptctl.errors import NoUsableCheckpoint, StorageError
+from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
 from ckptctl.formats.base import RunLocation
+from ckptctl.formats.known import FIRST_READ
 from ckptctl.model import Depth
 from ckptctl.retention import gate
 from ckptctl.retention.protections import Permissions
@@ -29,6 +32,7 @@ class Pruner:
     ) -> None:
         self.session, self.policies, self.allowed = session, policies, allowed
         self.neighbours = Neighbours(session, finders, policies.exclude)
+        self.consent = Consent(self.neighbours.runs, session.options, policies.formats)
         self._blind: dict[tuple[str, ...], list[str]] = {}  # rules, and the runs they cannot judge
 
     def targets(self) -> list[tuple[Storage, RunLocation]]:
@@ -38,12 +42,15 @@ class Pruner:
         for finder, site in self.neighbours.runs:
             storage = finder.storage
             top, real = storage.real(finder.path), storage.real(site.path)
-            if finder.at_top and site not in finder.at_top:
+            named = self.consent.named[finder]
+            if named and site not in finder.at_top:
                 warn(f"{site.path} is a run of its own; name it to prune it.")
-            elif not finder.at_top and real != top + site.path[len(finder.path) :]:
+            elif not named and real != top + site.path[len(finder.path) :]:
                 warn(f"{site.path} is behind a symbolic link; name it to prune it.")
-            else:
+            elif self.consent.allows(site):
                 targets.setdefault((real, site.format), (storage, site))
+        if note := self.consent.note():
+            warn(note)
         return list(targets.values())
 
     def plan(
@@ -51,6 +58,8 @@ class Pruner:
     ) -> gate.PrunePlan:
         """Raises when the run must not be pruned."""
         session, run, path = self.session, scan.run, text.quote(scan.run.path)
+        if not self.consent.allows(scan.site):
+            raise InputError(f"A prune of the folder leaves {run.format} runs: see --formats.")
         locking.require_records(scan)
         if run.needs_repair and not run.over_limit:
             raise StorageError(f"{run.needs_repair} Repair it first: ckptctl repair {path}")
@@ -63,7 +72,8 @@ class Pruner:
                 f"An earlier verify found every checkpoint of {run.path} corrupt. "
                 f"See: ckptctl verify {path}"
             )
-        plan = gate.prune(known, rules, self.allowed, verified, facts.as_unverified(known))
+        allowed = replace(self.allowed, formats=self.consent.opted_in(scan.site))
+        plan = gate.prune(known, rules, allowed, verified, facts.as_unverified(known))
         if plan.blind:
             self._blind.setdefault(plan.blind, []).append(run.path)
         return plan
@@ -100,7 +110,8 @@ class Pruner:
             if going and trash:
                 # The same words for each run of a folder, so that they are shown once.
                 several = len(self.neighbours.runs) > 1
-                what = "RUN, or FOLDER --all-runs" if several else text.quote(root)
+                new = " --formats all" * (site.format not in FIRST_READ)
+                what = f"RUN, or FOLDER --all-runs{new}" if several else text.quote(root)
                 notes.append(f"No space is freed until: ckptctl empty-trash {what}")
             if going and storage.keeps_versions(root):
                 notes.append("The bucket keeps versions: no space is freed until they expire.")

@@ -58,7 +58,7 @@ def _locked(session: Session, path: Path, apply: bool) -> Iterator[tuple[Found, 
     """Every rank of a job may be here at once, and one may be moving the run's only save away."""
     storage, root = session.open(path)
     try:
-        found = session.finder(path).one()
+        found = session.one(path)
     except (Missing, NoUsableCheckpoint):
         if not (apply and session.lock_wait and storage.kind(files.path(root))):
             raise
@@ -72,7 +72,7 @@ def _locked(session: Session, path: Path, apply: bool) -> Iterator[tuple[Found, 
 
 def _with_branch(run: Run, position: int, wanted: Repair) -> Repair:
     """A step that the user names ends the right branch, even if the trainer would load it."""
-    if not (wanted.aside or registry.get(run.format).resumes_highest):
+    if not (wanted.aside or registry.loads_highest(run)):
         later = (c for c in run.checkpoints[position + 1 :] if not c.cut)
         cut = (save for c in later for save in c.saves if save.files and not save.outside)
         wanted = replace(wanted, cut=tuple(cut))

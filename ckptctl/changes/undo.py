@@ -228,7 +228,7 @@ def prepare(
     require_movable(storage, [file.path for path in back if (file := trash.files[path])])
     size = sum(file.size for path in back if (file := trash.files[path]))
     undoing = Undoing(change, moves, tuple(edits), size, (), staying)
-    if change.kind.removes_saves and registry.get(change.format).resumes_highest:
+    if change.kind.removes_saves and registry.loads_highest(scan.run):
         top = max((step or 0 for step in undoing.steps), default=-1)
         if all(top > (c.step or 0) for c in scan.run.checkpoints) and back and undoing.steps:
             notes.append(f"The trainer will then load step {top}.")

@@ -71,6 +71,13 @@ layout = stack(
     click.option("--world-size", type=int, metavar="N", help="The job has ranks 0 to N-1."),
     click.option("--rank-pattern", metavar="REGEX", help="Its group captures the rank in a name."),
     click.option("--step-pattern", metavar="REGEX", help="Its group captures the step in a name."),
+    click.option(
+        "--layout",
+        type=_PATH,
+        metavar="FILE",
+        multiple=True,
+        help="A TOML description of a trainer's own layout. Repeatable.",
+    ),
 )
 common = stack(
     layout,
@@ -97,7 +104,14 @@ common = stack(
     click.option("-q", "--quiet", is_flag=True, help="No progress and no notes on stderr."),
 )
 
-writing = stack(lock_wait, common)  # for the commands that take a run's lock
+run_formats = click.option(
+    "--formats",
+    multiple=True,
+    metavar="NAME,...",
+    help="Act on runs of these formats, or of all. In a folder, deletions otherwise touch only"
+    " tensorflow, verl, dcp and huggingface runs.",
+)
+writing = stack(run_formats, lock_wait, common)  # for the commands that take a run's lock
 
 
 def _count(name: str, help: str, metavar: str = "N") -> Callable[[F], F]:

@@ -66,7 +66,8 @@ def audit(
 @options.path
 @click.option("--rank", type=options.STEP, metavar="N", help="Print this rank's prefix.")
 @click.option("--step", "step_only", is_flag=True, help="Print the step instead.")
-@options.stack(options.check, options.stopped, options.scheduler, options.common)
+@options.stack(options.check, options.stopped, options.scheduler, options.run_formats)
+@options.common
 def latest(path: str, rank: int | None, step_only: bool, **given: Any) -> None:
     """Print the checkpoint to resume from.
 

@@ -24,9 +24,8 @@ from ckptctl.cli.shell import calling, print_json
 @click.option(
     "--max-age", metavar="AGE", help="An error if the latest is older: 2h, or 3x save intervals."
 )
-@options.stack(
-    options.keep_rules, options.check, options.stopped, options.scheduler, options.common
-)
+@options.stack(options.keep_rules, options.run_formats, options.check, options.stopped)
+@options.stack(options.scheduler, options.common)
 def report(paths: tuple[str, ...], output: str, max_age: str | None, **given: Any) -> None:
     """Write one HTML page that works offline and can be mailed.
 

@@ -6,10 +6,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
+
+if TYPE_CHECKING:
+    from ckptctl.formats.described.description import Description
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Options:
     fork: bool = False  # thousands of small files may be read in forked processes
     # Saves that `repair --to` put on one branch, each with its time then, in whole seconds.
     in_order: frozenset[tuple[str, int]] = frozenset()
+    layouts: tuple[Description, ...] = ()
+    formats: frozenset[str] | None = None  # those that a command may choose or change
+    packages: bool = True  # ask installed packages' formats too, which are slow to find
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,10 @@ class Format(ABC):
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         """The state files without the saves at these paths."""
         return ()
+
+    def loads_highest(self, run: Run) -> bool:
+        """`resumes_highest`, for formats in which it differs from run to run."""
+        return self.resumes_highest
 
     def may_hold_model(self, storage: Storage, checkpoint: Checkpoint) -> bool:
         """False for a whole checkpoint that has only such things as positions in the data."""

@@ -67,5 +67,17 @@ TRAINERS = (
 )
 
 
+# What the first release read. In a folder of runs, a deletion touches no other unless asked to.
+FIRST_READ = ("tensorflow", "verl", "dcp", "huggingface")
+LOOSE = "files"  # its saves may lie at the top of what is a folder of runs too
+ALL = "all"  # as a value of `--formats`
+
+
 def named(name: str) -> Trainer:
-    return next(trainer for trainer in TRAINERS if trainer.name == name)
+    """A described layout has no row but its name."""
+    for trainer in TRAINERS:
+        if trainer.name == name:
+            return trainer
+    from ckptctl.formats import packages
+
+    return next((t for t in packages.installed().trainers if t.name == name), Trainer(name))

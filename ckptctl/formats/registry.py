@@ -4,19 +4,55 @@ from __future__ import annotations
 
 import fnmatch
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from ckptctl.formats import known
 from ckptctl.formats.base import Format, Options, RunLocation
 from ckptctl.formats.known import Trainer
+from ckptctl.model import Run
 from ckptctl.storage import Listing, Tree
+
+if TYPE_CHECKING:
+    from ckptctl.formats.described.description import Description
+    from ckptctl.formats.packages import Installed
 
 
 @cache
 def get(name: str) -> Format:
-    reader: type[Format] = pkgutil.resolve_name(known.named(name).reader or "")
-    return reader()
+    if path := known.named(name).reader:
+        reader: type[Format] = pkgutil.resolve_name(path)
+        return reader()
+    from ckptctl.formats.described.format import Described
+
+    return Described(name)
+
+
+def loads_highest(run: Run) -> bool:
+    """Whether the trainer has no pointer, and loads the highest step that is there."""
+    return get(run.format).loads_highest(run)
+
+
+def layouts(options: Options) -> Sequence[Description]:
+    """The user's, then those of packages. The first of a name is the one that counts."""
+    found = [*options.layouts, *(_packages().layouts if options.packages else ())]
+    return [*{layout.name: layout for layout in reversed(found)}.values()][::-1]
+
+
+def names(options: Options) -> list[str]:
+    """Of every format that is read."""
+    return [t.name for t in _trainers(options) if t.reader] + [d.name for d in layouts(options)]
+
+
+def _packages() -> Installed:
+    from ckptctl.formats import packages
+
+    return packages.installed()
+
+
+def _trainers(options: Options) -> Sequence[Trainer]:
+    return (*_packages().trainers, *known.TRAINERS) if options.packages else known.TRAINERS
 
 
 def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
@@ -24,11 +60,17 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
     listing = tree.list(path)
     claims = [
         claim
-        for trainer in known.TRAINERS
+        for trainer in _trainers(options)
         if trainer.reader
         and (_is_asked(trainer, listing.dirs, options) or _has_pointer(trainer, listing))
         and (claim := get(trainer.name).detect(tree, path, options))
     ]
+    for layout in layouts(options):
+        claim = get(layout.name).detect(tree, path, options)
+        # A format that knows the files themselves knows more reasons to keep them.
+        taken = {name for other in claims if other.basis == "files" for name in other.members}
+        if claim and claim.basis == "files" and taken.isdisjoint(claim.members):
+            claims = [*(other for other in claims if other.basis != "pointer"), claim]
     shown = {name for claim in claims if claim.basis == "files" for name in claim.members}
     return [
         claim
@@ -40,7 +82,11 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
 def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> RunLocation | None:
     """The run for a path that the user named, if it is a state file or a part of a run."""
     name = path.rpartition("/")[2]
-    for trainer in known.TRAINERS:
+    for layout in layouts(options):
+        claim = get(layout.name).detect_named(tree, path, is_file, options)
+        if claim and any(c.format == layout.name for c in detect(tree, claim.top, options)):
+            return claim
+    for trainer in _trainers(options):
         fits = name in trainer.pointers if is_file else trainer.shows_in(tree.list(path))
         if trainer.reader and (fits or _is_asked(trainer, [name], options)):
             claim = get(trainer.name).detect_named(tree, path, is_file, options)

@@ -15,6 +15,10 @@ from ckptctl.errors import InputError
 
 VERSION = 1
 _COUNTS = ("keep_last", "keep_every", "keep_hourly", "keep_daily", "keep_weekly", "keep_best")
+_LISTS = {
+    "exclude": 'patterns, as in exclude = ["old-*"]',
+    "formats": 'names, as in formats = ["all"]',
+}
 
 
 def _flag(name: str) -> str:
@@ -88,6 +92,7 @@ class PolicyFile:
     base: Policy
     overrides: tuple[tuple[str, Mapping[str, Any]], ...] = ()
     exclude: tuple[str, ...] = ()
+    formats: tuple[str, ...] = ()
 
     def matching(self, run: str) -> list[str]:
         return [pattern for pattern, _ in self.overrides if _matches(pattern, run)]
@@ -112,7 +117,7 @@ def _values(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in known:
-            close = difflib.get_close_matches(name, [*known, "override", "version", "exclude"], 1)
+            close = difflib.get_close_matches(name, [*known, "override", "version", *_LISTS], 1)
             guess = f"Did you mean {_flag(close[0])}?" if close else "See docs/retention.md."
             raise InputError(f"{where}: unknown key {key!r}. {guess}")
         if name in values:
@@ -132,6 +137,13 @@ def _apply(base: Policy, values: Mapping[str, Any], where: str) -> Policy:
         raise InputError(f"{where}: {error}") from None
 
 
+def _list(value: object, key: str, where: str) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
+        raise InputError(f"{where}: {key} must be a list of {_LISTS[key]}.")
+    return tuple(items)
+
+
 def parse(content: str, name: str) -> PolicyFile:
     try:
         table = tomllib.loads(content)
@@ -149,10 +161,9 @@ def parse(content: str, name: str) -> PolicyFile:
             "Upgrade ckptctl, or correct the version."
         )
     tables = table.pop("override", [])
-    exclude = table.pop("exclude", [])
-    exclude = [exclude] if isinstance(exclude, str) else exclude
-    if not isinstance(exclude, list) or not all(isinstance(p, str) and p for p in exclude):
-        raise InputError(f'{name}: exclude must be a list of patterns, as in exclude = ["old-*"].')
+    if table.get("formats") == []:
+        raise InputError(f"{name}: formats is empty, so nothing could go. Name one, or remove it.")
+    exclude, formats = (_list(table.pop(key, []), key, name) for key in _LISTS)
     base = _apply(Policy(), _values(table, name), name)
     if not isinstance(tables, list) or not all(isinstance(item, dict) for item in tables):
         raise InputError(f"{name}: start each override with [[override]], in double brackets.")
@@ -161,9 +172,9 @@ def parse(content: str, name: str) -> PolicyFile:
         where, pattern = f"{name}, override {number}", override.pop("runs", None)
         if not isinstance(pattern, str) or not pattern.strip("/"):
             raise InputError(f'{where} does not say which runs it is for. Add runs = "PATTERN".')
-        if "exclude" in override:
-            raise InputError(f"{where} cannot have exclude. Move it above the first [[override]].")
+        for key in (key for key in _LISTS if key in override):
+            raise InputError(f"{where} cannot have {key}. Move it above the first [[override]].")
         values = _values(override, where)
         _apply(base, values, where)
         overrides.append((pattern, values))
-    return PolicyFile(name, base, tuple(overrides), tuple(exclude))
+    return PolicyFile(name, base, tuple(overrides), exclude, formats)

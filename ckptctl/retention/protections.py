@@ -39,6 +39,7 @@ class Permissions:
     leftovers: bool = False
     doubtful: bool = False
     grace: float = 3600.0
+    formats: frozenset[str] | None = None  # the values of `opt_in` that may go. None: all
 
     def words(self) -> list[str]:
         """Those that were asked for, as their flags are spelled."""
@@ -206,6 +207,7 @@ def _of_save(
         yield Protection(subject, save.hold)
     elif save.hold and not allowed.doubtful and save.presence != "pruned":
         yield Protection(subject, f"{save.hold} (see --include-doubtful)")
+    yield from _not_opted_in(subject, save.opt_in, allowed)
     if save.outside:
         yield Protection(subject, "belongs to another directory")
     if facts.claims.steps or facts.claims.paths:
@@ -218,6 +220,13 @@ def _of_save(
         elif written is not None and facts.now - written < allowed.grace:
             reason = f"unfinished, and {_recent(allowed)}"
             yield Protection(subject, reason, Stops.PRUNE | Stops.MOVE)
+
+
+def _not_opted_in(
+    subject: int | str, opt_in: str | None, allowed: Permissions
+) -> Iterator[Protection]:
+    if opt_in and allowed.formats is not None and opt_in not in allowed.formats:
+        yield Protection(subject, f"stays in a folder of runs, unless --formats has {opt_in}")
 
 
 def _recent(allowed: Permissions) -> str:
@@ -240,6 +249,7 @@ def _of_leftover(leftover: Leftover, facts: Facts, allowed: Permissions) -> Iter
     path = leftover.path
     if not allowed.leftovers:
         yield Protection(path, "a leftover (see --leftovers)")
+    yield from _not_opted_in(path, leftover.opt_in, allowed)
     if leftover.archived:
         yield Protection(path, "it is in an archive tier")
     if not leftover.files and facts.live:

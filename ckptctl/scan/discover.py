@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptctl import records, text
 from ckptctl.containers import signatures
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
-from ckptctl.formats import registry
+from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import File
 from ckptctl.records import DIRECTORY, journal
@@ -45,16 +46,25 @@ class Finder:
         self.exclusion = Exclusion(exclude, path)
         self.links: dict[str, str] = {}  # every symbolic link met
         self.with_records: list[str] = []  # the directories met that have any, run or not
+        self.not_chosen: list[RunLocation] = []  # the runs to which `one` preferred another
+        self._unwanted: set[str] = set()  # formats met, and left out by --formats
         self._search = unread.Search(storage, path, self.exclusion, in_run=False)
-        self._tree = Tree(storage)
-        self._named = self._resolve()
-        self.at_top = (
-            registry.detect(self._tree, path, options) if self._named is None else self._named
-        )
+        self._tree, self._kind = Tree(storage), storage.kind(path)
+        if options.resume_only and not options.formats:
+            # A job waits. These formats are preferred anyway, so packages' need not be found.
+            self._look_at_top(replace(options, packages=False))
+            if any(s.basis == "files" and s.format in known.FIRST_READ for s in self.at_top):
+                return
+        self._look_at_top(options)
+
+    def _look_at_top(self, options: Options) -> None:
+        self.options = options
+        self._named = named = self._resolve()
+        self.at_top = registry.detect(self._tree, self.path, options) if named is None else named
 
     def _resolve(self) -> list[RunLocation] | None:
         """The runs that the path names by itself. None for a directory that must be searched."""
-        kind = self.storage.kind(self.path)
+        kind = self._kind
         if kind is None:
             raise InputError(
                 f"{self.path} does not exist. Check the spelling and the mount; "
@@ -175,22 +185,43 @@ class Finder:
 
         `for_all` is the option by which the command takes several.
         """
-        found = [Found(site, self._tree) for site in self.at_top]
-        if not found:
+        found = [Found(site, self._tree) for site in self.at_top if self._is_wanted(site)]
+        loose = not self.options.formats and all(i.site.format == known.LOOSE for i in found)
+        if not found or (loose and self._named is None):
+            inside: list[Found] = []
             for item in self.walk():
                 if isinstance(item, Unreadable):
-                    raise item.error
-                found.append(item if not found else item._replace(tree=self._tree))
+                    if not found:
+                        raise item.error
+                elif self._is_wanted(item.site) and item.site not in self.at_top:
+                    inside.append(item if not inside else item._replace(tree=self._tree))
+            found += [i for i in inside if not found or i.site.format in known.FIRST_READ]
+        if not found and self._unwanted:
+            formats = ", ".join(sorted(self._unwanted))
+            raise InputError(f"{self.path} holds only runs of {formats}. Correct --formats.")
         if not found:
             raise self.nothing()
+        # What the first release answered stays the answer, whatever is read beside it now.
+        first_read = [item for item in found if item.site.format in known.FIRST_READ]
+        if len(first_read) == 1 and not self.options.formats:
+            self.not_chosen = [item.site for item in found if item is not first_read[0]]
+            found = first_read
         if len(found) > 1:
             names = text.some([f"{item.site.path} ({item.site.format})" for item in found], 10)
             other = f" For all of them, add {for_all}." if for_all else ""
+            if len({item.site.path for item in found}) < len(found):
+                other += " Of the runs in one directory, --formats chooses one."
             raise InputError(
                 f"{self.path} holds {len(found)} runs; name one of them: {names}.{other}"
             )
         require_whole(found[0].site)
         return found[0]
+
+    def _is_wanted(self, site: RunLocation) -> bool:
+        formats = self.options.formats
+        if formats and formats.isdisjoint((site.format, known.ALL)):
+            self._unwanted.add(site.format)
+        return site.format not in self._unwanted
 
     def had_checkpoints(self, path: str) -> bool:
         return records.read(self.storage, path).show_checkpoints()

@@ -28,6 +28,7 @@ class Piece(NamedTuple):
     scope: str  # only saves that have this scope are expected to have the piece
     label: str
     optimizer: bool = False
+    weights: bool = False  # for a label that is no file's name
 
 
 class Folder:
@@ -122,7 +123,8 @@ class Folder:
         self.problem = replace(fault, unreachable=True)
 
     def lack(self, piece: Piece, why: str) -> None:
-        self.weights_harmed |= not piece.optimizer and self.holds_model(piece.label)
+        named = not piece.optimizer and self.holds_model(piece.label)
+        self.weights_harmed |= named or piece.weights
         self.problem = Problem(f"{self.name} has no {piece.label}, {why}")
 
     def need_marker(self, marker: str) -> None:
@@ -224,7 +226,9 @@ class Folder:
             hold=self.hold,
             directories=(*(f"{self.path}/{name}" for name in self.own_directories), self.path),
             user_files=tuple(self._user_file(name, sized) for name in self.user_files),
-            roles=tuple([self.roles.get(name) or trainer.role(name) or "side" for name in self.own]),
+            roles=tuple(
+                [self.roles.get(name) or trainer.role(name) or "side" for name in self.own]
+            ),
             weights_only=self.weights_only,
             unjudged=self.unjudged,
             hold_is_guess=self.hold_is_guess,
