@@ -9,8 +9,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["ckptctl.formats.tensorflow", "google.protobuf"]):
-    from ckptctl.formats.tensorflow import state, state_text, steps, table
+with atheris.instrument_imports(include=["ckptctl.formats", "google.protobuf"]):
+    from ckptctl.formats.naming import steps
+    from ckptctl.formats.tensorflow import state, state_text, table
     from tests.tensorflow import bundles as make
     from tests.tensorflow import test_bundle, test_state
 
