@@ -7,7 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 from ckptctl.model import Depth, Problem
-from ckptctl.records import files, pins
+from ckptctl.records import files, pins, room
 from ckptctl.records.files import typed
 from ckptctl.storage import Storage
 
@@ -42,6 +42,7 @@ def read(storage: Storage, root: str) -> tuple[Damage, ...]:
 
 
 def write(storage: Storage, root: str, damage: Damage, now: float) -> None:
+    room.require(storage, root)  # it is the one record that is written with no lock
     problem = damage.problem
     content = {
         "save": damage.save,

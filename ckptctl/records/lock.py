@@ -20,7 +20,7 @@ from types import TracebackType
 from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.records import files
+from ckptctl.records import files, room
 from ckptctl.storage import DiskFull, Missing, Storage
 
 EXPIRY = 30 * 60.0
@@ -76,6 +76,7 @@ class Lock:
         self._lead = 0.0  # of the store's clock over this host's
 
     def __enter__(self) -> Lock:
+        room.require(self._storage, self._root)
         _held.add(self._token)
         try:
             self._take()

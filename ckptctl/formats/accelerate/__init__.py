@@ -1,0 +1,1 @@
+"""Hugging Face Accelerate: the directories that `save_state` writes."""
