@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.errors import StorageError
-from ckptctl.formats import registry
+from ckptctl.formats import known, registry
 from ckptctl.formats.accelerate import entries, names
 from ckptctl.formats.accelerate.series import Spelling
 from ckptctl.formats.base import Options, RunLocation
@@ -20,7 +20,6 @@ from ckptctl.model import Checkpoint, Cut, Edit, Moment, Repair, Run, Save
 from ckptctl.storage import Tree, is_denied
 
 _RECORDS = ".ckptctl"
-_READ_FIRST = ("tensorflow", "verl", "dcp", "huggingface")
 
 
 class Accelerate(Spelling):
@@ -59,7 +58,7 @@ class Accelerate(Spelling):
         project = _above(tree, path) or _above(tree, tree.storage.real(path))
         if project and (site := self._project(tree, project, options)):
             others = registry.detect(tree, path, options)
-            return None if any(other.format in _READ_FIRST for other in others) else site
+            return None if any(other.format in known.FIRST_READ for other in others) else site
         parent, inside = _parent(path), tuple(sorted(tree.list(path).dirs))
         run = self._saves_in(tree, parent, options) if parent else None
         if run and text.name(path) in run.members:
