@@ -140,7 +140,7 @@ def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     saves = [s for c in scan.run.checkpoints for s in c.saves if s.whole and s.path not in own]
     if not saves or not registry.loads_highest(scan.run):
         return
-    top = saves[-1]
+    top = max(reversed(saves), key=lambda save: save.step or 0)
     for entry in trash.entries.values():
         marker = trash.files.get(entry.marker or "")
         written = max(entry.mtime or 0, marker.mtime) if marker else float("inf")

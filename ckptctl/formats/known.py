@@ -43,6 +43,14 @@ TRAINERS = (
         yields_to=("accelerate",),
     ),
     Trainer(
+        "accelerate",
+        "ckptctl.formats.accelerate.format:Accelerate",
+        # Automatic naming has the second spelling, in a folder that is named as the first.
+        prefixes=("checkpoints", "checkpoint_", "checkpoint-", "step_", "epoch_"),
+        signs=("random_states_0.pkl",),
+        yields_to=("huggingface", "dcp"),
+    ),
+    Trainer(
         "dcp",
         "ckptctl.formats.dcp:Dcp",
         prefixes=_STEP_WORDS,
@@ -56,7 +64,6 @@ TRAINERS = (
         pointers=("checkpoint", "*.index"),
         anywhere=True,
     ),
-    Trainer("accelerate", signs=("random_states_0.pkl",)),
     Trainer("deepspeed", prefixes=("global_step",), pointers=("latest",)),
     Trainer(
         "megatron",

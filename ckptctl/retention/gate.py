@@ -177,7 +177,8 @@ def repair(
     cut = [save for save in wanted.cut if not run.checkpoints[positions[save.path]].abandoned]
     if not named and (needed := next(stopping(Stops.UNASKED_MOVE, [*cut, *wanted.aside]), None)):
         repair, top = f"ckptctl repair {text.quote(run.path)} --to", run.checkpoints[-1]
-        keep = f"To go on from it instead: {repair} {top.step}. " if top.consistent else ""
+        instead = top.consistent and top is not target
+        keep = f"To go on from it instead: {repair} {top.step}. " if instead else ""
         raise NoUsableCheckpoint(
             f"For the trainer to load {text.steps([target.step])}, {needed[0]} would have to be "
             f"set aside, and {needed[1]}. Nothing was changed. {keep}To set it aside, which undo "

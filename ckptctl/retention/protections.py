@@ -276,7 +276,7 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     elif not (whole := [c for c in run.checkpoints if _is_sound(c)]):
         reason = "the run has no checkpoint that is known to be whole, and this may hold one"
         yield Protection(path, reason, Stops.EMPTYING)
-    elif _holds_more(trashed, [save for c in whole for save in c.saves]):
+    elif _holds_more(trashed, [save for c in whole for save in c.saves], run.path):
         reason = "it may hold optimizer state or a role that no checkpoint in the run has"
         yield Protection(path, reason, Stops.EMPTYING)
     for file in trashed.files:
@@ -294,15 +294,17 @@ def _is_sound(c: Checkpoint) -> bool:
     )
 
 
-def _holds_more(trashed: Trashed, left: Sequence[Save]) -> bool:
+def _holds_more(trashed: Trashed, left: Sequence[Save], root: str) -> bool:
     """Saves in the trash are not read, so their files' names and sizes must tell."""
     if not all(save.directories for save in left):
         return False
     names = (file.path[len(save.path) + 1 :] for save in left for file in save.files)
     have = {part for name in names for part in _telling(name)}
     sizes: Counter[str] = Counter()
+    series = left[0].path[len(root) + 1 :].rpartition("/")[0]  # where saves lie below the run
     for file in (file for file in trashed.files if file.path not in trashed.not_ours):
-        save, _, name = file.path[len(trashed.path) + 1 :].partition("/")
+        inside = file.path[len(trashed.path) + 1 :].removeprefix(f"{series}/")
+        save, _, name = inside.partition("/")
         if not have.issuperset(_telling(name)):
             return True
         sizes[save] += file.size

@@ -85,7 +85,7 @@ class Finder:
         spellings = [self.path, *([self.storage.real(self.path)] if kind == "dir" else [])]
         for path in dict.fromkeys(spellings):
             site = registry.detect_named(self._tree, path, kind == "file", self.options)
-            if site and (path == self.path or site.part_of):
+            if site and (path == self.path or site.top != path):
                 return [site]
         return None
 
@@ -186,7 +186,7 @@ class Finder:
         `for_all` is the option by which the command takes several.
         """
         found = [Found(site, self._tree) for site in self.at_top if self._is_wanted(site)]
-        loose = not self.options.formats and all(i.site.format == known.LOOSE for i in found)
+        loose = not self.options.formats and all(_may_be_folder(item.site) for item in found)
         if not found or (loose and self._named is None):
             inside: list[Found] = []
             for item in self.walk():
@@ -228,6 +228,11 @@ class Finder:
 
     def nothing(self) -> NothingSaved | NoUsableCheckpoint:
         return nothing_in([self])
+
+
+def _may_be_folder(site: RunLocation) -> bool:
+    """Loose files, or saves a level further down, do not show that no other run is inside."""
+    return site.format == known.LOOSE or any("/" in name for name in site.members[:1])
 
 
 def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:

@@ -101,7 +101,8 @@ class Layout(ABC):
     @cached_property
     def _others_marks(self) -> set[str]:
         others = map(known.named, self.trainer.yields_to)
-        return {sign for other in others if not other.reader for sign in other.signs}
+        # One that is read and has a pointer takes the whole run by that.
+        return {s for other in others if not (other.reader and other.pointers) for s in other.signs}
 
     def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
         folder = Folder(tree, path, step, self)

@@ -128,12 +128,14 @@ def _run(layout: Layout, draft: Draft) -> Run:
     for folder in draft.swept:
         name = Save(folder.path, 0, None, folder.step, presence="swept")
         checkpoints.append(Checkpoint(folder.step, (name,), time=folder.time, estimated=True))
+    if draft.swept:  # otherwise the order is the folders', which a format may have changed
+        checkpoints.sort(key=lambda checkpoint: checkpoint.step or 0)
     best = sorted(draft.folders, key=lambda f: (bool(f.ranks), f.usable, not f.barred))
     return Run(
         draft.path,
         layout.name,
         (Series(draft.path, None, draft.pointer, draft.pointer_fault),),
-        tuple(sorted(checkpoints, key=lambda checkpoint: checkpoint.step or 0)),
+        tuple(checkpoints),
         ranks=best[-1].ranks if best else (),
         leftovers=tuple(draft.leftovers),
         findings=(*draft.findings, *(f for folder in draft.folders for f in folder.findings)),
