@@ -1,0 +1,180 @@
+"""Which directories are the steps of an Orbax run. Numbered ones are as often seeds."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from ckptctl import text
+from ckptctl.containers.reading import Damage
+from ckptctl.errors import StorageError
+from ckptctl.formats.base import Options
+from ckptctl.formats.orbax import names, notes
+from ckptctl.formats.orbax.contents import listing_if_open, unlisted_items
+from ckptctl.formats.orbax.names import COMMIT, MARKER, TEMPORARY
+from ckptctl.formats.stepdirs.draft import Steps
+from ckptctl.storage import Archived, Listing, Tree
+
+_NUMBERED = re.compile(r"(|.*[^0-9])([0-9]{1,18})", re.DOTALL)
+_STEP_WORD = re.compile(
+    r"(.*[^a-z])?(steps?|checkpoint|ckpt|chkpt|epoch|iter|iteration|update|episode)[-_=]?"
+)
+_NO_SERIES = re.compile(
+    r"(.*[^a-z])?(seed|fold|split|rank|shard|part|layer|block|stage|expert|member|agent|task|trial"
+    r"|run|exp|experiment|job|worker|process|host|replica|version|v)[-_=]?"
+)
+_DELETED = re.compile(r".*(delete|trash|removed|ttl=).*", re.IGNORECASE)
+_PADDED = 6  # digits, with a leading zero: nobody spells a seed so
+_PROBES = 3  # directories looked into at each end of a series
+_MOST_SPELLINGS = 4
+_MOST_SUBDIRECTORIES = 20
+
+
+class Found(NamedTuple):
+    prefix: str = ""
+    steps: Steps = ()
+    temporary: Sequence[str] = ()  # directories of steps that were never renamed into place
+    guessed: bool = False  # only their round numbers suggest that they are steps
+
+
+def _spellings(listing: Listing, options: Options) -> dict[str, list[tuple[int, str]]]:
+    """The numbered subdirectories, by what comes before the number."""
+    found = defaultdict(list)
+    for name in listing.dirs:
+        if TEMPORARY.search(name):
+            continue
+        if options.step_pattern:
+            pattern = options.step_pattern
+            group = "step" if "step" in pattern.groupindex else min(pattern.groups, 1)
+            digits = (match[group] or "") if (match := pattern.search(name)) else ""
+            if digits.isdecimal() and len(digits) < 19:
+                found[""].append((int(digits), name))
+        elif match := _NUMBERED.fullmatch(name):
+            found[match[1]].append((int(match[2]), name))
+    return {prefix: sorted(steps) for prefix, steps in found.items()}
+
+
+def _temporaries(listing: Listing) -> Iterator[tuple[str, str]]:
+    """Each directory of a step that was being saved, after the prefix of that step."""
+    for name in sorted(listing.dirs):
+        suffix = None if name in listing.links else TEMPORARY.search(name)
+        if suffix and (match := _NUMBERED.fullmatch(name[: suffix.start()])):
+            yield match[1], name
+
+
+def find(tree: Tree, path: str, options: Options) -> Found:
+    """The run in this directory. Numbers after different words do not compare, so it has one."""
+    listing = tree.list(path)
+    if MARKER in listing.files or names.is_tree(listing):  # a save, whose items may be numbered
+        return Found()
+    found, begun = _spellings(listing, options), defaultdict(list)
+    for prefix, name in _temporaries(listing):
+        begun["" if options.step_pattern else prefix].append(name)
+
+    def rank(prefix: str) -> tuple[bool, bool, bool, str]:
+        return "best" in prefix.lower(), bool(prefix), not _says_step(prefix), prefix
+
+    likely = [prefix for prefix in found if not _NO_SERIES.fullmatch(prefix.lower())]
+    for prefix in sorted(likely, key=rank)[:_MOST_SPELLINGS]:
+        saves = [name for _, name in found[prefix]]
+        # Past these there may be any number of empty directories, or of the user's notes.
+        sure = prefix in begun or any(name in listing.dirs for name in (".ckptctl", "metadata"))
+        probed = saves[::-1] if sure else [*saves[: -_PROBES - 1 : -1], *saves[:_PROBES]]
+        told = bool(options.step_pattern) or _says_step(prefix) or any(map(_is_padded, saves))
+        if prefix and not (told or prefix.endswith("_")):  # a manager puts `_` after its prefix
+            continue
+        kinds = set()
+        for name in dict.fromkeys(probed):
+            kinds.add(kind := _kind(tree, f"{path}/{name}"))
+            if kind == "managed" or (kind and told):
+                return Found(prefix, found[prefix], begun.get(prefix, ()))
+        if "items" in kinds:
+            managed = prefix in begun or _has_root_metadata(tree, listing)
+            if managed or (saves[1:] and not any(step % 10 for step, _ in found[prefix])):
+                return Found(prefix, found[prefix], begun.get(prefix, ()), not managed)
+    # A first save that was killed. Beside steps that are not read, it proves nothing.
+    for prefix in sorted(begun.keys() - found.keys(), key=rank):
+        if not _NO_SERIES.fullmatch(prefix.lower()):
+            return Found(prefix, (), begun[prefix])
+    return Found()
+
+
+def _says_step(prefix: str) -> bool:
+    return bool(_STEP_WORD.fullmatch(prefix.lower()))
+
+
+def _is_padded(name: str) -> bool:
+    return len(name) >= _PADDED and name.startswith("0")
+
+
+def _kind(tree: Tree, path: str) -> Literal["managed", "items", "single"] | None:
+    """What wrote a save: a manager, something that saves items, or a plain Checkpointer.
+
+    The last two write wherever they are told to, so they say nothing of the number.
+    """
+    listing = listing_if_open(tree, path)
+    if names.is_tree(listing):
+        return "single"
+    if MARKER in listing.files:
+        return "managed" if _lists_items(tree, listing) else "single"
+    if len(listing.dirs) > _MOST_SUBDIRECTORIES:
+        return None
+    inner = {item: tree.list(f"{path}/{item}") for item in unlisted_items(tree, path)}
+    # A numbered one is a step of a run further down.
+    trees = {n: at for n, at in inner.items() if names.is_tree(at) and not n[-1:].isdigit()}
+    if not trees:
+        return None
+    if any(MARKER in item.files for item in trees.values()):
+        return "single"
+    return "managed" if "default" in trees or COMMIT in listing.files else "items"
+
+
+def _has_root_metadata(tree: Tree, listing: Listing) -> bool:
+    if "metadata" not in listing.dirs:
+        return False
+    files = listing_if_open(tree, f"{listing.path}/metadata").files
+    return "_ROOT_METADATA" in files or "metadata" in files
+
+
+def _lists_items(tree: Tree, listing: Listing) -> bool:
+    with suppress(Damage, Archived):
+        marker = notes.marker(notes.read(tree.storage, listing.files[MARKER]))
+        return "" not in (marker.handlers or ())
+    return True
+
+
+def rotated(tree: Tree, path: str, run: Found, options: Options) -> dict[str, list[int]]:
+    """The subdirectories into which saves of this run were moved, as `todelete_subdir` does.
+
+    Any other with saves in it is a run of its own, such as that of a second manager.
+    """
+    listing, found, prefix, steps = tree.list(path), {}, run.prefix, run.steps
+    others = {*listing.dirs} - {name for _, name in steps} - {".ckptctl", "metadata"}
+    others = {name for name in others if not TEMPORARY.search(name) and name not in listing.links}
+    origin = None
+    for name in sorted(others, key=lambda n: (not _DELETED.match(n), n))[:_MOST_SUBDIRECTORIES]:
+        inner = _spellings(listing_if_open(tree, f"{path}/{name}"), options).get(prefix, [])
+        save = f"{path}/{name}/{inner[-1][1]}" if inner else None
+        if save is None or not _kind(tree, save):
+            continue
+        if not _DELETED.match(name):
+            origin = origin or _origin(tree, [f"{path}/{own}" for _, own in steps[-_PROBES:]])
+            if origin is None or origin != _origin(tree, [save]):
+                continue
+        found[name] = [step for step, _ in inner]
+    return found
+
+
+def _origin(tree: Tree, saves: Sequence[str]) -> bytes | None:
+    """The directory that the commit file says a save was written to."""
+    for save in saves:
+        if COMMIT in listing_if_open(tree, save).files:
+            with suppress(StorageError):
+                said = tree.storage.read(f"{save}/{COMMIT}", 0, 4096).strip()
+                directory, _, name = said.rpartition(b"/")
+                if name == text.name(save).encode(errors="replace"):
+                    return directory
+    return None
