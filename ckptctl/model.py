@@ -44,6 +44,7 @@ class Problem:
     loads_anyway: bool = field(default=False, compare=False)  # the trainer resumes without it
     part: str | None = field(default=None, compare=False)  # the key of the data that failed
     unreachable: bool = False  # a link leads nowhere, so the save may be whole on an absent disk
+    unjudged: bool = False  # no damage: `message` names what a reader had to give up on
 
 
 class Verdict(NamedTuple):

@@ -44,6 +44,8 @@ class RunLocation:
     part_of: str | None = None  # the larger run, when the user named one rank or one save
     # What shows that it is this trainer's: files that it wrote, saves' names, or only its pointer.
     basis: Literal["files", "names", "pointer"] = field(default="files", compare=False)
+    # Members that hold no saves of the run, and that the format reports itself: not `unread`.
+    reported: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def top(self) -> str:

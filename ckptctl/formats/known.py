@@ -18,6 +18,7 @@ class Trainer(NamedTuple):
     signs: tuple[str, ...] = ()  # names inside a save, which show it under any name
     yields_to: tuple[str, ...] = ()  # trainers that write its files as a part of their own saves
     anywhere: bool = False  # its saves have no fixed names, so it is asked of every directory
+    any_number: bool = False  # they are any word and a number, so it is asked after the others
 
     def shows_in(self, save: Listing) -> bool:
         return any(name in save.files or name in save.dirs for name in self.signs)
@@ -56,6 +57,12 @@ TRAINERS = (
         prefixes=_STEP_WORDS,
         signs=(".metadata", "__0.metadata", "__0_0.distcp"),
         yields_to=("megatron", "verl"),
+    ),
+    Trainer(
+        "orbax",
+        "ckptctl.formats.orbax.format:Orbax",
+        signs=("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "default"),
+        any_number=True,
     ),
     # Last of the readers: it takes any file that the user names for a state file.
     Trainer(

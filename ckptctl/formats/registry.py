@@ -62,6 +62,7 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
         claim
         for trainer in _trainers(options)
         if trainer.reader
+        and not trainer.any_number
         and (_is_asked(trainer, listing.dirs, options) or _has_pointer(trainer, listing))
         and (claim := get(trainer.name).detect(tree, path, options))
     ]
@@ -72,6 +73,14 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
         if claim and claim.basis == "files" and taken.isdisjoint(claim.members):
             claims = [*(other for other in claims if other.basis != "pointer"), claim]
     shown = {name for claim in claims if claim.basis == "files" for name in claim.members}
+    # Ranks and seeds are numbered too, and a run that is known already must not pay for a look.
+    settled = any(c.basis == "files" and c.format in known.FIRST_READ for c in claims)
+    if not settled and any(_may_be_numbered(n, options) for n in listing.dirs if n not in shown):
+        for trainer in (t for t in _trainers(options) if t.any_number):
+            claim = get(trainer.name).detect(tree, path, options)
+            if claim and shown.isdisjoint(claim.members):
+                claims.append(claim)
+                shown.update(claim.members)
     return [
         claim
         for claim in claims
@@ -102,6 +111,12 @@ def is_scratch(tree: Tree, parent: Listing, name: str) -> bool:
 
 def _is_asked(trainer: Trainer, directories: Iterable[str], options: Options) -> bool:
     return trainer.anywhere or bool(options.step_pattern) or _has_saves(trainer, directories)
+
+
+def _may_be_numbered(name: str, options: Options) -> bool:
+    """A temporary directory has a suffix after its number."""
+    ends = name[-1:], name.rpartition(".")[0][-1:]
+    return bool(options.step_pattern) or any(end.isdigit() for end in ends)
 
 
 def _has_saves(trainer: Trainer, directories: Iterable[str]) -> bool:

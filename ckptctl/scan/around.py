@@ -53,6 +53,7 @@ def in_run(
         return PassedOver()
     others = [o for o in registry.detect(tree, site.path, options) if o.format != site.format]
     taken |= {f"{site.path}/{name}" for other in others for name in other.members}
+    taken |= {f"{site.path}/{name}" for name in site.reported}
     formats = [registry.get(own.format) for own in (site, *others)]
     members = {f"{site.path}/{name}" for name in site.members}
     if partial:

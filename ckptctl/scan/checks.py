@@ -43,6 +43,10 @@ def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> 
         s for s in saves if s.path in broken and results[s.path].verdict.problem == tiers.UNREADABLE
     ]
     broken |= {save.path: tiers.archived(save) for save in cold}
+    for save in saves:
+        if save.path in broken and (fault := results[save.path].verdict.problem) and fault.unjudged:
+            broken[save.path] = save._replace(unjudged=save.unjudged or fault.message)
+            cold.append(save)
     results = {**results, **{s.path: Result(load.signature(s), Verdict(Depth.files)) for s in cold}}
     run = load.with_saves(scan.run, broken)
     return replace(scan, run=run, results={**scan.results, **results})

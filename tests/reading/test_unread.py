@@ -59,7 +59,7 @@ SAVES = {
     "checkpoint.pth.tar": b"x",
     "agent_5000_steps.zip": b"x",
     "epoch_3/saved_model.pb": b"x",
-    "5/_CHECKPOINT_METADATA": b"{}",
+    "seed_5/_CHECKPOINT_METADATA": b"{}",
     "checkpoint-500/projector.bin": TORCH,
     "a/b/c/state": b"\x80\x04\x95",
     "net": b"\x89HDF\r\n\x1a\n",
@@ -79,8 +79,8 @@ SAVES = {
     "w.eqx": b"\x93NUMPY",
     "a.zip": b"PK\x03\x04" + bytes(26) + b"best.pt",
     ".snapshots/ckpt_1.pt": b"x",
-    "5/default/manifest.ocdbt": b"x",
-    "5/default/_METADATA": b"{}",
+    "seed_5/default/manifest.ocdbt": b"x",
+    "seed_5/default/_METADATA": b"{}",
     "trainer_state.json": b"{}",
     "latest": b"global_step10",
     ".ckptctl/trash/1/ckpt-5.data-00000-of-00001": b"x",
@@ -99,7 +99,7 @@ def test_what_may_be_a_save_forbids_a_fresh_start(tmp_path, name):
 
 
 def test_all_the_bytes_of_an_orbax_save_count(tmp_path):
-    names = ["5/_CHECKPOINT_METADATA", "5/default/d/9f3a"]
+    names = ["seed_5/_CHECKPOINT_METADATA", "seed_5/default/d/9f3a"]
     for name in names:
         put(tmp_path / name, b"x")
     assert unread(cli_json("audit", tmp_path, code=4), tmp_path) == names

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptctl.formats.base import Options
 from ckptctl.formats.stepdirs.folder import Folder
-from ckptctl.model import Finding, Leftover, Save
+from ckptctl.model import Edit, Finding, Leftover, Save
 from ckptctl.storage import Tree
 
 Steps = Sequence[tuple[int, str]]  # directories' names, each after its step, lowest first
@@ -19,6 +19,9 @@ class Notes(NamedTuple):
 
     strays: tuple[Save, ...]  # no saves, but the trainer would pick them once they were highest
     pointer_file: bytes | None
+    edits: tuple[
+        Edit, ...
+    ] = ()  # of files on which the trainer would fail, whichever save it loads
 
 
 @dataclass
@@ -37,3 +40,4 @@ class Draft:
     over_limit: str | None = None
     strays: tuple[Save, ...] = ()
     pointer_file: bytes | None = None
+    edits: list[Edit] = field(default_factory=list)

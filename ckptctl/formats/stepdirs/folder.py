@@ -66,6 +66,7 @@ class Folder:
         self.job: int | None = None
         self.opt_in: str | None = None
         self.branched = False  # on one side of a suspected rollback
+        self.timestamp: float | None = None  # recorded by the trainer
         self.metrics: dict[str, float] = {}
         self.findings: list[Finding] = []  # faults that do not stop a resume
 
@@ -184,6 +185,8 @@ class Folder:
     @property
     def time(self) -> float | None:
         """Only files that a resume reads count: people edit a config or add notes later."""
+        if self.timestamp is not None:
+            return self.timestamp
         return max((self.file(name).mtime for name in self.needed or self.own), default=None)
 
     @property
@@ -222,6 +225,7 @@ class Folder:
             None,
             self.step,
             tuple(self.file(name) for name in self.own),
+            timestamp=self.timestamp,
             problem=fault and replace(fault, spares_weights=self.weights_whole),
             hold=self.hold,
             directories=(*(f"{self.path}/{name}" for name in self.own_directories), self.path),

@@ -117,7 +117,7 @@ def _run(layout: Layout, draft: Draft) -> Run:
             (folder.save(damage, sized=not draft.options.resume_only),),
             ranks=folder.ranks,
             time=(time := folder.time),
-            estimated=time is not None,
+            estimated=time is not None and folder.timestamp is None,
             abandoned=folder.cut,
             cut=folder.cut,
             barred=folder.barred,
@@ -141,5 +141,5 @@ def _run(layout: Layout, draft: Draft) -> Run:
         findings=(*draft.findings, *(f for folder in draft.folders for f in folder.findings)),
         needs_repair=draft.needs_repair,
         over_limit=draft.over_limit,
-        detail=Notes(draft.strays, draft.pointer_file),
+        detail=Notes(draft.strays, draft.pointer_file, tuple(draft.edits)),
     )

@@ -32,14 +32,16 @@ def suspect_rollback(
             overtaken.append(folder)
     if not late:
         return []
+    source = "recorded" if all(folder.timestamp for folder in late + overtaken) else "file"
     for folder in late + overtaken:
         folder.branched = True
-        folder.keep("file times suggest a rollback, and it is on one of the branches", guess=True)
+        folder.keep(f"{source} times suggest a rollback, and it is on one of the branches", True)
     return [
         Finding(
             "rollback",
             "warning",
-            f"By file times, {text.steps(_steps(late))} came after {text.steps(_steps(overtaken))}:"
+            f"By {source} times, {text.steps(_steps(late))} came after"
+            f" {text.steps(_steps(overtaken))}:"
             " a rollback, a reused directory, or a copy that did not keep times.",
             "Prune keeps both branches until you name the step to go on from:"
             " run `ckptctl repair` with `--to STEP`. After a copy, that is the highest.",
@@ -50,7 +52,7 @@ def suspect_rollback(
 
 def suspect_overwrite(folders: Sequence[Folder]) -> list[Finding]:
     """Trainers save a step again in place, under the marker that the first attempt left."""
-    finished = [folder for folder in folders if folder.finished and folder.usable]
+    finished = [f for f in folders if f.finished and f.usable and f.timestamp is None]
     marked = [folder.file(folder.own[0]).mtime for folder in finished]
     gaps = sorted(abs(b - a) for a, b in pairwise(marked))
     # Reaching a step again takes an interval of training, which a slow rank or copy does not.
