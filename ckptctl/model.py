@@ -219,6 +219,7 @@ class Run:
     over_limit: str | None = None  # a file was refused unread
     origin: float | None = None  # constant through one job's life, where the trainer has such
     detail: object = None  # the format's own notes, for its edits
+    state_files: tuple[str, ...] = ()  # read, though their names do not show whose they are
 
 
 class Moment(NamedTuple):

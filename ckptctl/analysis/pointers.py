@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from ckptctl import text
 from ckptctl.analysis import resume, timeline
 from ckptctl.analysis.damage import numbers
-from ckptctl.model import Checkpoint, Finding, Run
+from ckptctl.model import Checkpoint, Finding, Run, Series
 
 
 def _newer(run: Run, chosen: int | None) -> dict[int, Checkpoint]:
@@ -61,6 +61,14 @@ def is_staging(run: Run) -> bool:
     return any(all(file.mtime >= newest for file in item.files) for item in run.leftovers)
 
 
+def _who(run: Run, some: Collection[Series]) -> str:
+    if len(run.series) == 1:
+        return "it"
+    if all(series.rank is None for series in run.series):
+        return " and ".join(text.name(series.path) for series in some)
+    return text.writers(series.rank for series in some)
+
+
 def findings(
     run: Run, chosen: int | None, saving: Collection[int], explained: bool
 ) -> Iterator[Finding]:
@@ -89,7 +97,7 @@ def findings(
     if not astray:
         return
     steps = {s.path: s.step for c in run.checkpoints for s in c.saves}
-    targets: dict[str, list[int | None]] = {}
+    targets: dict[str, list[Series]] = {}
     for series in astray:
         if series.pointer_fault:
             what = f"cannot follow its pointer ({series.pointer_fault})"
@@ -97,9 +105,8 @@ def findings(
             what = f"would load step {step}"
         else:
             what = f"would load {text.name(series.pointer or '')}"
-        targets.setdefault(what, []).append(series.rank)
-    alone = len(run.series) == 1
-    clauses = [f"{'it' if alone else text.writers(r)} {what}" for what, r in targets.items()]
+        targets.setdefault(what, []).append(series)
+    clauses = [f"{_who(run, own)} {what}" for what, own in targets.items()]
     designed = _by_design(run, chosen) and not any(series.pointer_fault for series in astray)
     ended = [c for c in _newer(run, chosen).values() if c.weights_only]
     if ended and resume.is_trainers_pick(run, ended[-1]):

@@ -76,7 +76,8 @@ layout = stack(
         type=_PATH,
         metavar="FILE",
         multiple=True,
-        help="A TOML description of a trainer's own layout. Repeatable.",
+        envvar="CKPTCTL_LAYOUT",
+        help="A trainer's own layout, in TOML. Repeatable. Default: $CKPTCTL_LAYOUT.",
     ),
 )
 common = stack(

@@ -51,6 +51,7 @@ def in_run(
     taken = {save.path for save in saves} | {leftover.path for leftover in run.leftovers}
     if site.path in taken:  # one save was named
         return PassedOver()
+    taken.update(run.state_files)
     others = [o for o in registry.detect(tree, site.path, options) if o.format != site.format]
     taken |= {f"{site.path}/{name}" for other in others for name in other.members}
     taken |= {f"{site.path}/{name}" for name in site.reported}

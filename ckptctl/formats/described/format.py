@@ -80,7 +80,8 @@ class Described(Checked):
             sites = [replace(site, part_of=None) if layout.parts else site]
         runs = [reader.load(tree, one, options, cut, past) for one in sites]
         run = runs[0] if runs[0].path == site.path else parts.joined(site.path, runs)
-        return replace(run, detail=_Notes(reader, runs))
+        pointers = (f"{one.path}/{layout.pointer}" for one in runs if layout.pointer)
+        return replace(run, detail=_Notes(reader, runs), state_files=(*pointers,))
 
     def loads_highest(self, run: Run) -> bool:
         return _notes(run).reader.resumes_highest
