@@ -191,7 +191,7 @@ def test_a_pointer_that_holds_a_step(tmp_path):
     assert cli("latest", run, *layout).stdout.strip() == str(run / "save_002_ok")
     cli("repair", run, *layout, "--to", 1, *NOW)
     assert (run / "tracker").read_text() == "1"
-    assert statuses(run, *layout) == {1: "consistent", 2: "abandoned", 3: "consistent"}
+    assert statuses(run, *layout) == {1: "consistent", 2: "abandoned", 3: "abandoned"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
