@@ -186,7 +186,7 @@ def test_other_layouts_that_are_judged(convert, tmp_path):
 @pytest.mark.parametrize(
     ("gone", "added"),
     [
-        ("optimizer.pt scheduler.pt model.safetensors", "global_step30/mp_rank_00_model_states.pt"),
+        ("optimizer.pt scheduler.pt model.safetensors", "global_step30/model_states.pt"),
         ("optimizer.pt", "rank0-of-2-optimizer.pt"),
         ("model.safetensors", "french/adapter_model.safetensors"),
     ],

@@ -16,11 +16,12 @@ PRUNE = ("--keep-last", 1, "--grace", 0, "--apply")
 
 
 def deepspeed(tmp_path):
+    """With a tag whose files are not named as DeepSpeed names them."""
     path = h.copy("hf-2rank", tmp_path)
     for save in h.saves(path):
         state = save / f"global_step{h.step_of(save)}"
         state.mkdir()
-        (save / "optimizer.pt").rename(state / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+        (save / "optimizer.pt").rename(state / "optim_states.pt")
     return path
 
 

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from typing import Literal
 
 from ckptctl import text
 from ckptctl.containers.reading import JSON_LIMIT, too_large
-from ckptctl.formats.base import Options
-from ckptctl.formats.huggingface import headers, histories, names, records
+from ckptctl.formats.base import Options, RunLocation
+from ckptctl.formats.huggingface import headers, histories, names, on_deepspeed, records, staging
+from ckptctl.formats.huggingface.names import SHARD_SUFFIXES
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
-from ckptctl.formats.stepdirs.draft import Draft
+from ckptctl.formats.stepdirs.draft import Draft, Steps
+from ckptctl.formats.stepdirs.engine import names as engine
+from ckptctl.formats.stepdirs.engine import state
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
-from ckptctl.model import Role
+from ckptctl.model import Depth, Role, Save
 from ckptctl.storage import Archived, Storage, Tree
 
 _TRAINING = Piece("", "optimizer, scheduler or RNG state", optimizer=True)
 _SCALER = Piece("training", names.SCALER)
-_SHARD_SUFFIXES = (".safetensors", ".bin")
+_SCHEDULER = Piece("engine", names.SCHEDULER)
 _SIGNS = (names.STATE, names.ARGUMENTS, names.INCOMPLETE, names.RNG, "rng_state_0.pth")
 
 
@@ -28,22 +33,46 @@ class HuggingFace(StepFormat):
     name = "huggingface"
 
     def role(self, name: str) -> Role | None:
-        return names.role(name)
+        return names.role(name) or on_deepspeed.role(name)
 
     def holds_model(self, name: str) -> bool:
-        if role := names.role(name):
-            return role == "weights"
+        if role := self.role(name):
+            return role in ("weights", "mixed")
         # An index may list shards under any name.
-        return name == names.SHARDED_WEIGHTS or ("/" not in name and name.endswith(_SHARD_SUFFIXES))
+        return name == names.SHARDED_WEIGHTS or ("/" not in name and name.endswith(SHARD_SUFFIXES))
 
     def recognises(self, tree: Tree, path: str) -> bool:
         return any(name in tree.list(path).files for name in _SIGNS)
 
     def is_own_directory(self, name: str) -> bool:
-        return name in names.SHARDED
+        return name in names.SHARDED or on_deepspeed.is_tag(name)
+
+    def resume_reads(self, folder: Folder, link: str) -> bool:
+        if on_deepspeed.tags(folder.own) and names.role(link) == "weights":
+            return False
+        return super().resume_reads(folder, link)
 
     def is_final_model(self, name: str) -> bool:
-        return pretrained.is_weights(name)
+        # Under ZeRO-3 a job that gathers no weights ends with the engine's state instead.
+        return (
+            pretrained.is_weights(name) or bool(on_deepspeed.role(name)) or name == engine.POINTER
+        )
+
+    def saves(self, tree: Tree, path: str, options: Options) -> Steps:
+        return staging.with_upload(self, tree, path, super().saves(tree, path, options))
+
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
+        site = super().detect(tree, path, options)
+        staged = (name for _, name in staging.staged(tree.list(path)))
+        return site and replace(site, members=(*site.members, *staged))
+
+    def basis(
+        self, tree: Tree, path: str, saves: Sequence[str], options: Options
+    ) -> Literal["files", "names"] | None:
+        """A job's own loop may give DeepSpeed a `checkpoint-N` for each save."""
+        basis = super().basis(tree, path, saves, options)
+        folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
+        return None if basis == "names" and any(folder.opt_in for folder in folders) else basis
 
     def is_lone_save(self, tree: Tree, path: str) -> bool:
         # Many jobs end by writing their model and state to the output directory. That is no save.
@@ -59,17 +88,25 @@ class HuggingFace(StepFormat):
         return None
 
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
-        folder.claim(names.own(folder.names), names.STATE)
+        engines = on_deepspeed.own(folder)
+        folder.claim([*names.own(folder.names), *engines], names.STATE)
+        folder.opt_in = on_deepspeed.FORMAT if engines else None
+        staging.mark_upload(folder)
         if names.INCOMPLETE in folder.names:
             folder.fail(names.INCOMPLETE, "says that the save did not finish", unfinished=True)
         folder.need_marker(names.STATE)
         folder.need([names.STATE])
-        if unjudged := names.unjudged(folder.user_files):
+        if unjudged := names.unjudged(folder.user_files, bool(on_deepspeed.tags(engines))):
             folder.leave_unjudged(unjudged)
         folder.also_checked += names.named_adapters(folder.names)
         folder.optimizer = any(map(names.is_optimizer, folder.own))
         folder.scopes.add("")
+        if on_deepspeed.tags(engines):
+            self._describe_engine(folder, tree, options)
+            return
         _need_weights(folder, optional=bool(unjudged))
+        if engines and not unjudged and names.has_rng(folder.names):
+            folder.fail(f"{engine.PREFIX}{folder.step or '*'}", "is missing")
         _need_training_state(folder, bool(unjudged))
         world = options.world_size
         if world and 0 < len(folder.ranks) < world:
@@ -79,6 +116,24 @@ class HuggingFace(StepFormat):
             else:
                 folder.need([f"rng_state_{rank}.pth" for rank in range(world)], range(world))
 
+    def _describe_engine(self, folder: Folder, tree: Tree, options: Options) -> None:
+        on_deepspeed.describe(folder, tree.storage, options)
+        if not self.recognises(tree, folder.path):
+            folder.keep("nothing shows that the Trainer wrote it", guess=True)
+        if names.SCHEDULER in folder.names:
+            folder.need([names.SCHEDULER])
+            folder.pieces.add(_SCHEDULER)
+        elif not names.has_rng(folder.names) and _arguments(tree.storage, folder).model_only:
+            # ZeRO-3 saves the engine all the same, since that is where its weights are.
+            if not on_deepspeed.engine_of(folder, tree.storage, options).record.scheduler:
+                why = f"it was saved with save_only_model, and a resume needs {names.SCHEDULER}"
+                folder.barred = folder.barred or why
+            return
+        folder.pieces.add(_TRAINING)
+        folder.scopes.add(_SCHEDULER.scope)
+        if folder.ranks:
+            _need_rng(folder)
+
     def stands_alone(self, draft: Draft, folder: Folder) -> bool:
         return _TRAINING in folder.pieces
 
@@ -86,6 +141,9 @@ class HuggingFace(StepFormat):
         arguments = cache(lambda folder: _arguments(draft.tree.storage, folder))
 
         def meant(folder: Folder, piece: Piece) -> bool | None:
+            if piece == _SCHEDULER:
+                found = on_deepspeed.engine_of(folder, draft.tree.storage, draft.options)
+                return None if found.record.scheduler is None else not found.record.scheduler
             model_only, fp16, world = arguments(folder)
             if piece == _TRAINING:
                 return None if model_only is None else not model_only
@@ -114,9 +172,14 @@ class HuggingFace(StepFormat):
             return False
 
         histories.annotate(draft, is_whole)
+        draft.leftovers += staging.leftovers(self, draft)
 
     def inspect(self, inspection: Inspection) -> None:
-        headers.inspect(inspection)
+        tagged = on_deepspeed.tags(inspection.files)
+        headers.inspect(inspection, on_deepspeed.inspect if tagged else None)
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        return super().unchecked(save, depth) or state.unchecked(save, depth)
 
 
 def _arguments(storage: Storage, folder: Folder) -> records.Arguments:
@@ -136,7 +199,7 @@ def _need_weights(folder: Folder, optional: bool) -> None:
         folder.keep(f"it has both {weights[0]} and {weights[1]}, and one may be yours", guess=True)
     if weights and weights[0] in pretrained.INDEXES.values():
         # Shards under a model's own names are read, but stay the user's to delete.
-        folder.also_checked += [n for n in folder.other_state if n.endswith(_SHARD_SUFFIXES)]
+        folder.also_checked += [n for n in folder.other_state if n.endswith(SHARD_SUFFIXES)]
     if weights and weights[0] not in pretrained.INDEXES.values():
         folder.need(weights[:1])
     elif shards:
@@ -146,7 +209,7 @@ def _need_weights(folder: Folder, optional: bool) -> None:
             stem, (total, suffix) = shards[0][0].partition("-")[0], shards[0].group(2, 3)
             folder.need([f"{stem}-{n:05}-of-{total}.{suffix}" for n in range(1, int(total) + 1)])
     elif weights:
-        if not any(name.endswith(_SHARD_SUFFIXES) for name in folder.user_files):
+        if not any(name.endswith(SHARD_SUFFIXES) for name in folder.user_files):
             folder.fail(weights[0], "lists shards that are missing")
         folder.need(weights[:1])
     if names.SHARDED_WEIGHTS in folder.directories:
@@ -184,11 +247,17 @@ def _need_training_state(folder: Folder, unjudged: bool) -> None:
         folder.need([names.SCALER])
     if ranks:
         folder.ranks = tuple(range(max(ranks[-1] + 1, 2)))  # one rank alone gets no number
-        folder.need([f"rng_state_{rank}.pth" for rank in folder.ranks], folder.ranks)
-        if folder.problem and folder.problem.ranks:  # the Trainer only logs an absent one
-            folder.problem = replace(folder.problem, loads_anyway=True)
+        _need_rng(folder)
         folder.scopes.add("ranks")
         folder.pieces.update(Piece("ranks", f"rng_state_{rank}.pth") for rank in ranks)
     elif present or not unjudged:
         folder.ranks = (0,)
-        folder.need([names.RNG], folder.ranks)
+        _need_rng(folder)
+
+
+def _need_rng(folder: Folder) -> None:
+    before = folder.problem
+    files = [f"rng_state_{rank}.pth" for rank in folder.ranks] if folder.ranks[1:] else [names.RNG]
+    folder.need(files, folder.ranks)
+    if folder.ranks[1:] and folder.problem and not before:  # the Trainer only logs an absent one
+        folder.problem = replace(folder.problem, loads_anyway=True)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.huggingface import names, records
 from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.model import File
+from ckptctl.storage import Storage
 
 
-def inspect(inspection: Inspection) -> None:
+def inspect(inspection: Inspection, engine: Callable[[Inspection], None] | None = None) -> None:
+    """`engine` checks the state that a resume reads in place of the usual weights."""
     storage, files = inspection.storage, inspection.files
     if names.STATE in files:
         with inspection.about(names.STATE):
@@ -20,7 +25,9 @@ def inspect(inspection: Inspection) -> None:
             with inspection.about(name):
                 json_object(read_whole(storage, files[name]))
 
-    for name in names.weights(files)[:1]:
+    if engine:
+        engine(inspection)
+    for name in [] if engine else names.weights(files)[:1]:
         if name in pretrained.INDEXES.values():
             _inspect_shards(inspection, name)
         else:
@@ -30,7 +37,7 @@ def inspect(inspection: Inspection) -> None:
             distributed.inspect(inspection, f"{directory}/.metadata")
 
     ranks = names.rng_ranks(files)
-    if ranks and names.RNG not in files and any(map(names.is_optimizer, files)):
+    if ranks and names.RNG not in files and (engine or any(map(names.is_optimizer, files))):
         # The listing cannot show that the highest ranks are gone from every save.
         world = records.read_arguments(storage, files.get(names.ARGUMENTS)).world
         if (world or 0) > len(ranks):
@@ -44,18 +51,23 @@ def inspect(inspection: Inspection) -> None:
     inspection.distinct |= any(inspection.archives.get(name) for name in telling)
 
 
+def shards_of(storage: Storage, index: File) -> dict[str, list[str]]:
+    """The tensors that an index places in each file."""
+    places = json_object(read_whole(storage, index)).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise Damage("is corrupt: it lists no weights")
+    shards: dict[str, list[str]] = {}
+    for tensor, shard in places.items():
+        if not isinstance(shard, str) or len(shard) > 255:
+            raise Damage("is corrupt: it names no file for a tensor")
+        shards.setdefault(shard, []).append(tensor)
+    return shards
+
+
 def _inspect_shards(inspection: Inspection, index: str) -> None:
     shards: dict[str, list[str]] = {}
     with inspection.about(index):
-        places = json_object(read_whole(inspection.storage, inspection.file(index))).get(
-            "weight_map"
-        )
-        if not isinstance(places, dict) or not places:
-            raise Damage("is corrupt: it lists no weights")
-        for tensor, shard in places.items():
-            if not isinstance(shard, str) or len(shard) > 255:
-                raise Damage("is corrupt: it names no file for a tensor")
-            shards.setdefault(shard, []).append(tensor)
+        shards = shards_of(inspection.storage, inspection.file(index))
     _inspect_weights(inspection, shards)
 
 

@@ -18,15 +18,14 @@ RANK_RNG = re.compile(r"rng_state_(0|[1-9][0-9]{0,5})\.pth")
 FSDP_WEIGHTS, FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
 SHARDED_WEIGHTS, SHARDED_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 SHARDED = (SHARDED_WEIGHTS, SHARDED_OPTIMIZER)
+SHARD_SUFFIXES = (".safetensors", ".bin")
 ARCHIVES = (FSDP_WEIGHTS, OPTIMIZER, FSDP_OPTIMIZER, SCHEDULER, SCALER, RNG)
 
-_UNJUDGED = {
-    "DeepSpeed state": re.compile(r"global_step[0-9]+(/.*)?"),
-    "per-rank state": re.compile(
-        r"rank[0-9]+-of-[0-9]+-[^/]*|optimizer\.pt_[^/]*"
-        r"|(pytorch_model_fsdp|optimizer)(_[0-9]+)?_rank[0-9]+\.bin"
-    ),
-}
+_IN_TAG = re.compile(r"global_step[0-9]+(/.*)?")
+_PER_RANK = re.compile(
+    r"rank[0-9]+-of-[0-9]+-[^/]*|optimizer\.pt_[^/]*"
+    r"|(pytorch_model_fsdp|optimizer)(_[0-9]+)?_rank[0-9]+\.bin"
+)
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(ARCHIVES, "resume"),
     **dict.fromkeys((STATE, ARGUMENTS, INCOMPLETE), "side"),
@@ -55,12 +54,11 @@ def is_optimizer(name: str) -> bool:
     return name in (OPTIMIZER, FSDP_OPTIMIZER) or name.startswith(f"{SHARDED_OPTIMIZER}/")
 
 
-def unjudged(names: Collection[str]) -> str | None:
+def unjudged(names: Collection[str], tag_is_read: bool) -> str | None:
     """The kind of training state in the save that ckptctl cannot tell whole from broken."""
-    for kind, pattern in _UNJUDGED.items():
-        if any(map(pattern.fullmatch, names)):
-            return kind
-    return None
+    if not tag_is_read and any(map(_IN_TAG.fullmatch, names)):
+        return "DeepSpeed state of an unknown layout"
+    return "per-rank state" if any(map(_PER_RANK.fullmatch, names)) else None
 
 
 def named_adapters(names: Iterable[str]) -> list[str]:
@@ -75,3 +73,7 @@ def weights(names: Collection[str]) -> list[str]:
 
 def rng_ranks(names: Iterable[str]) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := RANK_RNG.fullmatch(name)))
+
+
+def has_rng(names: Collection[str]) -> bool:
+    return RNG in names or any(map(RANK_RNG.fullmatch, names))

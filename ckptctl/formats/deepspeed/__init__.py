@@ -1,0 +1,1 @@
+"""DeepSpeed: a directory for each tag, and the file `latest` beside them."""
