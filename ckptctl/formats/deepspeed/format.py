@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,14 +11,13 @@ from ckptctl import text
 from ckptctl.formats import known
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.deepspeed import tags
-from ckptctl.formats.stepdirs import runs
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.engine import names, state
 from ckptctl.formats.stepdirs.engine.names import POINTER, UNIVERSAL_POINTER, is_beside
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.pointer import PointerFormat
-from ckptctl.model import Checkpoint, Cut, Depth, Finding, Moment, Repair, Role, Run, Save
+from ckptctl.model import Checkpoint, Depth, Finding, Repair, Role, Run, Save
 from ckptctl.storage import Archived, Listing, Tree
 
 _LONGEST_PATH = 4096
@@ -52,12 +51,10 @@ class DeepSpeed(PointerFormat):
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         """No step is read for this. A file named `latest` alone could be anyone's."""
-        if self._is_anothers(tree, path):
-            return None
         usual = [name for _, name in tags.default(tree.list(path))]
         free = tags.free_form(tree, path)
         basis = "files" if free else usual and self.basis(tree, path, usual, options)
-        if not basis:
+        if not basis or self._is_anothers(tree, path):
             return None
         if not options.resume_only:
             tree.preload(path)
@@ -89,23 +86,6 @@ class DeepSpeed(PointerFormat):
         if run and name in run.members:
             return replace(run, path=path, members=inside, part_of=parent)
         return RunLocation(path, self.name, inside)
-
-    def load(
-        self,
-        tree: Tree,
-        site: RunLocation,
-        options: Options,
-        cut: Mapping[str, Cut],
-        past: Sequence[Moment] = (),
-    ) -> Run:
-        if not options.resume_only:
-            tree.preload(site.path)
-        steps = self.saves(tree, site.top, options)
-        if site.part_of:
-            return runs.load_one_of(self, tree, site.top, steps, options, cut, site.path)
-        if not steps and self.recognises(tree, site.top):
-            return runs.load_lone(self, tree, site.top, options)
-        return _in_order(runs.load(self, tree, site.top, steps, options, cut), steps)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         usual = all(map(names.DEFAULT_TAG.fullmatch, site.members))
@@ -157,6 +137,7 @@ class DeepSpeed(PointerFormat):
             reached = folder.step = reached + 1 if folder.step is None else folder.step
         draft.folders.sort(key=lambda f: (f.step, f.path == pointer, not f.unjudged))
         super().judge(draft)
+        draft.folders.sort(key=lambda folder: folder.step is None)  # the pointer's, if it is no tag
         for folder in stepless:
             folder.step = None
         if (draft.pointer_fault or "").endswith(_ELSEWHERE):
@@ -203,22 +184,6 @@ class DeepSpeed(PointerFormat):
             return repair
         summary = text.printable(f"pointer {old or 'none'} -> {new}")
         return replace(repair, edits=(replace(repair.edits[0], summary=summary),))
-
-
-def _in_order(run: Run, steps: Steps) -> Run:
-    """A save with no step is sorted first. It may well be the newest."""
-    places, reached = {}, 0
-    for step, name in steps:
-        reached = max(reached, step)
-        if step == tags.UNKNOWN:
-            places[f"{run.path}/{name}"] = reached + 0.5
-
-    def place(checkpoint: Checkpoint) -> float:
-        if checkpoint.step is not None:
-            return checkpoint.step
-        return places.get(checkpoint.saves[0].path, reached + 0.5)
-
-    return replace(run, checkpoints=tuple(sorted(run.checkpoints, key=place)))
 
 
 def _loads_universal(name: str, newest: Folder) -> Finding:
