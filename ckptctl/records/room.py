@@ -11,6 +11,7 @@ import re
 
 from ckptctl import text
 from ckptctl.errors import StorageError
+from ckptctl.records import journal
 from ckptctl.storage import Storage, is_denied
 
 _FOLDER, _PREFIX, _SIGN = "checkpoints", "checkpoint_", "random_states_"
@@ -19,7 +20,7 @@ _PROBED = 5  # saves from each end
 
 def require(storage: Storage, root: str) -> None:
     """Call before the first write in `root`."""
-    if not _has_automatic_saves(storage, root):
+    if not (_has_automatic_saves(storage, root) or _had_them(storage, root)):
         return
     listing = storage.list(root)
     # Then it is no automatic folder, or one that fails already. A hidden name may be litter.
@@ -51,3 +52,15 @@ def _has_automatic_saves(storage: Storage, root: str) -> bool:
             if not is_denied(error):
                 raise
     return False
+
+
+def _had_them(storage: Storage, root: str) -> bool:
+    """A fresh start leaves the folder empty, and the job is about to save there again."""
+    project, _, name = storage.real(root).rpartition("/")
+    if name != _FOLDER or not project or project.endswith("/"):
+        return False
+    try:
+        changes = journal.read(storage, project)
+    except StorageError:  # the run above reports it
+        return False
+    return any(e.path.startswith(f"{_FOLDER}/{_PREFIX}") for c in changes for e in c.saves)

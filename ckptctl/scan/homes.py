@@ -53,6 +53,11 @@ def inside(tree: Tree, site: RunLocation) -> list[str]:
                 return False
             raise
 
+    # Where the saves lie a level down, their folder may have had records before the first one.
+    folders = {path.rpartition("/")[0] for path in paths if not site.part_of} - {site.path}
+    paths += [
+        f for f in sorted(folders) if has_records(f) and not registry.detect(tree, f, Options())
+    ]
     return [p for p, yes in zip(paths, tree.storage.each(has_records, paths), strict=True) if yes]
 
 

@@ -13,6 +13,7 @@ from ckptctl.formats.stepdirs import distributed, neighbours
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import inspect_by_suffix
+from ckptctl.formats.stepdirs.times import LONG
 from ckptctl.model import Finding
 
 _RANKS = "ranks"
@@ -30,14 +31,18 @@ def describe(folder: Folder) -> None:
         folder.need_marker(names.MARKER)
     if unjudged := names.unjudged(folder.user_files):
         folder.leave_unjudged(unjudged)
+    _need_all(folder)
+    if "model_index.json" in folder.names:
+        folder.keep("it holds a pipeline, which may be your export", guess=True)
+    folder.scopes |= {"", _RANKS}
+
+
+def _need_all(folder: Folder) -> None:
     _need_weights(folder)
     _need_state(folder)
     if folder.problem and not folder.finished:
         folder.problem = replace(folder.problem, unfinished=True)
     _need_random_states(folder)
-    if "model_index.json" in folder.names:
-        folder.keep("it holds a pipeline, which may be your export", guess=True)
-    folder.scopes |= {"", _RANKS}
 
 
 def _is_native(name: str) -> bool:
@@ -55,7 +60,7 @@ def _part(name: str) -> str:
     if names.is_sharded(directory[:-1]):
         return directory + distributed.MARKER
     if (index := names.model_index(name)) is not None:
-        return f"model {index + 1}" if index else "model"
+        return f"model_{index} file" if index else "model file"
     return directory or match["stem"] if (match := names.of_hook(name)) else leaf
 
 
@@ -158,10 +163,16 @@ def _disown_additions(folders: Sequence[Folder], finished: Sequence[Folder]) -> 
         return
     for folder in folders:
         rare = {part for part in _model_parts(folder) if count[part] <= folder.finished}
-        theirs = {name for name in folder.own if _is_hooks(name) and _home(name) in rare}
-        folder.own = [name for name in folder.own if name not in theirs]
-        folder.needed = [name for name in folder.needed if name not in theirs]
-        folder.pieces -= {Piece("", _home(name)) for name in theirs}
+        theirs = [name for name in folder.own if _is_hooks(name) and _home(name) in rare]
+        if folder.finished and len(finished) < 3:  # the other save may as well have lost it
+            marked = folder.file(names.MARKER).mtime
+            late = {_home(name) for name in theirs if folder.file(name).mtime > marked + LONG}
+            theirs = [name for name in theirs if _home(name) in late]
+        if theirs and not folder.dangling:
+            folder.own = [name for name in folder.own if name not in theirs]
+            folder.problem, folder.weights_harmed = None, False
+            folder.needed, folder.pieces = [], set()
+            _need_all(folder)
 
 
 def _home(name: str) -> str:

@@ -7,18 +7,22 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.containers.signatures import SAVE_SUFFIXES
+from ckptctl.formats import registry
 from ckptctl.formats.accelerate import names
 from ckptctl.formats.accelerate.series import Spelling
+from ckptctl.formats.base import Options
 from ckptctl.formats.stepdirs.draft import Notes
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.layout import numbered
 from ckptctl.model import Run, Save
 from ckptctl.storage import Listing, Tree
 
+_STATE = (*SAVE_SUFFIXES, ".index", ".distcp")
+_LARGE = 1 << 20  # a file of any name may be a save from this size up
 _HIGHEST = 10**18  # that a 64-bit column can hold
 
 
-def with_strays(tree: Tree, run: Run) -> Run:
+def with_strays(tree: Tree, run: Run, options: Options) -> Run:
     """`load_state()` sorts the entries by their first digits, and fails on one that has none."""
     assert isinstance(run.detail, Notes)
     [series] = run.series
@@ -26,6 +30,8 @@ def with_strays(tree: Tree, run: Run) -> Run:
     saves = numbered(listing, names.AUTOMATIC)
     others = {*listing.files, *listing.dirs, *listing.links}.difference(name for _, name in saves)
     strays = [_stray(tree, listing, name) for name in sorted(others)]
+    if strays and registry.detect(tree, series.path, options):
+        strays = [stray._replace(unjudged="what may be another run's") for stray in strays]
     pick = max((s for s in strays if s.step is not None), key=lambda s: s.step or 0, default=None)
     if pick and saves and (pick.step or 0) >= saves[-1][0]:  # of two equals, either may be taken
         series = replace(series, pointer=pick.path)
@@ -46,5 +52,5 @@ def _stray(tree: Tree, listing: Listing, name: str) -> Save:
         save = Folder(tree, path, step, Spelling()).save()
     else:
         save = Save(path, 0, None, step, (listing.files[name],), user_files=(listing.files[name],))
-    state = any(file.path.endswith(SAVE_SUFFIXES) for file in save.user_files)
+    state = any(f.path.endswith(_STATE) or f.size >= _LARGE for f in save.user_files)
     return save._replace(unjudged="what may be a save") if state else save

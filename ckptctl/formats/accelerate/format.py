@@ -28,7 +28,8 @@ class Accelerate(Spelling):
     def _saves_in(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         """The saves directly in `path`, of the first spelling that has any."""
         spellings = (Spelling(p) for p in self.trainer.prefixes if p != names.FOLDER)
-        return next(filter(None, (one.detect(tree, path, options) for one in spellings)), None)
+        sites = (spelling.detect(tree, path, options) for spelling in spellings)
+        return next((site for site in sites if site and site.basis == "files"), None)
 
     def _project(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         """Nothing is changed through a link, so behind one the saves are not this run's."""
@@ -91,7 +92,7 @@ class Accelerate(Spelling):
         )
         # Under any other name the directory is a copy, or the job names its saves itself.
         automatic = spelling.automatic and text.name(directory) == names.FOLDER
-        return entries.with_strays(tree, run) if automatic else run
+        return entries.with_strays(tree, run, options) if automatic else run
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         """Automatic numbers do not show which saves are the newest."""

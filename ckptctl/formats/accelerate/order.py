@@ -13,6 +13,7 @@ from ckptctl.containers.reading import Damage
 from ckptctl.formats.accelerate import names
 from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder
+from ckptctl.formats.stepdirs.times import LONG
 from ckptctl.model import Finding
 from ckptctl.storage import Archived, Storage
 
@@ -146,5 +147,14 @@ def _keep_newest_files(draft: Draft, uncounted: set[Folder]) -> None:
     newest = max(reversed(draft.folders), key=lambda folder: folder.time or 0)
     last = draft.folders[-1]
     accepted = (newest.path, int(newest.time or 0)) in draft.options.in_order
-    if newest is not last and newest.has_model and {newest, last} & uncounted and not accepted:
-        newest.keep("its files are the newest, and no step count shows its place", guess=True)
+    if newest is last or accepted or not newest.has_model or uncounted.isdisjoint((newest, last)):
+        return
+    newest.keep("its files are the newest, and no step count shows its place", guess=True)
+    # A longer lead has the warning that every format gives.
+    if newest.usable and last.usable and (newest.time or 0) - (last.time or 0) <= LONG:
+        message = (
+            f"By file times, {newest.name} came after {last.name}, and no step count tells:"
+            " the numbers started again after a resume, or a copy did not keep times."
+        )
+        hint = "Name the number to go on from: run `ckptctl repair` with `--to NUMBER`."
+        draft.findings.append(Finding("rollback", "warning", message, hint))
