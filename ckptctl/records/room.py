@@ -7,15 +7,17 @@ command that has no such directory to go to: for a link's target, a copy, or ano
 
 from __future__ import annotations
 
+import math
 import re
 
 from ckptctl import text
 from ckptctl.errors import StorageError
-from ckptctl.records import journal
+from ckptctl.records import files, journal
 from ckptctl.storage import Storage, is_denied
 
 _FOLDER, _PREFIX, _SIGN = "checkpoints", "checkpoint_", "random_states_"
 _PROBED = 5  # saves from each end
+_STRIDE = 50  # numbers that are all this far apart are a job's own steps, and no count of saves
 
 
 def require(storage: Storage, root: str) -> None:
@@ -25,6 +27,8 @@ def require(storage: Storage, root: str) -> None:
     listing = storage.list(root)
     # Then it is no automatic folder, or one that fails already. A hidden name may be litter.
     if any(re.fullmatch(r"[^.0-9][^0-9]*", name) for name in (*listing.files, *listing.dirs)):
+        return
+    if storage.list(files.path(root)).dirs:  # records from before, which must stay in reach
         return
     real = storage.real(root)
     project = real.removesuffix(f"/{_FOLDER}")
@@ -44,6 +48,8 @@ def require(storage: Storage, root: str) -> None:
 def _has_automatic_saves(storage: Storage, root: str) -> bool:
     names = (name for name in storage.list(root, _PREFIX).dirs if name[len(_PREFIX) :].isdecimal())
     saves = sorted(names, key=lambda name: (len(name), name), reverse=True)
+    if saves[1:] and math.gcd(*(int(name[len(_PREFIX) :]) for name in saves)) >= _STRIDE:
+        return False
     for name in dict.fromkeys(saves[:_PROBED] + saves[-_PROBED:]):
         try:
             if storage.list(f"{root}/{name}", _SIGN).files:

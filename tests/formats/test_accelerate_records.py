@@ -177,3 +177,13 @@ def test_a_run_beside_the_saves_keeps_its_files_its_name_and_its_pins(tmp_path):
     cli("pin", folder, 50)
     cli("unpin", run, 50, "--formats", "accelerate", code=None)
     assert (folder / ".ckptctl/pins/50.json").exists()
+
+
+@pytest.mark.parametrize(("stride", "code"), [(500, 0), (10, 5)])
+def test_a_job_with_names_of_its_own_shows_by_numbers_that_are_steps(stride, code, tmp_path):
+    for number in 1, 2:
+        source = a.RUNS / f"auto/checkpoints/checkpoint_{number}"
+        shutil.copytree(source, tmp_path / f"checkpoint_{number * stride}")
+    cli("prune", tmp_path, *a.PRUNE, "--trash", code=code)
+    if code == 0:  # one save is left, and now only the records show it
+        cli("undo", tmp_path, *a.APPLY)
