@@ -8,9 +8,11 @@ from __future__ import annotations
 import io
 import pickletools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptctl.containers import opcodes
 from ckptctl.containers.reading import Damage, TooLarge
 
 OPCODE_LIMIT = 5_000_000  # about 200,000 tensors
@@ -79,6 +81,18 @@ class Tensor:
 
 def walk(raw: bytes) -> object:
     return Walk(io.BytesIO(raw)).value
+
+
+def first_items(raw: bytes) -> dict[str, object]:
+    """The items with which a pickled dict begins, up to the first that is no string or number."""
+    found = []
+    with suppress(Damage):
+        for value in opcodes.values(raw):
+            if value is not opcodes.OTHER:
+                found.append(value)
+            elif found:
+                break
+    return {k: v for k, v in zip(found[::2], found[1::2], strict=False) if isinstance(k, str)}
 
 
 class Walk:

@@ -6,6 +6,7 @@ import io
 import math
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptctl import text
@@ -18,6 +19,7 @@ from ckptctl.storage import Storage
 PICKLE_LIMIT = 64_000_000
 OLD_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46"  # the first pickle of the old format is this number
 _FIRST_READ = 256 << 10
+_GLANCE = 1024
 _SMALL_MEMBER = 1 << 16
 _CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "int16": "h"}
 _WIDTHS = {dtype: struct.calcsize(code) for dtype, code in _CODES.items()}
@@ -52,6 +54,29 @@ class TorchFile:
         if node.dtype == "bfloat16":
             return _unpack("f", b"\0\0" + raw)
         return _unpack(_CODES[node.dtype], raw)
+
+    def checksum(self, tensor: Tensor) -> int | None:
+        """Of the run of numbers that it lies in, from the zip's directory."""
+        member = self._members.get(tensor.key)
+        return member.crc if member else None
+
+
+def first_items(storage: Storage, file: File) -> dict[str, object] | None:
+    """The plain items with which a saved dict begins, from one small read, even of a cut file.
+
+    None if the file does not begin as `torch.save` does.
+    """
+    head = storage.read(file.path, 0, min(file.size, _GLANCE)) if file.size else b""
+    if is_old_format(head):
+        stream = io.BytesIO(head)
+        with suppress(Damage):
+            for _ in range(3):
+                pickles.Walk(stream)
+        return pickles.first_items(stream.read())
+    if not head.startswith(zips.LOCAL):
+        return None
+    lengths = (int.from_bytes(head[at : at + 2], "little") for at in (26, 28))  # name, extra field
+    return pickles.first_items(head[30 + sum(lengths) :])
 
 
 def is_old_format(head: bytes) -> bool:

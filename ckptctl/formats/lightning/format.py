@@ -1,0 +1,113 @@
+"""A directory of Lightning's `.ckpt` saves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptctl import text
+from ckptctl.formats.base import Choice, Options, RunLocation
+from ckptctl.formats.lightning import jobs, keeps, launches, names, newest, pointer, saves
+from ckptctl.formats.lightning.saves import Ckpt
+from ckptctl.formats.singles.draft import Draft, FileSave
+from ckptctl.formats.singles.format import FileFormat
+from ckptctl.model import Checkpoint, Depth, Repair, Run, Save
+from ckptctl.storage import Tree
+
+
+class Lightning(FileFormat):
+    name = "lightning"
+
+    def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
+        found, sharded = saves.files(tree, path), saves.directories(tree, path)
+        basis = saves.basis(tree, found)
+        if not (basis or sharded):
+            return None
+        slashed = {name.partition("/")[0] for name in found if "/" in name and basis}
+        members = tuple(sorted({*sharded, *slashed}))
+        return RunLocation(path, self.name, members, basis="files" if sharded else basis or "files")
+
+    def detect_named(
+        self, tree: Tree, path: str, is_file: bool, options: Options
+    ) -> RunLocation | None:
+        if not path.endswith(names.SUFFIX):
+            return None
+        parent, _, name = path.rpartition("/")
+        run = self.detect(tree, parent, options)
+        if is_file:
+            is_save = any(saves.from_files(tree, parent, {name: tree.list(parent)}))
+        else:
+            is_save = run is not None and name in run.members
+        return replace(run, path=path, members=(), part_of=parent) if run and is_save else None
+
+    def gather(self, draft: Draft) -> None:
+        tree, path = draft.tree, draft.path
+        found = saves.files(tree, path)
+        quick = draft.options.resume_only and draft.options.depth < Depth.data
+        read = (quick and newest.only(tree, path, found)) or [*saves.from_files(tree, path, found)]
+        read += saves.from_directories(tree, path, saves.directories(tree, path))
+        by_path = {save.path: save for save in read}
+        lasts = pointer.lasts(tree, path, {save.relative: save for save in read})
+        hpc = pointer.highest_hpc(by_path)
+        draft.pointer = max(lasts).path if lasts else hpc
+        for save in read:
+            save.cut = save.path in draft.cut and save.path != draft.pointer
+            keeps.by_name(save)
+        if hpc:
+            by_path[hpc].keep("a job that SLURM requeues would load it")
+        if not read:
+            return
+
+        every = jobs.split(read, by_path.get(draft.pointer or ""))
+        self._annotate(draft, every)
+        draft.saves = [save for job in every for save in job.saves]
+        current = every[-1].saves
+        draft.findings += keeps.missing_best(current, {*found, *(s.relative for s in read)})
+        expected = pointer.expected_last(current)
+        if expected and not lasts:
+            state = (
+                "a link to a save that is gone" if expected in draft.listing.links else "missing"
+            )
+            draft.pointer_fault = text.printable(
+                f'{expected} is {state}, so ckpt_path="last" would start from scratch'
+            )
+        taken = frozenset((*draft.listing.files, *draft.listing.dirs, *draft.listing.links))
+        draft.detail = pointer.Notes(tuple(lasts), taken, bool(lasts or expected))
+
+    def _annotate(self, draft: Draft, every: Sequence[jobs.Job]) -> None:
+        # A check of the data may yet reject the newest save, and then the one before it counts.
+        fallbacks = int(draft.options.depth is Depth.data)
+        for number, job in enumerate(every):
+            keeps.scores(job.saves)
+            keeps.count_once(job.saves)
+            keeps.best_models(job.saves, fallbacks)
+            for save in job.saves if every[1:] else ():
+                save.job = number
+        for job in every[:-1]:
+            keeps.last_of_other_job(job.saves, fallbacks)
+            for save in job.saves:
+                save.barred = "it is another job's"
+        if every[1:]:
+            draft.findings.append(jobs.mixed(every))
+
+    def branches(self, draft: Draft) -> list[list[FileSave]]:
+        """Not the user's copies, which are made at any time."""
+        found: dict[int | None, list[FileSave]] = {}
+        for save in draft.saves:
+            if isinstance(save, Ckpt) and save.own and save.step is not None and not save.cut:
+                found.setdefault(save.job, []).append(save)
+        return [*found.values()]
+
+    def newest_launch(self, tree: Tree, sites: Sequence[RunLocation], options: Options) -> Choice:
+        return launches.choose(tree, sites, lambda site: self.load(tree, site, options, {}))
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        if save.unjudged:
+            return (
+                f"ckptctl cannot tell whether {save.unjudged} is whole."
+                " It never deletes such a save, and names one only if the trainer would load it."
+            )
+        return super().unchecked(save, depth)
+
+    def repair(self, run: Run, target: Checkpoint) -> Repair:
+        return pointer.repair(run, target)
