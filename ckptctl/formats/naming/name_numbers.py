@@ -127,6 +127,10 @@ def split(name: str) -> Name:
     return Name(tuple(numbers), name[position:])
 
 
+def is_time(text: str) -> bool:
+    return bool(_WHOLE_TIME.fullmatch(text))
+
+
 def not_counters(head: str, tails: Mapping[str, str]) -> set[str]:
     """Those of the names `head-N` that end in a date, a time or an exponent."""
     # Splitting is slow, and only a long N, or one that continues the head, can be such.

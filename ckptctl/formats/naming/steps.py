@@ -47,13 +47,20 @@ def read_steps(names: Sequence[str], pattern: re.Pattern[str] | None = None) -> 
     return [found.get(name) or (name, None) for name in names]
 
 
-def _by_pattern(name: str, pattern: re.Pattern[str]) -> Reading:
+def span_of(name: str, pattern: re.Pattern[str]) -> tuple[int, int] | None:
+    """Where the user's pattern finds a step."""
     match = pattern.search(name) if len(name) <= _LONGEST_NAME else None
     group = "step" if "step" in pattern.groupindex else min(1, pattern.groups)
     digits = (match[group] if match else None) or ""
     if not (match and digits.isascii() and digits.isdigit() and len(digits) <= MAX_DIGITS):
+        return None
+    return match.span(group)
+
+
+def _by_pattern(name: str, pattern: re.Pattern[str]) -> Reading:
+    if not (span := span_of(name, pattern)):
         return name, None
-    before, after = split(name[: match.start(group)]), split(name[match.end(group) :])
+    before, digits, after = split(name[: span[0]]), name[span[0] : span[1]], split(name[span[1] :])
     step = name_numbers.Number(before.end, digits, Kind.STEP)
     whole = Name((*before.numbers, step, *after.numbers), after.end)
     return whole.without(whole.columns(*_VOLATILE)), int(digits)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -32,6 +33,12 @@ def kind(storage: Storage, file: File) -> Kind | None:
     return "hdf5" if head.startswith(b"\x89HDF\r\n") else None
 
 
+def _is_pickle(storage: Storage, file: File) -> bool:
+    """It begins and ends as one does, which is all that is checked."""
+    reader = Reader(storage, file.path, file.size)
+    return reader.read(0, 1) + reader.read(file.size - 1, file.size) == b"\x80."
+
+
 def _read(inspection: Inspection, name: str) -> None:
     storage, file = inspection.storage, inspection.files[name]
     if not file.size:
@@ -39,19 +46,19 @@ def _read(inspection: Inspection, name: str) -> None:
     found = kind(storage, file)
     if found == "zip":
         if name.endswith(".keras"):
-            keras_zip.check(storage, file)
+            with suppress(TooLarge):
+                keras_zip.check(storage, file)
         if inspection.read_archives([name]):
             inspection.distinct |= inspection.holds_model(name)
     elif found == "safetensors":
         inspection.read_safetensors({name: ()})
     elif found == "hdf5":
-        hdf5.check(storage, file)
+        with suppress(TooLarge):
+            hdf5.check(storage, file)
     elif found == "old torch":
-        try:
+        with suppress(TooLarge):  # it may well be whole
             torch_files.read(storage, file)
-        except TooLarge:
-            return  # it may well be whole
-    elif found is None:
+    elif found is None and not _is_pickle(storage, file):
         raise Damage("is truncated or corrupt: it does not begin as a save does")
 
 

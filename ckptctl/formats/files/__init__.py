@@ -1,0 +1,1 @@
+"""Saves that a job names as it likes: files of PyTorch or Keras, and SavedModels."""

@@ -1,0 +1,192 @@
+"""What a file says of itself: whether it holds a model, and how far training had come."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ckptctl.containers import hdf5, hdf5_values, keras_zip, pickles, safetensors, torch_files, zips
+from ckptctl.containers.pickles import Call, Tensor
+from ckptctl.containers.reading import Damage, Reader, TooLarge, json_object
+from ckptctl.errors import StorageError
+from ckptctl.formats import known
+from ckptctl.formats.singles import contents
+from ckptctl.formats.stepdirs import checks
+from ckptctl.model import File
+from ckptctl.storage import Archived, Missing, Storage, Tree, is_denied
+
+UPDATES = "optimizer steps"  # the optimizer's own count, which no job chooses the name of
+
+_DEPTH, _NODES = 4, 2000  # of the dicts that are looked into
+_COUNTER = re.compile(
+    r"(?:(?:global|train|training|total|current|cur|last|start|next|num|n|ss)_?)?"
+    r"(?:epoch|step|iter|iteration|itr|it|update|episode)s?(?:_?(?:num|idx|count|id))?"
+)
+_IDENTITY = re.compile(r"(?:fold|seed|rank|shard|layer|split|task)(?:_?(?:id|idx|index))?")
+_MODEL_KEY = re.compile(r"(?:.*_)?(?:model|state_dict|net|network|generator)(?:_state)?")
+_PARAMETER = re.compile(r"(?:.*[./])?(?:weights?|bias|kernel|params|[wb]\d?)")
+_NOTES = ("meta", "metadata", "metrics", "state", "trainer", "trainer_state", "extra_state")
+_KERAS_NAMES = re.compile(rb"keras_version|layer_names|model_weights\0|layers\0+(?:\w+\0+)*vars\0")
+_ITERATIONS = [
+    [re.compile(part) for part in path.split(b"/")]
+    for path in (b"optimizer/vars/0", b"optimizer_weights/.*/iter(ation)?(:0)?")
+]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    model: bool = False
+    optimizer: bool = False
+    tensors: bool = True  # of any kind
+    keras: bool = False
+    foreign: bool = False  # another format reads such files
+    counters: Mapping[str, int] = field(default_factory=dict)
+    identities: frozenset[int] = frozenset()  # its fold, seed or rank
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+# Detection and loading ask about the same files, during one look at storage.
+_seen: WeakKeyDictionary[Tree, dict[str, Recorded | None]] = WeakKeyDictionary()
+
+
+def of(tree: Tree, path: str) -> Recorded | None:
+    """None for a file that is damaged, out of reach, or no container that is known."""
+    seen = _seen.setdefault(tree, {})
+    if path not in seen:
+        try:
+            file = tree.stat(path)
+            seen[path] = read(tree.storage, file) if file else None
+        except StorageError as error:
+            if not (isinstance(error, Missing | Archived) or is_denied(error)):
+                raise
+            seen[path] = None
+    return seen[path]
+
+
+def read(storage: Storage, file: File) -> Recorded | None:
+    try:
+        match contents.kind(storage, file):
+            case "zip":
+                return _of_zip(storage, file)
+            case "old torch":
+                return _of_torch(torch_files.read(storage, file), None)
+            case "safetensors":
+                return _of_safetensors(safetensors.check(storage, file))
+            case "hdf5":
+                hdf5.check(storage, file)
+                return _of_hdf5(Reader(storage, file.path, file.size, ahead=16 << 10), 0, file)
+    except TooLarge:
+        return Recorded()
+    except Damage:
+        pass
+    return None
+
+
+def _of_zip(storage: Storage, file: File) -> Recorded:
+    reader = Reader(storage, file.path, file.size, ahead=16 << 10)
+    members = zips.members(reader, 0, file.size)
+    named = {member.name: member for member in members}
+    if any(name.partition(b"/")[2] == b"data.pkl" for name in named):
+        return _of_torch(torch_files.read(storage, file), checks.may_hold_tensors(members))
+    if file.path.endswith(".keras"):
+        keras_zip.check(storage, file)
+        weights = named.get(b"model.weights.h5")
+        if weights and weights.method == zips.STORED:
+            return _of_hdf5(reader, zips.data_start(reader, weights), file)
+        return Recorded(model=True)
+    model = b"policy.pth" in named  # Stable-Baselines
+    saves = any(name.endswith((b".pt", b".pth", b".safetensors", b".h5")) for name in named)
+    return Recorded(model=model, tensors=saves)
+
+
+def _of_hdf5(reader: Reader, start: int, file: File) -> Recorded:
+    head = reader.read(start, min(start + (16 << 10), file.size))
+    if not (file.path.endswith((".keras", ".weights.h5")) or _KERAS_NAMES.search(head)):
+        return Recorded()
+    counts = (hdf5_values.integer(reader, start, path) for path in _ITERATIONS)
+    count = next((count for count in counts if count is not None), None)
+    counters = {UPDATES: count} if count and count > 0 else {}
+    return Recorded(model=True, optimizer=count is not None, keras=True, counters=counters)
+
+
+def _of_safetensors(header: safetensors.Header) -> Recorded:
+    notes = json_object(header.raw).get("__metadata__")
+    counters = {
+        key: int(value)
+        for key, value in (notes.items() if isinstance(notes, dict) else ())
+        if _COUNTER.fullmatch(key) and re.fullmatch(r"[0-9]{1,18}", str(value))
+    }
+    model = _are_parameters([*header.tensors])
+    return Recorded(model=model, tensors=header.data_bytes > 0, counters=counters)
+
+
+def _are_parameters(keys: list[str]) -> bool:
+    """Samples can have a `weight` too, among other things."""
+    fitting = [key for key in keys if _PARAMETER.fullmatch(key[-200:])]
+    return bool(fitting) and (len(fitting) == len(keys) or any("." in key for key in fitting))
+
+
+def _items(node: object) -> dict[Any, Any]:
+    if isinstance(node, Call):
+        return node.items or (node.state if isinstance(node.state, dict) else {})
+    return node if isinstance(node, dict) else {}
+
+
+def _dicts(top: object) -> Iterator[dict[Any, Any]]:
+    level, seen = [top], set[int]()
+    for _ in range(_DEPTH):
+        below: list[object] = []
+        for node in level:
+            if id(node) not in seen and len(seen) < _NODES:
+                seen.add(id(node))
+                yield (items := _items(node))
+                inside = node if isinstance(node, list | tuple) else items.values()
+                below += (n for n in inside if isinstance(n, dict | list | tuple | Call))
+        level = below
+
+
+def _of_torch(file: torch_files.TorchFile, tensors: bool | None) -> Recorded:
+    top = _items(file.value)
+    model = isinstance(file.value, Call) and file.value.name.startswith("__torch__.")
+    optimizer, counters = False, dict[str, int]()
+    for items in _dicts(file.value):
+        keys = [k for k, v in items.items() if isinstance(k, str) and isinstance(v, Tensor)]
+        model = model or "_parameters" in items or _are_parameters(keys)
+        if "param_groups" in items:
+            optimizer, first = True, next(iter(_items(items.get("state")).values()), None)
+            if count := _count(file.scalar(_items(first).get("step"))):
+                counters.setdefault(UPDATES, count)
+    identities, metrics = set(), dict[str, float]()
+    for items in (top, *(_items(top.get(key)) for key in _NOTES)):
+        for key, value in items.items():
+            name = key.lower() if isinstance(key, str) and len(key) < 100 else ""
+            if _MODEL_KEY.fullmatch(name) and not re.search("optim|sched|scaler", name):
+                model = model or isinstance(value, dict | Call)
+            elif _COUNTER.fullmatch(name):
+                if (count := _count(file.scalar(value))) is not None:
+                    counters.setdefault(name, count)
+            elif _IDENTITY.fullmatch(name) and isinstance(value, int):
+                identities.add(value)
+            elif name and isinstance(value, float):
+                metrics.setdefault(key, value)
+    if tensors is None:
+        tensors = next(pickles.tensors(file.value), None) is not None
+    foreign = any(key in top for key in known.PICKLE_KEYS)
+    return Recorded(
+        model and tensors,
+        optimizer,
+        tensors,
+        foreign=foreign,
+        counters=counters,
+        identities=frozenset(identities),
+        metrics=metrics,
+    )
+
+
+def _count(value: float | None) -> int | None:
+    """Ultralytics writes -1 once training is over."""
+    whole = value is not None and 0 <= value < 1 << 62 and value == int(value)
+    return int(value or 0) if whole else None

@@ -1,0 +1,183 @@
+"""Which files form a series: those of one job, and those that are saved together."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+from ckptctl.containers.signatures import SAVE_SUFFIXES
+from ckptctl.formats.files import proof, words
+from ckptctl.formats.files.directory import Directory
+from ckptctl.formats.files.names import Reading, split_suffix
+from ckptctl.formats.files.recorded import Recorded
+from ckptctl.formats.naming import name_numbers
+
+_TRIES = 8  # files that are opened to find one that is whole
+_BARE_LIMIT = 50  # with more kinds of numbered name than this, a directory holds data
+
+
+@dataclass(eq=False)
+class Part:
+    """The files that one line of a job's code writes, such as every `optim_N.pt`."""
+
+    readings: list[Reading]  # in order
+    directory: Directory
+    guessed: bool = False  # only the look of its numbers says that they count saves
+
+    @property
+    def first(self) -> Reading:
+        return self.readings[0]
+
+    @cached_property
+    def places(self) -> set[tuple[int, ...]]:
+        return {reading.place for reading in self.readings}
+
+    @cached_property
+    def sample(self) -> tuple[Reading, Recorded] | None:
+        """The newest file that can be read."""
+        tried = (*self.readings[:-_TRIES:-1], self.first)
+        return next(((r, found) for r in tried if (found := self.directory.recorded(r))), None)
+
+    @property
+    def holds_state(self) -> bool:
+        return self.sample is not None and self.directory.holds_state(self.sample[0])
+
+    @cached_property
+    def for_resume(self) -> bool:
+        """By its name, unless a model is in it too, as in `model_and_optimizer_5.pt`."""
+        if words.RESUME_PARTS.isdisjoint(self.first.parts):
+            return False
+        return self.sample is None or not self.sample[1].model
+
+    @property
+    def is_optimizer(self) -> bool:
+        return self.for_resume and not words.OPTIMIZER.isdisjoint(self.first.parts)
+
+    @property
+    def is_whole_model(self) -> bool:
+        return not self.for_resume and words.WEIGHT_PARTS.isdisjoint(self.first.parts)
+
+    @property
+    def order(self) -> tuple[int, str]:
+        """The part that a job is given comes first."""
+        kinds = (words.AVERAGE_PARTS, words.HELPER_PARTS, words.MODEL_PARTS, words.MAIN_PARTS)
+        rank = next((4 - n for n, kind in enumerate(kinds) if kind & self.first.parts), 0)
+        return 5 if self.for_resume else rank, self.first.pattern
+
+
+Series = list[Part]  # the main part first
+
+
+def find(directory: Directory, readings: Iterable[Reading]) -> list[Series]:
+    alike = defaultdict(list)
+    for reading in _with_one_job(readings):
+        alike[reading.pattern].append(reading)
+    parts = [Part(sorted(own, key=lambda r: r.place), directory) for own in alike.values()]
+    if sum(part.first.basis == "bare" for part in parts) > _BARE_LIMIT:
+        parts = [part for part in parts if part.first.basis != "bare"]
+    directory.tree.storage.each(lambda part: part.sample, parts)
+    jobs = defaultdict(list)
+    for part in sorted(filter(_may_be_state, parts), key=lambda part: part.order):
+        jobs[part.first.job, _counting(part)].append(part)
+    found = [series for own in jobs.values() for series in _split(own)]
+    for (job, counting), own in jobs.items():  # `vae_epoch3.pt` and `optimizer_epoch3.pt`
+        owners = [s for s in found if _counting(s[0]) == counting and s[0].places & own[0].places]
+        if not job and own[0].for_resume and len(owners) == 1:
+            owners[0] += own
+    return [series for series in found if _is_series(directory, series)]
+
+
+def _counting(part: Part) -> tuple[bool, ...]:
+    first = part.first
+    return first.basis == "label", first.epoch is None, first.step is None
+
+
+def _may_be_state(part: Part) -> bool:
+    """One that is damaged throughout still belongs with the other parts of its saves."""
+    if part.sample is None:
+        return split_suffix(part.first.name)[1].endswith((*SAVE_SUFFIXES, ".weights.json"))
+    named = part.for_resume or (bool(part.first.parts) and part.sample[1].tensors)
+    return part.holds_state or (named and not part.sample[1].foreign)
+
+
+def _split(parts: Sequence[Part]) -> Iterator[Series]:
+    """Two whole models are two jobs' work, and so are parts that did not end together."""
+    found: list[Series] = []
+    for part in parts:
+        owners = [s for s in found if not part.is_whole_model and _go_together(s[0], part)]
+        if owners:
+            max(owners, key=lambda series: len(series[0].places & part.places)).append(part)
+        elif not part.for_resume:
+            found.append([part])
+    return iter(found)
+
+
+def _go_together(main: Part, part: Part) -> bool:
+    if not main.places & part.places:
+        return False
+    if part.for_resume or words.AVERAGE_PARTS & part.first.parts:
+        return True
+    last = max(main.places & part.places)
+    return sum(place > last for place in main.places | part.places) < 2
+
+
+def _is_series(directory: Directory, series: Series) -> bool:
+    if not any(part.holds_state for part in series):
+        return False
+    basis = series[0].first.basis
+    if basis == "habit":
+        return not proof.is_refuted(directory, series[0].readings)
+    if basis != "bare":
+        return True
+    paired = any(p.is_optimizer or words.HELPER_PARTS & p.first.parts for p in series[1:])
+    verdicts = []
+    for part in series:
+        verdicts.append(proof.counts_saves(directory, part.readings, paired))
+        if verdicts[-1]:
+            return True
+    if False in verdicts:
+        return False
+    if paired and proof.is_spaced(directory, series[0].readings):
+        return True
+    series[0].guessed = proof.looks_like_keras(directory, series[0].readings)
+    return series[0].guessed
+
+
+def _with_one_job(readings: Iterable[Reading]) -> Iterator[Reading]:
+    """A time or a second count in each name would make each save a job of its own."""
+    alike = defaultdict(list)
+    for reading in readings:
+        letters = tuple(word for word in reading.job if not word[0].isdigit())
+        alike[letters, reading.parts].append(reading)
+    for own in alike.values():
+        own.sort(key=lambda reading: reading.place)
+        column = _changing_column(own)
+        for reading in own:
+            if column is None:
+                yield reading
+            else:
+                job = reading.job[:column] + reading.job[column + 1 :]
+                before, _, after = reading.pattern.rpartition(reading.job[column])
+                yield replace(reading, job=job, pattern=f"{before}#{after}")
+
+
+def _changing_column(own: Sequence[Reading]) -> int | None:
+    """Jobs that each left one save do not line up at even steps."""
+    if len(own) < 3 or own[0].basis == "bare" or len({len(reading.job) for reading in own}) > 1:
+        return None
+    gaps = Counter(b.number - a.number for a, b in pairwise(own))
+    columns = [n for n in range(len(own[0].job)) if len({reading.job[n] for reading in own}) > 1]
+    if len(columns) != 1 or min(gaps) <= 0 or max(gaps.values()) < max(2, len(own) // 2):
+        return None
+    values = [reading.job[columns[0]] for reading in own]
+    if all(map(name_numbers.is_time, values)):
+        return columns[0] if all(a < b for a, b in pairwise(values)) else None
+    if not all(value.isdigit() and len(value) < 19 for value in values):
+        return None
+    pairs = [(reading.number, int(value)) for reading, value in zip(own, values, strict=True)]
+    # Steps outnumber epochs. Folds and seeds do not.
+    many = all(value >= 10 * number for number, value in pairs)
+    return columns[0] if many and proof.in_proportion(pairs) else None
