@@ -46,6 +46,7 @@ class RunLocation:
     basis: Literal["files", "names", "pointer"] = field(default="files", compare=False)
     # Members that hold no saves of the run, and that the format reports itself: not `unread`.
     reported: tuple[str, ...] = field(default=(), compare=False)
+    newly_found: bool = field(default=False, compare=False)  # the first release saw no run here
 
     @property
     def top(self) -> str:

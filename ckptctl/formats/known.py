@@ -39,7 +39,7 @@ TRAINERS = (
     Trainer(
         "huggingface",
         "ckptctl.formats.huggingface.format:HuggingFace",
-        prefixes=("checkpoint-",),
+        prefixes=("checkpoint-", "last-checkpoint"),
         signs=("trainer_state.json", "rng_state.pth", "rng_state_0.pth"),
         yields_to=("accelerate",),
     ),
@@ -64,6 +64,14 @@ TRAINERS = (
         signs=("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "default"),
         any_number=True,
     ),
+    Trainer(
+        "deepspeed",
+        "ckptctl.formats.deepspeed.format:DeepSpeed",
+        prefixes=("global_step",),
+        pointers=("latest", "zero_to_fp32.py"),  # the script shows a run that has lost `latest`
+        signs=("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
+        yields_to=("huggingface", "accelerate"),
+    ),
     # Last of the readers: it takes any file that the user names for a state file.
     Trainer(
         "tensorflow",
@@ -71,7 +79,6 @@ TRAINERS = (
         pointers=("checkpoint", "*.index"),
         anywhere=True,
     ),
-    Trainer("deepspeed", prefixes=("global_step",), pointers=("latest",)),
     Trainer(
         "megatron",
         prefixes=("iter_", "release"),

@@ -203,6 +203,7 @@ class Finder:
             raise self.nothing()
         # What the first release answered stays the answer, whatever is read beside it now.
         first_read = [item for item in found if item.site.format in known.FIRST_READ]
+        first_read = [item for item in first_read if not item.site.newly_found]
         if len(first_read) == 1 and not self.options.formats:
             self.not_chosen = [item.site for item in found if item is not first_read[0]]
             found = first_read

@@ -23,7 +23,7 @@ def weights_only(top):
 def unjudged(top):
     run = weights_only(top)
     (run / "checkpoint-10/global_step10").mkdir()
-    (run / "checkpoint-10/global_step10/mp_rank_00_model_states.pt").write_bytes(b"state")
+    (run / "checkpoint-10/global_step10/model_states.pt").write_bytes(b"state")
     return run
 
 
