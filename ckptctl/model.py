@@ -142,6 +142,8 @@ class Checkpoint:
     last_resort: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)  # recorded by the trainer
     smaller_world: bool = False  # not `complete`, but it has every rank that the job had then
+    repeats: bool = False  # another file of the checkpoint before it: the two count as one
+    irregular: bool = False  # the trainer may have skipped or removed saves just before it
 
     @property
     def consistent(self) -> bool:
@@ -249,6 +251,14 @@ class Edit:
     summary: str = ""  # for the preview: "pointer 4000 -> 3500"
 
 
+class Copy(NamedTuple):
+    """A second file of a save, for a trainer that loads the newest file of some name."""
+
+    source: File
+    path: str
+    newer_than: float  # the time of the file that the trainer would load otherwise
+
+
 @dataclass(frozen=True, slots=True)
 class Repair:
     """What makes the trainer's own resume load one checkpoint."""
@@ -258,3 +268,5 @@ class Repair:
     aside: tuple[Save, ...] = ()  # moved, whole, out of the trainer's sight
     in_order: tuple[Checkpoint, ...] = ()  # one branch by the user's word, whatever their times
     lifts: tuple[str, ...] = ()  # paths that an earlier repair cut off, and the job goes on from
+    copies: tuple[Copy, ...] = ()
+    note: str = field(default="", compare=False)  # what is left for the user to do

@@ -23,7 +23,7 @@ def series_steps(run: Run) -> list[list[int]]:
     """The steps that each series lists, in order."""
     steps: list[list[int]] = [[] for _ in run.series]
     for checkpoint in run.checkpoints:
-        if checkpoint.step is not None:
+        if checkpoint.step is not None and not checkpoint.repeats:
             for save in checkpoint.saves:
                 if save.listed:
                     steps[save.series].append(checkpoint.step)
@@ -48,13 +48,13 @@ def moments(run: Run) -> dict[int, Moment]:
     previous: int | None = None
     for position, checkpoint in enumerate(run.checkpoints):
         step = checkpoint.step
-        if step is None:
+        if step is None or checkpoint.repeats:
             continue
         own = next((save for save in checkpoint.saves if save.series == lead), None)
         if own is None and (checkpoint.mixed or not interval or step % interval not in beats):
             continue
         listed = any(save.listed for save in checkpoint.saves)
-        follows = previous if listed else None
+        follows = previous if listed and not checkpoint.irregular else None
         found[position] = Moment(
             checkpoint.phase, step, checkpoint.time, checkpoint.estimated, follows
         )

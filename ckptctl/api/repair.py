@@ -44,6 +44,7 @@ class Repair(_Result):
     abandon: tuple[int | None, ...]  # the steps that are cut off
     live: bool
     in_order: tuple[int | None, ...] = ()  # the steps taken as one branch, against their times
+    create: tuple[Rewrite, ...] = ()  # new files, by which the trainer finds the step
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,10 @@ def repair(
         abandon=tuple(dict.fromkeys(save.step for save in plan.repair.cut)),
         live=plan.needs_stop,
         in_order=tuple(checkpoint.step for checkpoint in plan.repair.in_order),
+        create=tuple(
+            Rewrite(path, f"a copy of {text.name(source.path)} ({text.size(source.size)})")
+            for source, path, _ in plan.repair.copies
+        ),
     )
     if plan.target is None:
         raise StartedAfresh(result)

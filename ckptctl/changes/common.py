@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ckptctl.analysis import timeline
 from ckptctl.changes import obstacles
 from ckptctl.changes.trashed import Trash
+from ckptctl.containers.reading import CHUNK
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import Edit, File, Save
 from ckptctl.records import events, journal
@@ -127,6 +128,14 @@ def contents(storage: Storage, path: str) -> tuple[list[File], list[str], list[s
         links += [f"{listing.path}/{name}" for name in listing.links]
         directories.append(listing.path)
     return files, links, directories[::-1]
+
+
+def is_copy_of(storage: Storage, copy: File, original: File) -> bool:
+    """By every byte, since the original may have rotted."""
+    spans = ((at, at + CHUNK) for at in range(0, copy.size, CHUNK))
+    return copy.size == original.size and all(
+        storage.read(copy.path, *span) == storage.read(original.path, *span) for span in spans
+    )
 
 
 def require_movable(storage: Storage, paths: Sequence[str]) -> None:

@@ -57,12 +57,18 @@ def saved_since(scan: Scan, change: Change) -> Save | None:
         if change.kind.starts_afresh:
             new = True
         elif change.resume_step is not None:  # it left nothing above that step
-            new = (save.step or 0) > change.resume_step
+            new = (save.step or 0) > change.resume_step and not _was_left(scan, change, save)
         else:  # the first release did not record the step
             new = (save.mtime or 0) > change.time
         if new and path not in own:
             return save
     return None
+
+
+def _was_left(scan: Scan, change: Change, save: Save) -> bool:
+    """A repair leaves what the trainer passes over: another job's saves, and weights alone."""
+    passed_over = save.weights_only or save.job != scan.run.checkpoints[-1].saves[0].job
+    return passed_over and (save.mtime or 0) < change.time
 
 
 def _beyond(scan: Scan, change: Change) -> Iterator[tuple[Save, bool]]:

@@ -94,6 +94,8 @@ def _plan(
     wanted = registry.get(chosen.format).repair(chosen, chosen.checkpoints[position])
     if named:
         wanted = _with_branch(chosen, position, wanted)
+    if wanted.note:
+        session.observer.warn(wanted.note)
     wanted = branches.with_lifts(scan, position, wanted)
     if scan.depth > Depth.state:  # the search for the target read only what could resume
         unread = [s for s in wanted.aside if s.weights_whole and s.path not in scan.results]
@@ -151,7 +153,7 @@ def run(
 def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     gate.require(plan, job.scan.run)
     storage, root, repair, target = job.storage, job.root, plan.repair, plan.target
-    if plan.needs_stop and (repair.edits or repair.aside or repair.cut):
+    if plan.needs_stop and (repair.edits or repair.aside or repair.cut or repair.copies):
         raise StorageError(
             f"The job in {root} may be live, and would write its old state back or lose the "
             "save that it is writing. Stop it, then pass --stopped."
@@ -190,12 +192,14 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     directories = [job.relative(directory) for found in emptied for directory in found]
     in_order = dict(change.in_order)
     in_order |= {job.relative(c.saves[0].path): int(c.time or 0) for c in repair.in_order}
+    copies = [(job.relative(copy.path), job.relative(copy.source.path)) for copy in repair.copies]
     change = replace(
         job.with_edits(job.with_saves(change, entries), repair.edits),
         user_files=tuple({*change.user_files, *map(job.relative, plan.never_emptied)}),
         directories=tuple(dict.fromkeys([*change.directories, *directories])),
         resume_step=target.step if target else None,
         in_order=tuple(in_order.items()),
+        copies=tuple(dict([*change.copies, *copies]).items()),
     )
     if not target:  # they were never checkpoints, so the next job has no history to take over
         change = replace(change, moments=())
@@ -212,6 +216,13 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
         for edit in repair.edits:
             job.lock.confirm()
             storage.replace(root, edit.path, edit.before, edit.after)
+        for copy in repair.copies:  # before any move, so that the trainer's pick changes at once
+            job.lock.confirm()
+            if storage.copy(root, copy.source, copy.path).mtime < copy.newer_than:
+                raise StorageError(
+                    f"{copy.path} is not the newest file of its kind, since another is dated in "
+                    "the future. Correct that file's time first."
+                )
         # With no target, every marker goes first: what is left must never pass for a checkpoint.
         first = [] if target else [save for save in aside if save.files]
         move([save.path if save in whole else save.files[0].path for save in first])

@@ -13,6 +13,7 @@ from ckptctl.changes.common import (
     begun,
     content,
     contents,
+    is_copy_of,
     remove_directories,
     require_movable,
 )
@@ -20,7 +21,7 @@ from ckptctl.changes.trashed import Trash
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.model import Depth, Edit, Save
+from ckptctl.model import Depth, Edit, File, Save
 from ckptctl.records import files, journal
 from ckptctl.records.events import Event
 from ckptctl.records.journal import Change, Entry
@@ -42,6 +43,7 @@ class Undoing:
     notes: tuple[str, ...] = ()
     staying: frozenset[Entry] = frozenset()  # in the trash, after a partial undo
     repairs: tuple[Change, ...] = ()  # later ones, which now cover the saves that come back
+    copies: tuple[File, ...] = ()  # that a repair made, and that go again
 
     @property
     def steps(self) -> tuple[int | None, ...]:
@@ -167,6 +169,22 @@ def _require_unwritten(scan: Scan, change: Change) -> None:
         raise _refusal(scan, change, why, f"{_way_back(scan, change)}. {way_out}")
 
 
+def _spare_copies(
+    storage: Storage, scan: Scan, change: Change, notes: list[str]
+) -> tuple[File, ...]:
+    """A copy goes only while its original holds the same bytes."""
+    root, spare = scan.run.path, []
+    for new, old in change.copies:
+        if copy := storage.stat(f"{root}/{new}"):
+            original = storage.stat(f"{root}/{old}")
+            if original and is_copy_of(storage, copy, original) and copy.path not in scan.links:
+                spare.append(copy)
+                notes.append(f"{new}, the repair's copy of {old}, goes.")
+            else:
+                notes.append(f"{new} stays, since {old} is gone or differs from it.")
+    return tuple(spare)
+
+
 def prepare(
     storage: Storage,
     scan: Scan,
@@ -227,7 +245,8 @@ def prepare(
     moves = tuple((f"{trash.path}/{path}", f"{root}/{path}") for path in back)
     require_movable(storage, [file.path for path in back if (file := trash.files[path])])
     size = sum(file.size for path in back if (file := trash.files[path]))
-    undoing = Undoing(change, moves, tuple(edits), size, (), staying)
+    copies = _spare_copies(storage, scan, change, notes)
+    undoing = Undoing(change, moves, tuple(edits), size, (), staying, copies=copies)
     if change.kind.removes_saves and registry.loads_highest(scan.run):
         top = max((step or 0 for step in undoing.steps), default=-1)
         if all(top > (c.step or 0) for c in scan.run.checkpoints) and back and undoing.steps:
@@ -319,6 +338,8 @@ def carry_out(job: LockedRun, undoing: Undoing, options: Options) -> None:
         for edit in undoing.edits:
             job.lock.confirm()
             storage.replace(root, edit.path, edit.before, edit.after)
+        for path, cause in storage.delete(root, undoing.copies).items() if undoing.copies else ():
+            raise StorageError(f"Cannot delete {path}: {cause}.")
         if change.kind.removes_saves:
             _redate_cuts(job, undoing, options)
         remove_directories(job, contents(storage, change.trash(root))[2])

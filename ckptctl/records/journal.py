@@ -102,6 +102,7 @@ class Change:
     sizes: Mapping[str, int] | None = field(default=None, hash=False)  # of what went, by path
     resume_step: int | None = None  # that a repair chose
     in_order: tuple[tuple[str, int], ...] = ()  # saves of the branch that the user chose, and when
+    copies: tuple[tuple[str, str], ...] = ()  # each file that it made, then its original
 
     @property
     def unfinished(self) -> str | None:
@@ -111,7 +112,9 @@ class Change:
     @property
     def version(self) -> int:
         """The first release knows of no lifts, and would take the chosen branch for abandoned."""
-        return VERSION if self.lifts and self.stage != "undone" else self.kind.version
+        return (
+            VERSION if (self.lifts or self.copies) and self.stage != "undone" else self.kind.version
+        )
 
     @property
     def steps(self) -> tuple[int | None, ...]:
@@ -183,6 +186,7 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "sizes": change.sizes,
         "resume_step": change.resume_step,
         "in_order": change.in_order,
+        **({"copies": change.copies} if change.copies else {}),
     }
     files.write(storage, root, FOLDER, change.name, content)
 
@@ -232,6 +236,7 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         sizes=None if sizes is None else {path: typed(size, int) for path, size in sizes.items()},
         resume_step=typed(content.get("resume_step"), int, None),
         in_order=tuple((typed(p, str), typed(t, int)) for p, t in content.get("in_order", ())),
+        copies=tuple((typed(new, str), typed(old, str)) for new, old in content.get("copies", ())),
     )
 
 

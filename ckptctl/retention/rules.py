@@ -45,6 +45,14 @@ class Candidates:
         return {n: c for n, c in enumerate(self.run.checkpoints) if not half_removed(c)}
 
     @cached_property
+    def originals(self) -> list[int]:
+        """For each checkpoint, the position of the first of those that repeat one another."""
+        found: list[int] = []
+        for n, checkpoint in enumerate(self.run.checkpoints):
+            found.append(found[-1] if checkpoint.repeats and found else n)
+        return found
+
+    @cached_property
     def pools(self) -> list[tuple[str, dict[int, Checkpoint]]]:
         """What counting rules count, newest first. Each pool is counted apart from the others."""
         counted = {
@@ -87,7 +95,11 @@ Choose = Callable[[dict[int, Checkpoint]], Sequence[int]]
 def _count(view: Candidates, name: str, choose: Choose) -> Kept:
     seen: set[int] = set()
     for suffix, pool in view.pools:
-        chosen = [n for n in choose(pool) if n not in seen]
+        alike: dict[int, list[int]] = {}
+        for n in pool:
+            alike.setdefault(view.originals[n], []).append(n)
+        firsts = choose({own[0]: pool[own[0]] for own in alike.values()})
+        chosen = [n for first in firsts for n in alike[view.originals[first]] if n not in seen]
         seen.update(chosen)
         yield from ((n, name + suffix) for n in chosen)
 

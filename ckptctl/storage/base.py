@@ -172,6 +172,10 @@ class Storage(ABC):
         Where a move is a copy, that is checked before the original goes.
         """
 
+    def copy(self, root: str, file: File, target: str) -> File:
+        """Copy a file to a new name, and check the copy. Raises Conflict if the name is taken."""
+        raise StorageError(f"{file.path} cannot be copied on this storage.")
+
     @abstractmethod
     def remove_directory(self, root: str, path: str) -> None:
         """Remove a directory, or its marker object, if it is empty. Otherwise do nothing."""

@@ -137,14 +137,7 @@ class ClientStorage(Storage):
                 raise self._missing("move", source)
             return
         if new is None:
-            with self._doing("move", source):
-                self._copy(old, target)
-                new = self.stat(target)
-            if new is None or not self._same(old, new, _samples(old.size)):
-                self.delete(root, [new] if new else [])  # it would stand in the next try's way
-                raise StorageError(
-                    f"The copy of {source} differs from it, so it stays. Run the command again."
-                )
+            self._checked_copy(root, old, target, "move")
         # Nothing says that this one began as a copy, so no sample will do.
         elif source == target or not self._same(old, new, _chunks(old.size)):
             raise Conflict(f"{target} exists, so {source} was not moved there.")
@@ -152,6 +145,25 @@ class ClientStorage(Storage):
             if cause == CHANGED:
                 raise conflict(source)
             raise StorageError(f"Cannot move {source}: {cause}. {self.advice}")
+
+    def copy(self, root: str, file: File, target: str) -> File:
+        parts_below(root, target)
+        if self.kind(target):
+            raise Conflict(f"{target} exists, so {file.path} was not copied there.")
+        if self.changed(root, [file]):
+            raise conflict(file.path)
+        return self._checked_copy(root, file, target, "copy")
+
+    def _checked_copy(self, root: str, old: File, target: str, verb: str) -> File:
+        with self._doing(verb, old.path):
+            self._copy(old, target)
+            new = self.stat(target)
+        if new is None or not self._same(old, new, _samples(old.size)):
+            self.delete(root, [new] if new else [])  # it would stand in the next try's way
+            raise StorageError(
+                f"The copy of {old.path} differs from it, so it stays. Run the command again."
+            )
+        return new
 
     @abstractmethod
     def _copy(self, file: File, target: str) -> None: ...

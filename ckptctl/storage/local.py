@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
 
@@ -30,6 +30,7 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NONBLOCK  # opening a FIFO would otherwise wait for a writer
 _SUFFIX = ".ckptctl-tmp"
+_CHUNK = 8 << 20
 
 
 def temporary_name(name: str) -> str:
@@ -155,7 +156,9 @@ def _exists(root: str, parent: str, name: str) -> bool:
 
 
 @contextmanager
-def _staged(fd: int, name: str, data: bytes, rights: Callable[[int], None]) -> Iterator[str]:
+def _staged(
+    fd: int, name: str, chunks: Iterable[bytes], rights: Callable[[int], None]
+) -> Iterator[str]:
     """A durable copy beside `name`. A retry clears what a kill left."""
     for left in os.listdir(fd):
         if is_temporary(left, name):
@@ -166,7 +169,7 @@ def _staged(fd: int, name: str, data: bytes, rights: Callable[[int], None]) -> I
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(temporary, flags, 0o666, dir_fd=fd), "wb") as stream:
             rights(stream.fileno())
-            stream.write(data)
+            stream.writelines(chunks)
             stream.flush()
             os.fsync(stream.fileno())
         yield temporary
@@ -276,7 +279,7 @@ class LocalStorage(Storage):
         parent, name = _split(root, path)
         with doing("write", path), _directory(root, parent, create=True) as fd:
             mounts.take_turn(fd)
-            with _staged(fd, name, data, lambda file: rights(file, fd)) as temporary:
+            with _staged(fd, name, [data], lambda file: rights(file, fd)) as temporary:
                 mounts.require_replace(fd, path, temporary_name(name), temporary_name(name))
                 _install(fd, temporary, path, data)
 
@@ -314,7 +317,7 @@ class LocalStorage(Storage):
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=fd)
                 return
-            with _staged(fd, name, after, rights) as temporary:
+            with _staged(fd, name, [after], rights) as temporary:
                 compare()
                 _install(fd, temporary, path, after)
 
@@ -368,6 +371,30 @@ class LocalStorage(Storage):
             like = permissions.counterparts(root, source, target)
             with _directory(root, old_parent) as out, _destination(root, new_parent, like) as into:
                 os.rename(old, new, src_dir_fd=out, dst_dir_fd=into)
+
+    def copy(self, root: str, file: File, target: str) -> File:
+        parent, name = _split(root, target)
+
+        def chunks(path: str) -> Iterator[bytes]:
+            return (self.read(path, at, at + _CHUNK) for at in range(0, file.size, _CHUNK))
+
+        def rights(new: int) -> None:
+            permissions.imitate(new, os.stat(file.path))
+
+        with doing("write", target), _directory(root, parent) as fd:
+            with _staged(fd, name, chunks(file.path), rights) as temporary:
+                pairs = zip(chunks(file.path), chunks(f"{parent}/{temporary}"), strict=True)
+                same = all(old == new for old, new in pairs)
+                if self.stat(file.path) != file:
+                    raise Conflict(
+                        f"{file.path} has changed since it was read, and was not copied."
+                    )
+                if not same:
+                    raise unconfirmed(target)
+                if _exists(root, parent, name):
+                    raise Conflict(f"{target} exists, so {file.path} was not copied there.")
+                os.rename(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
+            return _file(target, os.stat(name, dir_fd=fd))
 
     def remove_directory(self, root: str, path: str) -> None:
         parent, name = _split(root, path)

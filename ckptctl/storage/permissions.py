@@ -66,6 +66,11 @@ def share(file: int, directory: int) -> None:
     _copy(file, like, like.st_mode & (0o644 if like.st_mode & stat.S_ISVTX else 0o666) | 0o600)
 
 
+def imitate(file: int, original: os.stat_result) -> None:
+    """A copy is open to no one who could not read its original."""
+    _copy(file, original, stat.S_IMODE(original.st_mode))
+
+
 def may_change(path: str) -> bool:
     try:
         info, parent = os.stat(path), os.stat(os.path.dirname(path))

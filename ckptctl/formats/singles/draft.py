@@ -32,6 +32,8 @@ class FileSave:
     hold_is_guess: bool = False
     barred: str | None = None  # why a resume must pass it over
     last_resort: bool = False
+    repeats: bool = False  # as in `Checkpoint`, like the next
+    irregular: bool = False
     cut: bool = False
     job: int | None = None
     branched: bool = False  # on one side of a suspected rollback
@@ -104,6 +106,8 @@ class FileSave:
             barred=self.barred,
             last_resort=self.last_resort,
             metrics=self.metrics,
+            repeats=self.repeats,
+            irregular=self.irregular,
         )
 
 

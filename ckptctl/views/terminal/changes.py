@@ -101,7 +101,8 @@ def show_prune(result: Prune, trash: bool, show_all: bool) -> None:
 
 def show_repair(result: Repair) -> None:
     screen, target = Screen(), text.steps([result.step])
-    if not (result.rewrite or result.move_aside or result.abandon or result.in_order):
+    written = result.rewrite or result.create
+    if not (written or result.move_aside or result.abandon or result.in_order):
         return screen.line(("✓ Nothing to repair", "bold"), f": the trainer will load {target}.")
     verb = "Repaired: the trainer will" if result.applied else "After a repair the trainer would"
     screen.line((f"{verb} load {target}.", "bold"))
@@ -113,6 +114,10 @@ def show_repair(result: Repair) -> None:
     for summary, paths in alike.items():
         which = text.some(paths) if len(paths) < 3 else text.count(len(paths), "state file")
         screen.item([("  rewrite     ", "yellow")], (f"{which}: ", "bold"), summary)
+    for new in result.create:
+        screen.item(
+            [("  create      ", "yellow")], (f"{text.name(new.path)}: ", "bold"), new.summary
+        )
     if result.move_aside:
         names = text.some([text.name(path) for path in result.move_aside])
         screen.item([("  move aside  ", "yellow")], f"{names}, into .ckptctl/trash")
