@@ -187,6 +187,8 @@ class Session(ExitStack):
         """The one run at a path, with a word on any that it was preferred to."""
         finder = self.finder(path)
         found, self.options = finder.one(), finder.options
+        if finder.choice_note:
+            self.observer.warn(finder.choice_note)
         if others := finder.not_chosen:
             runs = text.some([f"{site.path} ({site.format})" for site in others], 3)
             self.observer.warn(

@@ -53,6 +53,11 @@ class RunLocation:
         return self.part_of or self.path
 
 
+class Choice(NamedTuple):
+    site: RunLocation | None  # None where the user must choose
+    note: str = ""
+
+
 class Part(NamedTuple):
     """A share of one save's bytes that can be checked alone, in any process."""
 
@@ -76,6 +81,10 @@ class Format(ABC):
     ) -> RunLocation | None:
         """The run for a path that the user named, if it is a state file or a part of a run."""
         return None
+
+    def newest_launch(self, tree: Tree, sites: Sequence[RunLocation], options: Options) -> Choice:
+        """The run to resume, if these are the launches of one job, each in its own directory."""
+        return Choice(None)
 
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         """Whether a subdirectory holds this trainer's files and yet no run."""

@@ -19,6 +19,8 @@ class Trainer(NamedTuple):
     yields_to: tuple[str, ...] = ()  # trainers that write its files as a part of their own saves
     anywhere: bool = False  # its saves have no fixed names, so it is asked of every directory
     any_number: bool = False  # they are any word and a number, so it is asked after the others
+    suffixes: tuple[str, ...] = ()  # of its saves, files or directories, under any other name
+    infixes: tuple[str, ...] = ()  # in the names of directories that hold such saves
 
     def shows_in(self, save: Listing) -> bool:
         return any(name in save.files or name in save.dirs for name in self.signs)
@@ -71,6 +73,12 @@ TRAINERS = (
         pointers=("latest", "zero_to_fp32.py"),  # the script shows a run that has lost `latest`
         signs=("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
         yields_to=("huggingface", "accelerate"),
+    ),
+    Trainer(
+        "lightning",
+        "ckptctl.formats.lightning.format:Lightning",
+        suffixes=(".ckpt",),
+        infixes=("epoch=", "step="),
     ),
     # Last of the readers: it takes any file that the user names for a state file.
     Trainer(

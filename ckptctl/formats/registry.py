@@ -63,7 +63,7 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
         for trainer in _trainers(options)
         if trainer.reader
         and not trainer.any_number
-        and (_is_asked(trainer, listing.dirs, options) or _has_pointer(trainer, listing))
+        and (_is_asked(trainer, listing.dirs, options) or _has_own_files(trainer, listing))
         and (claim := get(trainer.name).detect(tree, path, options))
     ]
     for layout in layouts(options):
@@ -119,7 +119,17 @@ def _may_be_numbered(name: str, options: Options) -> bool:
     return bool(options.step_pattern) or any(end.isdigit() for end in ends)
 
 
+def _has_own_files(trainer: Trainer, listing: Listing) -> bool:
+    named = trainer.suffixes and any(name.endswith(trainer.suffixes) for name in listing.files)
+    return bool(named) or _has_pointer(trainer, listing)
+
+
 def _has_saves(trainer: Trainer, directories: Iterable[str]) -> bool:
+    if trainer.suffixes:
+        return any(
+            name.endswith(trainer.suffixes) or any(part in name for part in trainer.infixes)
+            for name in directories
+        )
     return any(
         name.startswith(trainer.prefixes)
         and name.rstrip("0123456789").rstrip("-_=") in {p.rstrip("-_") for p in trainer.prefixes}

@@ -47,6 +47,7 @@ class Finder:
         self.links: dict[str, str] = {}  # every symbolic link met
         self.with_records: list[str] = []  # the directories met that have any, run or not
         self.not_chosen: list[RunLocation] = []  # the runs to which `one` preferred another
+        self.choice_note = ""  # why `one` took the newest of a job's launches
         self._unwanted: set[str] = set()  # formats met, and left out by --formats
         self._search = unread.Search(storage, path, self.exclusion, in_run=False)
         self._tree, self._kind = Tree(storage), storage.kind(path)
@@ -207,9 +208,14 @@ class Finder:
         if len(first_read) == 1 and not self.options.formats:
             self.not_chosen = [item.site for item in found if item is not first_read[0]]
             found = first_read
+        if found[1:] and self.options.resume_only and len({i.site.format for i in found}) == 1:
+            format, sites = registry.get(found[0].site.format), [item.site for item in found]
+            launch, self.choice_note = format.newest_launch(self._tree, sites, self.options)
+            found = [Found(launch, self._tree)] if launch else found
         if len(found) > 1:
             names = text.some([f"{item.site.path} ({item.site.format})" for item in found], 10)
             other = f" For all of them, add {for_all}." if for_all else ""
+            other += f" {self.choice_note}".rstrip()
             if len({item.site.path for item in found}) < len(found):
                 other += " Of the runs in one directory, --formats chooses one."
             raise InputError(
@@ -233,7 +239,8 @@ class Finder:
 
 def _may_be_folder(site: RunLocation) -> bool:
     """Loose files, or saves a level further down, do not show that no other run is inside."""
-    return site.format == known.LOOSE or any("/" in name for name in site.members[:1])
+    loose = site.format == known.LOOSE or bool(known.named(site.format).suffixes)
+    return loose or any("/" in name for name in site.members[:1])
 
 
 def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
