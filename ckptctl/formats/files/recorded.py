@@ -23,7 +23,7 @@ UPDATES = "optimizer steps"  # the optimizer's own count, which no job chooses t
 _DEPTH, _NODES = 4, 2000  # of the dicts that are looked into
 _COUNTER = re.compile(
     r"(?:(?:global|train|training|total|current|cur|last|start|next|num|n|ss)_?)?"
-    r"(?:epoch|step|iter|iteration|itr|it|update|episode)s?(?:_?(?:num|idx|count|id))?"
+    r"(?:epoch|(?:step|iter|iteration|itr|it|update|episode)s?)(?:_?(?:num|idx|count|id))?"
 )
 _IDENTITY = re.compile(r"(?:fold|seed|rank|shard|layer|split|task)(?:_?(?:id|idx|index))?")
 _MODEL_KEY = re.compile(r"(?:.*_)?(?:model|state_dict|net|network|generator)(?:_state)?")

@@ -145,12 +145,11 @@ def _compare(directory: Directory, saved: Saved, top: Saved) -> tuple[bool | Non
     for key in shared:
         if proof.are_equal([(step, other[key])]):
             return own[key] > other[key], step + own[key] - other[key]
-    for key in shared:
-        if own[key] <= other[key]:
-            return False, None
+    ahead = [key for key in shared if own[key] > other[key]]
+    for key in ahead:
         if other[key] and not own[key] * step % other[key]:
             return True, own[key] * step // other[key] or None
-    return True if shared else None, None
+    return bool(ahead) if shared else None, None
 
 
 def _compare_contents(directory: Directory, saved: Saved, top: Saved) -> None:

@@ -37,7 +37,7 @@ DATA = _set(
 # A number after one of these tells things apart, and does not count saves.
 IDENTITY = _set(
     "fold cv split seed trial run rank shard part chunk slice layer block expert head client agent"
-    " member ensemble adapter lora task domain class subject subj patient group level scale"
+    " member ensemble adapter task domain class subject subj patient group level scale"
 )
 PIECE = _set("rank shard part tp pp mp dp gpu worker")  # of one save, written by many
 METRIC = _set(
