@@ -185,6 +185,7 @@ class Leftover:
     directories: tuple[str, ...] = ()  # deepest first
     archived: bool = False
     opt_in: str | None = None  # as in `Save`
+    shows_life: bool = False  # a save may be under way in it, which no recorded time shows yet
 
 
 @dataclass(frozen=True, slots=True)

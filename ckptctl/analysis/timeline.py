@@ -158,8 +158,11 @@ def is_live(run: Run, line: Sequence[Moment], now: float) -> bool | None:
     interval = save_interval(run, line)
     if times and now - max(times) < 3 * (_UNKNOWN_INTERVAL if interval is None else interval):
         return None if interval is None else True
-    times += [file.mtime for leftover in run.leftovers for file in leftover.files]
-    return None if times and not stamps and now - max(times) < _LEAST_LIVE else False
+    recent = [] if stamps else times
+    for leftover in run.leftovers:
+        if leftover.shows_life or not stamps:
+            recent += [file.mtime for file in leftover.files]
+    return None if recent and now - max(recent) < _LEAST_LIVE else False
 
 
 def continues(
