@@ -21,7 +21,7 @@ _SAVE_NAMES = _words("saved_model.pb saved_model.pbtxt")
 # A trainer writes these only when it saves. Other programs use the names that are taken out.
 TRACES = frozenset(
     name for t in known.TRAINERS if not t.anywhere for name in (*t.pointers, *t.signs)
-) - _words("metadata.json latest actor")
+) - _words("metadata.json latest zero_to_fp32.py actor")
 _NEVER = re.compile(
     r"""
     .*\.( md|rst|pdf|html?|css|tex|pid|lock|wandb|prof|nsys-rep|xplane\.pb
