@@ -12,6 +12,7 @@ RUNS = FIXTURES / "accelerate-runs"
 ORDER = {  # in which the saves were written
     "auto": [f"checkpoints/checkpoint_{n}" for n in (0, 1, 2, 3)],
     "resumed": [f"checkpoints/checkpoint_{n}" for n in (2, 3, 0, 1)],
+    "deepspeed": [f"checkpoints/checkpoint_{n}" for n in (0, 1, 2, 3)],
     "steps": [f"step_{n}" for n in (10, 20, 30, 40)],
     "diffusers": [f"checkpoint-{n}" for n in (10, 20, 30, 40)],
 }

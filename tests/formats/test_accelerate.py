@@ -31,7 +31,7 @@ def add(save, *names, source=WEIGHTS):
         h.date(save / name, (save / "random_states_0.pkl").stat().st_mtime)
 
 
-@every_run
+@pytest.mark.parametrize("name", ["auto", "steps", "diffusers"])
 def test_what_accelerate_wrote_is_whole_and_has_its_roles(name):
     assert a.statuses(a.RUNS / name, "--check", "data") == ["consistent"] * 4
     save = saves_of(a.RUNS / name)[-1]
@@ -45,15 +45,13 @@ def test_what_accelerate_wrote_is_whole_and_has_its_roles(name):
 @pytest.mark.parametrize("damage", [Path.unlink, h.cut, lambda path: h.rewrite(path, b"")])
 def test_each_file_of_the_newest_save_is_needed(name, damage, tmp_path):
     run, (*_, previous, newest) = a.copy(name, tmp_path)
-    for file in h.files(newest):
+    for file in (f for f in h.files(newest) if f.name != "latest" and f.suffix != ".py"):
         data, when = file.read_bytes(), file.stat().st_mtime
         damage(file)
         latest = ckptctl.latest(run)
         assert latest.path == str(previous), file
         [skipped] = latest.skipped
-        assert file.stem.removeprefix("pytorch_") in skipped.reason or (
-            file.parent != newest and file.parent.name in skipped.reason
-        )
+        assert str(file.relative_to(newest)) in skipped.reason
         file.write_bytes(data)
         h.date(file, when)
 
@@ -76,7 +74,7 @@ def test_a_lone_save_shows_what_it_lacks_by_what_it_has(gone, tmp_path):
     cli("audit", save, code=1)
 
 
-@pytest.mark.parametrize("name", ["auto", "steps", "diffusers"])
+@pytest.mark.parametrize("name", ["auto", "steps", "diffusers", "deepspeed"])
 def test_no_stage_of_a_deletion_looks_whole_or_disturbs_another_save(name, tmp_path):
     run, _ = a.copy(name, tmp_path)
     for file in saves_of(run)[1].files:
@@ -143,7 +141,9 @@ def test_a_model_that_the_user_added_stays_and_is_missed_nowhere(name, theirs, w
     for save in saves[which]:
         add(save, *theirs)
     assert a.statuses(run) == ["consistent"] * 4
-    cli("prune", run, *a.PRUNE, "--include-doubtful")
+    for _ in range(2):  # the second time, it is all that is left of its save
+        cli("prune", run, *a.PRUNE, "--include-doubtful")
+        assert a.statuses(run) == ["consistent"]
     assert h.files(saves[2]) == sorted(saves[2] / file for file in theirs)
 
 
@@ -202,7 +202,6 @@ def test_fsdp_directories_are_checked_and_pruned(tmp_path):
 @pytest.mark.parametrize(
     ("state", "what"),
     [
-        ("pytorch_model/zero_pp_rank_0_mp_rank_00_optim_states.pt", "DeepSpeed state"),
         ("pytorch_model_fsdp_0_rank0.bin", "per-rank state"),
         ("my_net.pt", "names of the job's own"),
     ],
@@ -264,3 +263,36 @@ def test_of_two_saves_only_its_time_shows_that_a_model_was_added(tmp_path):
     assert a.latest(run) == saves[2]
     h.date(saves[2] / "unet_ema", h.START + 86400)
     assert a.latest(run) == saves[3]
+
+
+def test_a_model_added_to_several_saves_shows_by_its_time(tmp_path):
+    run, saves = a.copy("diffusers", tmp_path)
+    for save in saves[1:3]:
+        add(save, "vae/diffusion_pytorch_model.safetensors")
+        h.date(save / "vae", h.START + 86400)
+    cli("prune", run, *a.PRUNE)
+    assert a.latest(run) == saves[3] and h.files(saves[1]) == h.files(saves[1] / "vae") != []
+
+
+def test_under_zero_3_the_optimizers_files_are_the_weights_and_a_conversion_is_yours(tmp_path):
+    run, saves = a.copy("deepspeed", tmp_path)
+    add(saves[0], "model.safetensors")
+    roles = zip(saves_of(run)[0].files, saves_of(run)[0].roles, strict=True)
+    assert {role for file, role in roles if "optim_states" in file.path} == {"mixed"}
+    h.remove(saves[1], "pytorch_model/*optim_states.pt")
+    assert not saves_of(run)[1].weights_whole
+    h.remove(saves[2], "*/*pp_rank_1_*", "random_states_1.pkl")
+    cli("audit", shutil.copytree(saves[2], tmp_path / "lone"), code=1)
+    cli("prune", run, *a.PRUNE)
+    assert a.left(saves) == [saves[0], saves[3]]
+    assert h.files(saves[0]) == [saves[0] / "model.safetensors"]
+
+
+def test_a_model_that_an_earlier_prune_left_stays_though_the_last_save_has_one_too(tmp_path):
+    run, saves = a.copy("diffusers", tmp_path)
+    for save in saves[1], saves[3]:
+        add(save, "vae/diffusion_pytorch_model.safetensors")
+        h.date(save / "vae", h.START + 86400)
+    for _ in range(2):
+        cli("prune", run, *a.PRUNE)
+    assert a.left(saves) == [saves[1], saves[3]]

@@ -137,3 +137,10 @@ def test_a_copy_of_a_save_beside_the_saves_moves_only_when_asked(tmp_path):
     assert best.exists()
     cli("repair", run, "--to", 3, *a.APPLY)
     assert a.loaded(run) == saves[-1]
+
+
+def test_deepspeed_counts_the_steps_where_there_is_no_scheduler(tmp_path):
+    run, saves = a.copy("deepspeed", tmp_path, 0)
+    h.remove(run, "*/checkpoint_0", "*/*/scheduler.bin")
+    saves[3].rename(saves[0])
+    assert a.latest(run) == saves[0]

@@ -17,7 +17,7 @@ def train():
     """Runs one job, and gives the step that it resumed from, or else how it failed."""
     need("torch", "accelerate")
     command = [sys.executable, FIXTURES / "make_accelerate_runs.py", "-"]
-    env = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=env, text=True, **pipes) as jobs:
 
@@ -65,3 +65,13 @@ def test_a_job_with_names_of_its_own_loads_what_latest_names(train, tmp_path):
     cli("prune", tmp_path, *a.PRUNE)
     assert train(tmp_path, 1, kind="steps", load=a.latest(tmp_path)) == 40
     assert sorted(path.name for path in tmp_path.glob("step_*")) == ["step_40", "step_50"]
+
+
+def test_a_job_on_deepspeed_resumes_after_a_repair_and_a_prune(train, tmp_path):
+    need("deepspeed")
+    run, saves = a.copy("deepspeed", tmp_path)
+    h.cut(saves[-1] / "pytorch_model/zero_pp_rank_1_mp_rank_00_optim_states.pt")
+    cli("repair", run, *a.APPLY)
+    cli("prune", run, *a.PRUNE)
+    assert train(run, 1, kind="deepspeed", load="", first=3, ranks=2) == 30
+    assert a.latest(run, "--check", "data") == saves[-1]

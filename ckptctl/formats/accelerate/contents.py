@@ -1,43 +1,48 @@
-"""What a save needs. Nothing in it lists that, so the other saves of the run must tell."""
+"""What a save needs, as far as its own files show."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.containers.reading import JSON_LIMIT, Damage, json_object, read_whole
 from ckptctl.formats.accelerate import names
-from ckptctl.formats.stepdirs import distributed, neighbours
+from ckptctl.formats.base import Options
+from ckptctl.formats.stepdirs import distributed
 from ckptctl.formats.stepdirs.checks import Inspection
+from ckptctl.formats.stepdirs.engine import names as engine
+from ckptctl.formats.stepdirs.engine import state
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import inspect_by_suffix
-from ckptctl.formats.stepdirs.times import LONG
-from ckptctl.model import Finding
+from ckptctl.storage import Storage
 
-_RANKS = "ranks"
+RANKS = "ranks"
 
 
-def describe(folder: Folder) -> None:
+def describe(folder: Folder, storage: Storage, options: Options) -> None:
     own = [name for name in folder.names if names.role(name)]
     # Hooks take the place of Accelerate's own files. Beside those, such weights may be an export.
     if any(map(_is_native, own)):
-        own = [name for name in own if not _is_hooks(name)]
+        own = [name for name in own if not is_hooks(name)]
+    if tags := names.tags(own):  # then a model in one file is a conversion
+        own = [name for name in own if names.model_index(name) is None]
+        own += filter(engine.is_beside, folder.names)
     folder.claim(own, names.MARKER)
     # The weights go next, so that what a killed prune leaves never passes for a stripped save.
-    folder.own.sort(key=lambda name: (name != names.MARKER, names.role(name) != "weights"))
+    folder.own.sort(key=lambda n: (n != names.MARKER, not engine.is_beside(n), not is_model(n)))
     if not folder.names:
         folder.need_marker(names.MARKER)
     if unjudged := names.unjudged(folder.user_files):
         folder.leave_unjudged(unjudged)
-    _need_all(folder)
+    for tag in tags:
+        _need_engine(folder, state.State(folder, tag, storage, options))
+    need_all(folder)
     if "model_index.json" in folder.names:
         folder.keep("it holds a pipeline, which may be your export", guess=True)
-    folder.scopes |= {"", _RANKS}
+    folder.scopes |= {"", RANKS}
 
 
-def _need_all(folder: Folder) -> None:
+def need_all(folder: Folder) -> None:
     _need_weights(folder)
     _need_state(folder)
     if folder.problem and not folder.finished:
@@ -45,27 +50,46 @@ def _need_all(folder: Folder) -> None:
     _need_random_states(folder)
 
 
+def is_model(name: str) -> bool:
+    return names.role(name) in ("weights", "mixed")
+
+
 def _is_native(name: str) -> bool:
-    return names.role(name) == "weights" and not names.of_hook(name)
+    return is_model(name) and not names.of_hook(name)
 
 
-def _is_hooks(name: str) -> bool:
+def is_hooks(name: str) -> bool:
     directory = name.rpartition("/")[0]
-    return bool(names.of_hook(name) or (directory and not names.is_sharded(directory)))
+    in_component = directory and not (names.is_sharded(directory) or names.tag_of(name))
+    return bool(names.of_hook(name) or in_component)
 
 
-def _part(name: str) -> str:
+def part(name: str) -> str:
     """One name for all the files of a model or an optimizer, whichever way it was saved."""
     directory, leaf = distributed.split(name)
     if names.is_sharded(directory[:-1]):
         return directory + distributed.MARKER
+    if tag := names.tag_of(name):
+        return tag
     if (index := names.model_index(name)) is not None:
         return f"model_{index} file" if index else "model file"
-    return directory or match["stem"] if (match := names.of_hook(name)) else leaf
+    if directory:
+        return f"weights in {directory}"
+    return match["stem"] if (match := names.of_hook(name)) else leaf
+
+
+def _need_engine(folder: Folder, found: state.State) -> None:
+    """Accelerate names the tag to load, so DeepSpeed's own pointer is not needed."""
+    if found.unjudged:
+        folder.leave_unjudged(found.unjudged)
+        return
+    had = folder.optimizer  # a later engine may be a frozen model's
+    found.require(found.needs(world=1 + max(names.ranks(folder.own), default=-1)))
+    folder.optimizer = had or folder.optimizer
 
 
 def _need_weights(folder: Folder) -> None:
-    weights = [name for name in folder.own if names.role(name) == "weights"]
+    weights = [*filter(is_model, folder.own)]
     models: dict[int, str] = {}
     for name in weights:  # in name order, so safetensors come first, as they do in a load
         if (index := names.model_index(name)) is None:
@@ -85,9 +109,10 @@ def _need_weights(folder: Folder) -> None:
         elif index_file and not any(n.startswith(f"{directory}{stem}-") for n in weights):
             folder.fail(f"{first}.index.json", "lists shards that are missing")
         folder.need([f"{first}.index.json" if total or index_file else first])
-        if directory and stem != "adapter_model":
-            folder.need([f"{directory}config.json"])
-    folder.pieces |= {Piece("", _part(name)) for name in weights}
+    for name in (name for name in folder.own if name.endswith("/config.json")):
+        folder.need([name])  # a hook loads its model with `from_pretrained`
+        folder.pieces.add(Piece("", name))
+    folder.pieces |= {Piece("", part(name)) for name in weights}
     _need_sharded(folder, "pytorch_model_fsdp")
     if not weights and not folder.unjudged:
         if folder.finished and folder.other_state:
@@ -104,79 +129,30 @@ def _need_sharded(folder: Folder, kind: str) -> None:
 
 
 def _need_state(folder: Folder) -> None:
-    state = [n for n in folder.own if names.role(n) == "resume" and not names.is_rng(n)]
-    folder.optimizer = any(name.startswith("optimizer") for name in state)
-    if folder.unjudged and not folder.optimizer:
-        folder.optimizer = None
-    if folder.optimizer is False and names.SCHEDULER in state:  # which schedules an optimizer
-        folder.need([names.OPTIMIZER])
-    for name in state:
+    own = (name for name in folder.own if not (names.is_rng(name) or names.tag_of(name)))
+    files = [name for name in own if names.role(name) == "resume"]
+    if any(name.startswith("optimizer") for name in files):
+        folder.optimizer = True
+    elif not (folder.unjudged or names.tags(folder.own)):
+        folder.optimizer = False
+        if names.SCHEDULER in files:  # which schedules an optimizer
+            folder.need([names.OPTIMIZER])
+    for name in files:
         if "/" not in name:
             folder.need([*names.predecessors(name), name])
-        folder.pieces.add(Piece("", _part(name), optimizer=name.startswith("optimizer")))
+        folder.pieces.add(Piece("", part(name), optimizer=name.startswith("optimizer")))
     _need_sharded(folder, "optimizer")
 
 
 def _need_random_states(folder: Folder) -> None:
     """Accelerate goes on without them, with other random numbers, and says so only in its log."""
     ranks, before = names.ranks(folder.own), folder.problem
-    folder.ranks = tuple(range(ranks[-1] + 1)) if ranks else ()
-    folder.pieces |= {Piece(_RANKS, names.rng(rank)) for rank in ranks if rank}
+    folder.ranks = tuple(range(max(len(folder.ranks), 1 + max(ranks, default=-1))))
+    folder.pieces |= {Piece(RANKS, names.rng(rank)) for rank in ranks if rank}
     folder.need_marker(names.MARKER)
     folder.need([*map(names.rng, folder.ranks)], folder.ranks)
     if folder.problem and not before:
         folder.problem = replace(folder.problem, loads_anyway=True)
-
-
-def compare(folders: Sequence[Folder], world: int | None) -> list[Finding]:
-    """`folders` are in the order in which they were saved."""
-    finished = [folder for folder in folders if folder.finished]
-    _disown_additions(folders, finished)
-
-    def meant(folder: Folder, piece: Piece) -> bool | None:
-        return None if world is None or piece.scope != _RANKS else world > len(folder.ranks)
-
-    findings = neighbours.compare(folders, meant)
-    witness = finished[0] if finished else None
-    for folder in folders:
-        lacking = sorted(witness.pieces - folder.pieces) if witness else []
-        needed = [piece for piece in lacking if piece.scope != _RANKS]
-        if problem := folder.problem:
-            of_weights = _model_parts(witness) if witness else set()
-            # Of the pieces that are missing, only the first was looked for.
-            folder.weights_harmed |= any(piece.label in of_weights for piece in needed)
-            only_random = problem.loads_anyway or " has no random_states_" in problem.message
-            folder.problem = replace(problem, loads_anyway=only_random and not needed)
-        if folder.finished and not folder.problem:
-            witness = folder
-    return findings
-
-
-def _model_parts(folder: Folder) -> set[str]:
-    return {_part(name) for name in folder.own if names.role(name) == "weights"}
-
-
-def _disown_additions(folders: Sequence[Folder], finished: Sequence[Folder]) -> None:
-    """A model that one save has and no other was put there by the user, not by a hook."""
-    count = Counter(part for folder in finished for part in _model_parts(folder))
-    if max(count.values(), default=0) < 2:
-        return
-    for folder in folders:
-        rare = {part for part in _model_parts(folder) if count[part] <= folder.finished}
-        theirs = [name for name in folder.own if _is_hooks(name) and _home(name) in rare]
-        if folder.finished and len(finished) < 3:  # the other save may as well have lost it
-            marked = folder.file(names.MARKER).mtime
-            late = {_home(name) for name in theirs if folder.file(name).mtime > marked + LONG}
-            theirs = [name for name in theirs if _home(name) in late]
-        if theirs and not folder.dangling:
-            folder.own = [name for name in folder.own if name not in theirs]
-            folder.problem, folder.weights_harmed = None, False
-            folder.needed, folder.pieces = [], set()
-            _need_all(folder)
-
-
-def _home(name: str) -> str:
-    return distributed.split(name)[0] or _part(name)
 
 
 def inspect(inspection: Inspection) -> None:
@@ -184,7 +160,9 @@ def inspect(inspection: Inspection) -> None:
     models = sorted(name for name in files if names.model_index(name) is not None)
     loaded = {names.model_index(name): name for name in reversed(models)}
     unread = {*models} - {*loaded.values()}  # a second copy, which no load reads
-    inspect_by_suffix(inspection, files.keys() - unread)
+    for tag in names.tags(files):
+        state.inspect(inspection, tag)
+    inspect_by_suffix(inspection, (n for n in files.keys() - unread if not names.tag_of(n)))
     for name, file in files.items():
         is_needed = name.endswith((".index.json", "/config.json"))
         if is_needed and file.size <= JSON_LIMIT:

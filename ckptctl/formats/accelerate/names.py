@@ -6,13 +6,16 @@ import re
 from collections.abc import Iterable
 
 from ckptctl.formats.stepdirs import distributed, pretrained
+from ckptctl.formats.stepdirs.engine import names as engine
 from ckptctl.model import Role
 
 FOLDER = "checkpoints"  # of a project, under automatic naming
 AUTOMATIC = "checkpoint_"
 MARKER = "random_states_0.pkl"  # there is no true marker: only custom states come after this
 OPTIMIZER, SCHEDULER = "optimizer.bin", "scheduler.bin"
+TAG = "pytorch_model"  # the directory in which DeepSpeed saves the first model
 
+_TAG = re.compile(rf"{TAG}(_[0-9]{{1,3}})?")
 _INDEX = r"(?:_(?P<index>[0-9]{1,3}))?"  # the second object of a kind is `_1`
 _RNG = re.compile(r"random_states_(0|[1-9][0-9]{0,5})\.pkl")
 _MODEL = re.compile(rf"(?:pytorch_model_fsdp|pytorch_model|model){_INDEX}\.(?:safetensors|bin)")
@@ -28,14 +31,13 @@ _PRETRAINED = re.compile(
     r"(?P<stem>diffusion_pytorch_model|pytorch_model|model|adapter_model|pytorch_lora_weights)"
     r"(?:-[0-9]{5}-of-(?P<total>[0-9]{5}))?\.(?P<suffix>safetensors|bin)(?P<index>\.index\.json)?"
 )
-_UNJUDGED = {
-    "DeepSpeed state": re.compile(r"pytorch_model(_[0-9]+)?/.*_states\.pt"),
-    "per-rank state": re.compile(r"(pytorch_model_fsdp|optimizer)(_[0-9]+)?_rank[0-9]+\.bin"),
-}
+_PER_RANK = re.compile(r"(pytorch_model_fsdp|optimizer)(_[0-9]+)?_rank[0-9]+\.bin")
 
 
 def role(name: str) -> Role | None:
     directory, _, leaf = name.rpartition("/")
+    if _TAG.fullmatch(directory):
+        return engine.role(leaf)
     if is_sharded(directory):
         kind: Role = "resume" if directory.startswith("optimizer") else "weights"
         return kind if distributed.writes(leaf) else None
@@ -53,7 +55,17 @@ def is_sharded(directory: str) -> bool:
 
 
 def is_own_directory(name: str) -> bool:
-    return is_sharded(name) or bool(_COMPONENT.fullmatch(name))
+    return is_sharded(name) or bool(_COMPONENT.fullmatch(name) or _TAG.fullmatch(name))
+
+
+def tag_of(name: str) -> str | None:
+    """The directory of a file that DeepSpeed wrote, with its slash."""
+    directory, leaf = distributed.split(name)
+    return directory if _TAG.fullmatch(directory[:-1]) and engine.role(leaf) else None
+
+
+def tags(names: Iterable[str]) -> list[str]:
+    return sorted({tag for name in names if (tag := tag_of(name))})
 
 
 def model_index(name: str) -> int | None:
@@ -97,5 +109,4 @@ def ranks(names: Iterable[str]) -> list[int]:
 
 def unjudged(names: Iterable[str]) -> str | None:
     """The kind of training state in the save that ckptctl cannot tell whole from broken."""
-    found = (kind for name in names for kind, form in _UNJUDGED.items() if form.fullmatch(name))
-    return next(found, None)
+    return "per-rank state" if any(map(_PER_RANK.fullmatch, names)) else None

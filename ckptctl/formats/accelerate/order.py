@@ -12,14 +12,16 @@ from ckptctl.containers import torch_files
 from ckptctl.containers.reading import Damage
 from ckptctl.formats.accelerate import names
 from ckptctl.formats.stepdirs.draft import Draft
+from ckptctl.formats.stepdirs.engine.names import Tag
+from ckptctl.formats.stepdirs.engine.state import below
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.times import LONG
 from ckptctl.model import Finding
 from ckptctl.storage import Archived, Storage
 
 # The smallest file first. A scheduler that is not prepared is often registered as a custom state.
-_SOURCES = (names.SCHEDULER, names.OPTIMIZER, "custom_checkpoint_0.pkl")
-_COUNTS = ("last_epoch", "global_step", "step")
+_SOURCES = (names.SCHEDULER, names.OPTIMIZER, names.TAG, "custom_checkpoint_0.pkl")
+_COUNTS = ("last_epoch", "global_step", "global_steps", "step")
 _PARAMETERS = 3  # of an optimizer's, this many are asked for their step
 _FEW = 20  # saves: `latest` reads the counts of this many, and else starts with the two ends
 
@@ -33,10 +35,12 @@ class Progress:
 
     def _count(self, folder: Folder, name: str) -> float | None:
         if (folder, name) not in self._counts:
-            count = None
+            count, file = None, name
+            if name == names.TAG:
+                file = f"{name}/{Tag(below(f'{name}/', folder.own)).marker}"
             with suppress(Damage, Archived):  # the checks report those
-                if name in folder.names:
-                    count = _recorded(torch_files.read(self._storage, folder.file(name)))
+                if file in folder.names:
+                    count = _recorded(torch_files.read(self._storage, folder.file(file)))
             self._counts[folder, name] = count
         return self._counts[folder, name]
 
@@ -121,8 +125,8 @@ def _renumbered(draft: Draft, launches: Sequence[Sequence[Folder]]) -> Finding:
         f"The numbers started again after a resume: {newest.name} has trained for longer than"
         f" {highest.name}, which load_state() would take. Saving will fail at {in_the_way.name},"
         " which exists.",
-        f"Stop the job and run `ckptctl repair` with `--to {newest.step}`. After each resume, set"
-        " project_configuration.iteration above the highest number.",
+        "Stop the job, and run `ckptctl repair` with `--to` and the number to go on from. After"
+        " each resume, set project_configuration.iteration above the highest number.",
         steps=tuple(sorted({newest.step or 0, highest.step or 0})),
     )
 

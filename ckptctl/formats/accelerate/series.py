@@ -7,15 +7,16 @@ from typing import Literal
 
 from ckptctl import text
 from ckptctl.formats import known, registry
-from ckptctl.formats.accelerate import contents, names, order
+from ckptctl.formats.accelerate import contents, names, order, peers
 from ckptctl.formats.base import Options
 from ckptctl.formats.stepdirs import pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
+from ckptctl.formats.stepdirs.engine import state
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.formats.stepdirs.layout import numbered
-from ckptctl.model import Role
+from ckptctl.model import Depth, Role, Save
 from ckptctl.storage import Listing, Tree
 
 _PROBED = 5  # saves from each end: if none of them is Accelerate's, the run is not
@@ -63,18 +64,24 @@ class Spelling(StepFormat):
         return "files"
 
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
-        contents.describe(folder)
+        contents.describe(folder, tree.storage, options)
         world, have = options.world_size, len(folder.ranks)
         # With names of its own, a job may save on the main process alone, as diffusers' scripts do.
         if world and have == 1 and not self.automatic:
             folder.ranks = tuple(range(world))
         elif world and 0 < have < world:
-            folder.barred = f"has RNG state for {text.count(have, 'rank')}, not {world}"
+            folder.barred = (
+                folder.barred or f"has RNG state for {text.count(have, 'rank')}, not {world}"
+            )
 
     def judge(self, draft: Draft) -> None:
+        peers.disown_additions(draft)
         if self.automatic:
             order.arrange(draft)
-        draft.findings += contents.compare(draft.folders, draft.options.world_size)
+        draft.findings += peers.compare(draft.folders, draft.options.world_size)
 
     def inspect(self, inspection: Inspection) -> None:
         contents.inspect(inspection)
+
+    def unchecked(self, save: Save, depth: Depth) -> str | None:
+        return super().unchecked(save, depth) or state.unchecked(save, depth)
