@@ -281,7 +281,7 @@ def test_under_zero_3_the_optimizers_files_are_the_weights_and_a_conversion_is_y
     assert {role for file, role in roles if "optim_states" in file.path} == {"mixed"}
     h.remove(saves[1], "pytorch_model/*optim_states.pt")
     assert not saves_of(run)[1].weights_whole
-    h.remove(saves[2], "*/*pp_rank_1_*", "random_states_1.pkl")
+    h.remove(saves[2], "*/*pp_rank_1_*")
     cli("audit", shutil.copytree(saves[2], tmp_path / "lone"), code=1)
     cli("prune", run, *a.PRUNE)
     assert a.left(saves) == [saves[0], saves[3]]

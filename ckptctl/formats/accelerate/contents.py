@@ -150,7 +150,9 @@ def _need_random_states(folder: Folder) -> None:
     folder.ranks = tuple(range(max(len(folder.ranks), 1 + max(ranks, default=-1))))
     folder.pieces |= {Piece(RANKS, names.rng(rank)) for rank in ranks if rank}
     folder.need_marker(names.MARKER)
-    folder.need([*map(names.rng, folder.ranks)], folder.ranks)
+    # Accelerate can take DeepSpeed's ranks for one process, so rank 0's file alone proves nothing.
+    needed = folder.ranks if ranks != [0] else ranks
+    folder.need([*map(names.rng, needed)], needed)
     if folder.problem and not before:
         folder.problem = replace(folder.problem, loads_anyway=True)
 

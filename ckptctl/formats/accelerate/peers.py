@@ -21,7 +21,8 @@ def compare(folders: Sequence[Folder], world: int | None) -> list[Finding]:
     """`folders` are in the order in which they were saved."""
 
     def meant(folder: Folder, piece: Piece) -> bool | None:
-        return None if world is None or piece.scope != RANKS else world > len(folder.ranks)
+        have = len(names.ranks(folder.own))
+        return None if world is None or piece.scope != RANKS else world > have
 
     findings = neighbours.compare(folders, meant)
     witness = next((folder for folder in folders if folder.finished and not folder.problem), None)
