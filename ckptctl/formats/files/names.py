@@ -30,6 +30,7 @@ _LABEL = re.compile(
     _FLAGS,
 )
 _LABEL_AFTER = re.compile(r"[-_]?(?:(?P<epoch>epoch)|steps?|iters?|iterations?)(?![a-z])", _FLAGS)
+_AMOUNT = re.compile(r"[-_]?(?:epoch|step|iteration|iter|layer|fold|shot|bit)s?(?![a-z])", _FLAGS)
 _MORE_STEPS = re.compile(r"(?<![a-z])(?:it|updates?)[-_=]?\Z", _FLAGS)
 _SHORT_EPOCH = re.compile(r"(?<![a-z])e[-_=]?\Z", _FLAGS)
 _IN_EPOCH = re.compile(r"[-_.]?(?:(?P<batch>batch|ba?)|s)[-_=]?", _FLAGS)
@@ -142,7 +143,7 @@ def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | No
         words.PARTS.intersection(every),
         tuple(piece),
         pieces,
-        _special(every, bool(columns)),
+        _special(every, bool(numbers)),
         _says_model(every, texts[min(columns.values(), default=-1)]),
         tuple(metric for metric in metrics.values() if metric[0]),
     )
@@ -215,7 +216,7 @@ def _columns(
     # The 50 in `resnet50_7` is the model's.
     apart = [column for column in plain if not texts[column][-1:].isalpha()]
     column = (apart or plain)[-1]
-    if _OF.fullmatch(texts[column]) or _LABEL_AFTER.match(texts[column + 1]):
+    if _OF.fullmatch(texts[column]) or _AMOUNT.match(texts[column + 1]):
         return {}, "bare"
     before = "".join(words.of(texts[column])[-1:])
     if before in words.IDENTITY:

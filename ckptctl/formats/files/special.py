@@ -17,6 +17,7 @@ from ckptctl.model import Finding
 
 LIMIT = 50  # with more such names than this, they are many jobs' results
 _LOOKED_BACK = 8
+_LATER = 10 * LONG  # a job may validate between writing a numbered save and its `last`
 
 
 def job_of(reading: Reading) -> tuple[str, ...]:
@@ -126,8 +127,11 @@ def among(
             newer.append(save)
         else:
             older.append(save)
-            if is_newer or (is_newer is None and _rank(saved) and _may_be_later(save, saves)):
-                findings.append(_may_be_newer(save, top.save if top else saves[-1], is_newer))
+            other = top.save if top else saves[-1]
+            if how := _doubt(saved, is_newer, saves):
+                hint = f"To resume from it instead, give your job {text.quote(save.path)}"
+                message = f"{save.name} {how} {other.name}."
+                findings.append(Finding("unsafe-resume", "warning", message, hint))
     if top and newer:
         top.save.keep(f"it is the newest numbered save, and {newer[-1].name} may be overwritten")
     for save in newer:
@@ -159,17 +163,15 @@ def _compare_contents(directory: Directory, saved: Saved, top: Saved) -> None:
         saved.save.barred = f"has fewer files than {top.save.name}"
 
 
-def _may_be_later(save: FileSave, numbered: Sequence[FileSave]) -> bool:
-    """File times that a copy has squeezed together say nothing."""
-    times = [own.time for own in numbered if own.time is not None]
-    if not times or save.time is None or save.weights_only:
-        return False
-    if max(times) - min(times) <= LONG:
-        return save.time >= min(times) - LONG
-    return save.time > max(times) + 1
-
-
-def _may_be_newer(save: FileSave, top: FileSave, sure: bool | None) -> Finding:
-    how = "is newer than" if sure else "records no step, and may be newer than"
-    hint = f"To resume from it instead, give your job {text.quote(save.path)}"
-    return Finding("unsafe-resume", "warning", f"{save.name} {how} {top.name}.", hint)
+def _doubt(saved: Saved, is_newer: bool | None, numbered: Sequence[FileSave]) -> str | None:
+    """Why a save that could not be placed after the numbered ones may still be the one wanted."""
+    times, time = [own.time for own in numbered if own.time is not None], saved.save.time
+    if is_newer:
+        return "is newer than"
+    if not (_rank(saved) and times and time) or saved.save.weights_only:
+        return None
+    if is_newer is False:  # as when another job has begun in this directory
+        return "was written later, at no higher step, than" if time > max(times) + _LATER else None
+    # Times that a copy has squeezed together say nothing.
+    since = min(times) - LONG if max(times) - min(times) <= LONG else max(times) + 1
+    return "records no step, and may be newer than" if time >= since else None

@@ -36,6 +36,7 @@ class FileSave:
     irregular: bool = False
     cut: bool = False
     job: int | None = None
+    timestamp: float | None = None  # recorded by the trainer
     branched: bool = False  # on one side of a suspected rollback
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -83,6 +84,7 @@ class FileSave:
             None,
             self.step,
             tuple(self.files),
+            timestamp=self.timestamp,
             problem=fault and replace(fault, spares_weights=has_model and not self.weights_harmed),
             hold=self.hold,
             directories=self.directories,
@@ -124,6 +126,7 @@ class Draft:
     leftovers: list[Leftover] = field(default_factory=list)
     needs_repair: str | None = None
     over_limit: str | None = None
+    side_by_side: bool = False  # as in `Run`
     detail: object = None  # becomes `Run.detail`
 
     @property
