@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 
 from ckptctl import text
 from ckptctl.containers import dcp_metadata
 from ckptctl.containers.dcp_metadata import LIMIT, SHARD
-from ckptctl.containers.reading import Damage, read_whole, too_large
+from ckptctl.containers.reading import Damage, read_whole
 from ckptctl.formats.base import Options
-from ckptctl.formats.stepdirs import distributed, neighbours
+from ckptctl.formats.stepdirs import dist_checkpointing, distributed, neighbours
 from ckptctl.formats.stepdirs.distributed import MARKER, RANK_MARKER, RANK_METADATA, metadata_files
 from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
@@ -46,6 +46,11 @@ class Dcp(StepFormat):
                 return steps
         return []
 
+    def others_mark(self, names: Iterable[str]) -> str | None:
+        """Under any name, megatron-core's save needs more than this format checks."""
+        marks = (dist_checkpointing.MARKER, dist_checkpointing.COMMON)
+        return next((name for name in names if name in marks), None)
+
     def recognises(self, tree: Tree, path: str) -> bool:
         files = tree.list(path).files
         return any(map(distributed.writes, files)) and not self.others_mark(files)
@@ -53,6 +58,8 @@ class Dcp(StepFormat):
     def basis(
         self, tree: Tree, path: str, saves: Sequence[str], options: Options
     ) -> Literal["files", "names"] | None:
+        if dist_checkpointing.wrote_run(tree, path, saves):
+            return None
         basis = super().basis(tree, path, saves, options)
         return basis if basis == "files" or saves[0].startswith(_TORCHTITAN) else None
 
@@ -95,10 +102,8 @@ class Dcp(StepFormat):
     def judge(self, draft: Draft) -> None:
         finished = [folder for folder in draft.folders if folder.finished]
         reads = draft.options.depth > Depth.state
+        distributed.refuse_large(draft)
         for at, folder in enumerate(finished):
-            for name in metadata_files(folder.own):
-                if (size := folder.file(name).size) > LIMIT:
-                    draft.over_limit = f"{folder.path}/{name} {too_large(size, LIMIT)}"
             nearby = {name for other in finished[max(at - 1, 0) : at + 2] for name in other.needed}
             nearby.update(f"__{rank}_0.distcp" for rank in folder.ranks or (0,))
             if reads and any(map(SHARD.fullmatch, nearby - {*folder.own})):

@@ -122,7 +122,7 @@ def test_a_copy_of_a_role_is_the_users(path):
     assert h.problems(run) == {} and len(h.at(run, 30).saves[0].user_files) == 8
 
 
-def test_the_megatron_backend_is_kept_and_not_judged(path):
+def test_megatron_fsdp_is_kept_and_not_judged(path):
     for role in path.glob("global_step_*/*r*"):
         shutil.rmtree(role)
         shutil.copytree(h.RUNS / "dcp-2rank/step-10", role / "model/dist_ckpt")

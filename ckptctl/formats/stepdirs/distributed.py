@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection
 
 from ckptctl.containers.dcp_metadata import LIMIT, SHARD, Metadata, Shard, parse
-from ckptctl.containers.reading import Damage, Reader, read_whole
+from ckptctl.containers.reading import Damage, Reader, read_whole, too_large
 from ckptctl.containers.zips import Span
 from ckptctl.formats.stepdirs.checks import Inspection, directory, may_hold_tensors
+from ckptctl.formats.stepdirs.draft import Draft
 from ckptctl.formats.stepdirs.folder import Folder
 
 MARKER, RANK_MARKER = ".metadata", "__0.metadata"
@@ -31,6 +32,13 @@ def metadata_files(names: Collection[str]) -> list[str]:
             if leaf == MARKER or (RANK_METADATA.fullmatch(leaf) and prefix + MARKER not in names):
                 found.append(name)
     return sorted(found)
+
+
+def refuse_large(draft: Draft) -> None:
+    for folder in draft.folders:
+        for name in metadata_files(folder.own) if folder.finished else ():
+            if (size := folder.file(name).size) > LIMIT:
+                draft.over_limit = f"{folder.path}/{name} {too_large(size, LIMIT)}"
 
 
 def need_nested(folder: Folder) -> None:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from ckptctl import text
-from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats.base import Options
-from ckptctl.formats.stepdirs import pretrained
+from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.checks import Broken, Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import inspect_by_suffix
 from ckptctl.formats.stepdirs.pointer import PointerFormat, number
-from ckptctl.formats.verl import names
+from ckptctl.formats.verl import backends, fsdp, names
+from ckptctl.formats.verl.megatron_backend import UNKNOWN
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import Depth, File, Finding, Leftover, Role, Save, Verdict
-from ckptctl.storage import Archived, Listing, Storage, Tree
+from ckptctl.model import Depth, Finding, Leftover, Role, Save, Verdict
+from ckptctl.storage import Listing, Storage, Tree
 
 
 class Verl(PointerFormat):
@@ -42,7 +41,10 @@ class Verl(PointerFormat):
         """The model is the actor's. The other roles serve its training."""
         role, inner = names.split(name)
         return role in ("", "actor") and (
-            not inner or inner.startswith("model_world_size_") or names.role(name) == "weights"
+            not inner
+            or inner.startswith("model_world_size_")
+            or inner == names.PARTS[0]
+            or names.role(name) in ("weights", "mixed")
         )
 
     def steps(self, listing: Listing, options: Options) -> Steps:
@@ -54,7 +56,9 @@ class Verl(PointerFormat):
         places = [listing, *(tree.list(f"{path}/{r}") for r in names.ROLES if r in listing.dirs)]
         if any(names.SHARD.fullmatch(name) for place in places for name in place.files):
             return True
-        return names.MARKER in listing.files and "actor" in listing.dirs
+        return names.MARKER in listing.files and (
+            "actor" in listing.dirs or backends.titan_directory(path) in listing.dirs
+        )
 
     def basis(
         self, tree: Tree, path: str, saves: Sequence[str], options: Options
@@ -74,40 +78,48 @@ class Verl(PointerFormat):
         marker = names.MARKER
         if supervised and marker not in folder.names:
             marker = names.SUPERVISED_MARKER
-        folder.claim(filter(names.role, folder.names), marker)
+        roles = [""] if supervised else [role for role in names.ROLES if role in folder.directories]
+        others = backends.find(folder, [r for r in roles if r not in grid], tree, options)
+        folder.claim((n for n in folder.names if names.fsdp_role(n) or others.own(n)), marker)
         folder.need_marker(marker)
         folder.need([marker])
-        roles = [role for role in names.ROLES if role in folder.directories]
-        if supervised:
-            roles = [""]
-        elif not roles and not names.unjudged_roles(folder.user_files):
+        unjudged = names.unjudged_roles(folder.user_files)
+        if others.titan:
+            roles = ["actor", *(role for role in roles if role != "actor")]
+        elif not roles and not unjudged:
             folder.fail("actor", "is missing")
-        elif roles and "actor" not in roles:
+        elif roles and not supervised and "actor" not in roles:
             folder.barred = "has no actor/"
         folder.scopes.add("")
         folder.pieces.update(Piece("", f"{role}/") for role in roles if role)
         folder.optimizer = any("optim" in kinds for by in grid.values() for kinds in by.values())
-        unjudged = names.unjudged_roles(folder.user_files)
+        exports, marked = [], folder.finished
         for role in roles:
+            from_export = False
             if role in grid:
-                _need_role(folder, role, grid[role], tree.storage, options)
-            elif role in unjudged:
-                folder.leave_unjudged("state of a backend other than FSDP")
-            elif folder.finished and _exports(folder.own, role):
+                fsdp.need(folder, role, grid[role], tree.storage, options)
+            elif others.judges(role):
+                from_export = others.describe(folder, role, tree, options)
+            elif role in unjudged or role in others.obstacles:
+                folder.leave_unjudged(others.obstacles.get(role, UNKNOWN))
+            elif marked and _exports(folder.own, role):
                 folder.leave_unjudged("an exported model")
                 folder.barred = "holds an exported model and no shards to resume from"
             else:
                 folder.fail(names.join(role, "model_world_size_*"), "is missing")
-        exports = [name for role in roles for name in _exports(folder.own, role)]
+            exports += [] if from_export else _exports(folder.own, role)
         if folder.weights_harmed and any(map(self.holds_model, exports)):
             folder.leave_unjudged("an exported model")
         if unjudged and not roles:
-            folder.leave_unjudged("state of a backend other than FSDP")
+            folder.leave_unjudged(UNKNOWN)
         if supervised:
             _need_data(folder)
 
     def judge(self, draft: Draft) -> None:
         _sort_out_rotated(draft)
+        distributed.refuse_large(draft)
+        if draft.pointer is None and draft.folders:
+            backends.need_manifests(draft.folders[-1])
         super().judge(draft)
 
     def compare_current(self, folders: list[Folder]) -> list[Finding]:
@@ -117,14 +129,24 @@ class Verl(PointerFormat):
         files = inspection.files
         wanted = [name for name in files if names.DATA.fullmatch(name)]
         for role, worlds in names.grid(files).items():
-            world = _world(worlds, files.get(names.join(role, names.CONFIG)), inspection.storage)
+            world = fsdp.world_of(
+                worlds, files.get(names.join(role, names.CONFIG)), inspection.storage
+            )
             for kind, ranks in worlds[world].items():
                 wanted += [names.shard(role, kind, world, rank) for rank in ranks if rank < world]
         checksums = inspection.read_archives(sorted(wanted))
         inspection.distinct = checksums and any("model_world_size_" in name for name in wanted)
+        backends.inspect(inspection)
 
     def resume_reads(self, folder: Folder, link: str) -> bool:
-        return names.split(link)[1].partition("/")[0] not in names.EXPORTS
+        role, inner = names.split(link)
+        if not names.fsdp_role(link) and (names.role(link) or names.is_backend_directory(link)):
+            # Beside FSDP's shards, these names are the user's.
+            grid = names.grid(folder.names)
+            return role not in grid and (role != "" or not grid)
+        if inner.partition("/")[0] not in names.EXPORTS:
+            return True
+        return bool(folder.opt_in and folder.weights_harmed)  # it may be the only weights
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         """An export is a second copy of the weights, which may be whole when the shards are not."""
@@ -145,48 +167,21 @@ class Verl(PointerFormat):
             return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
         exported = any(pretrained.is_weights(text.name(file.path)) for file in save.files)
         if exported and depth > Depth.state and not save.unjudged:
-            return "Exported weights are not checked, since no resume reads them."
+            if save.opt_in != backends.MEGATRON:
+                return "Exported weights are not checked, since no resume reads them."
+            return super().unchecked(save, depth) or (
+                "Weights in huggingface/ are checked only if a resume reads them."
+                if any("model/dist_ckpt/" in file.path for file in save.files)
+                else None
+            )
         return super().unchecked(save, depth)
 
 
 def _exports(own: Iterable[str], role: str) -> list[str]:
     """The role's weights as `from_pretrained` loads them, which no resume reads."""
     places = tuple(names.join(role, f"{directory}/") for directory in names.EXPORTS)
+    places += (names.join(role, "model/huggingface/"),)
     return [n for n in own if n.startswith(places) and pretrained.is_weights(text.name(n))]
-
-
-def _world(worlds: dict[int, dict[str, set[int]]], config: File | None, storage: Storage) -> int:
-    """A step that was saved again by another number of ranks has both sets of files."""
-    if len(worlds) > 1 and config:
-        # It is written after the shards, so it names a finished set.
-        with suppress(Damage, Archived):
-            world = json_object(read_whole(storage, config, 1 << 20)).get("world_size")
-            if isinstance(world, int) and world in worlds:
-                return world
-    return max(worlds, key=lambda world: (sum(map(len, worlds[world].values())) / world, world))
-
-
-def _need_role(
-    folder: Folder,
-    role: str,
-    worlds: dict[int, dict[str, set[int]]],
-    storage: Storage,
-    options: Options,
-) -> None:
-    config = names.join(role, names.CONFIG)
-    world = _world(worlds, folder.file(config) if config in folder.names else None, storage)
-    kinds: Collection[str] = worlds[world].keys()
-    folder.scopes.add(f"{role}/")
-    for kind in kinds:
-        folder.pieces.add(Piece(f"{role}/", names.join(role, f"{kind} shards"), kind == "optim"))
-    slots = [(k, r) for k in names.KINDS if k in kinds or k == "model" for r in range(world)]
-    folder.need([names.shard(role, k, world, r) for k, r in slots], [r for _, r in slots])
-    if not folder.ranks:  # the actor's: other roles may have a pool of their own
-        folder.ranks = tuple(range(world))
-        if options.world_size not in (None, world):
-            folder.barred = (
-                f"was saved by {text.count(world, 'rank')}, so {options.world_size} cannot load it"
-            )
 
 
 def _need_data(folder: Folder) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ckptctl.formats.stepdirs import pretrained
+from ckptctl.formats.stepdirs import dist_checkpointing, distributed, pretrained, rank_directories
 from ckptctl.model import Role
 
 POINTER = "latest_checkpointed_iteration.txt"
@@ -22,6 +22,22 @@ SHARD = re.compile(
     r"(model|optim|extra_state)_world_size_([1-9][0-9]{0,5})_rank_(0|[1-9][0-9]{0,5})\.pt"
 )
 EXPORTS = ("huggingface", "lora_adapter")
+# The Megatron backend's, inside a role.
+MANIFEST = "ckpt_contents.json"
+PARTS = ("model/dist_ckpt/", "optimizer/dist_ckpt/", "extra/dist_ckpt/")
+SINGLE = "dist_ckpt/"
+BY_RANK = re.compile(
+    rf"model/{rank_directories.PATTERN}/model\.pt|optimizer_scheduler\.pt"
+    r"|(optim/(distrib_)?optim|rng_states/rng_states)(_[0-9]+|(_[ptcd]p[0-9]+){2,4})?\.pt"
+)
+_PART_ROLES: dict[str, Role] = dict(zip(PARTS, ("weights", "resume", "resume"), strict=True))
+_PRETRAINED = ("model/huggingface/", "hf_config_and_tokenizer/")
+_MEGATRON_DIRECTORY = re.compile(
+    r"(model|optimizer|extra)(/dist_ckpt)?|dist_ckpt|model/huggingface|hf_config_and_tokenizer"
+    rf"|model/{rank_directories.PATTERN}|optim|rng_states"
+)
+# The torchtitan engine's, in place of the actor.
+TITAN = re.compile(r"step-[0-9]{1,18}")
 _BACKEND = re.compile(
     r"dist_ckpt|ckpt_contents\.json|transformer_config\.json|mp_rank_[0-9_]+|step-[0-9]+"
 )
@@ -41,7 +57,12 @@ def join(role: str, name: str) -> str:
 
 
 def is_own_directory(name: str) -> bool:
-    return name in ROLES or split(name)[1] in EXPORTS or name.partition("/")[0] == QUEUE
+    fsdp = name in ROLES or split(name)[1] in EXPORTS or name.partition("/")[0] == QUEUE
+    return fsdp or is_backend_directory(name)
+
+
+def is_backend_directory(name: str) -> bool:
+    return bool(_MEGATRON_DIRECTORY.fullmatch(split(name)[1]) or TITAN.fullmatch(name))
 
 
 def is_data(name: str) -> bool:
@@ -51,6 +72,33 @@ def is_data(name: str) -> bool:
 
 def role(name: str) -> Role | None:
     """A file's role in ckptctl's sense. Elsewhere here a role is verl's: actor, critic."""
+    return fsdp_role(name) or megatron_role(name) or ("mixed" if is_titan(name) else None)
+
+
+def is_titan(name: str) -> bool:
+    directory, _, leaf = name.partition("/")
+    return bool(TITAN.fullmatch(directory)) and distributed.writes(leaf)
+
+
+def megatron_role(name: str) -> Role | None:
+    inner = split(name)[1]
+    directory, leaf = distributed.split(inner)
+    if directory in (*PARTS, SINGLE):
+        return _PART_ROLES.get(directory, "mixed") if dist_checkpointing.writes(leaf) else None
+    if directory in _PRETRAINED:
+        return pretrained.role(leaf)
+    if BY_RANK.fullmatch(inner):
+        return "weights" if inner.startswith("model/") else "resume"
+    return "side" if inner in (MANIFEST, f"{MANIFEST}.tmp", "transformer_config.json") else None
+
+
+def megatron_roles(names: Iterable[str]) -> set[str]:
+    """The roles with files that show this backend. A model in `model/huggingface/` does not."""
+    return {split(n)[0] for n in names if megatron_role(n) and "huggingface/" not in n}
+
+
+def fsdp_role(name: str) -> Role | None:
+    """Also of what every backend writes."""
     inner = split(name)[1]
     directory, _, leaf = inner.partition("/")
     if leaf and directory in EXPORTS:
