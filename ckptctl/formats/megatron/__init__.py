@@ -1,0 +1,1 @@
+"""Megatron-LM and Megatron Bridge: `iter_NNNNNNN/` or `release/`, and two pointers beside them."""
