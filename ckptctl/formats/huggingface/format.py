@@ -63,8 +63,11 @@ class HuggingFace(StepFormat):
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         site = super().detect(tree, path, options)
+        if site is None:
+            return None
         staged = (name for _, name in staging.staged(tree.list(path)))
-        return site and replace(site, members=(*site.members, *staged))
+        uploaded = site.members == (staging.UPLOADED,)
+        return replace(site, members=(*site.members, *staged), newly_found=uploaded)
 
     def basis(
         self, tree: Tree, path: str, saves: Sequence[str], options: Options

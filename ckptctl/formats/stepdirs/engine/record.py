@@ -1,4 +1,4 @@
-"""What a file of model states records about the job that wrote it."""
+"""What the engine's files record about the job that wrote them."""
 
 from __future__ import annotations
 
@@ -32,6 +32,16 @@ def read(storage: Storage, file: File) -> Record:
     """Raises as `torch_files.read` does."""
     with in_memory(file.path):
         return parse(torch_files.read(storage, file).value)
+
+
+def updates(storage: Storage, shard: File) -> float | None:
+    """How many steps a rank's part of the optimizer had taken, if it counts them as Adam does."""
+    with in_memory(shard.path):
+        content = torch_files.read(storage, shard)
+        outer = _table(_table(content.value).get("optimizer_state_dict"))
+        inner = _table(outer.get("base_optimizer_state", outer.get("optimizer_state_dict")))
+        count = content.scalar(_table(_table(inner.get("state")).get(0)).get("step"))
+    return count if count is not None and 0 < count < 10**18 else None
 
 
 def parse(value: object) -> Record:

@@ -158,10 +158,29 @@ def inspect(inspection: Inspection, prefix: str, role: Role | None = None) -> Re
             inspection.fail(prefix + name, "is missing")
     read_now = [prefix + name for name in wanted if name in there and name not in damage]
     inspection.distinct |= inspection.read_archives(read_now) and bool(read_now)
+    shards = {name for (_, part, _), name in tag.shards.items() if not part}
+    _compare_ranks(inspection, [name for name in read_now if name[len(prefix) :] in shards])
     if needs.in_the_way:
         inspection.roles[prefix + needs.in_the_way] = "resume"
         inspection.fail(prefix + needs.in_the_way, _STALE)
     return next(iter(records.values()), Record())
+
+
+def _compare_ranks(inspection: Inspection, shards: list[str]) -> None:
+    """A tag is saved again in place, and DeepSpeed loads whatever mixture a kill leaves.
+
+    That would show between the files that were written first and last.
+    """
+    if not shards[1:] or inspection.faults:
+        return
+    oldest, *_, newest = sorted(shards, key=lambda name: inspection.file(name).mtime)
+    with suppress(Damage):  # not knowing is no fault, and `data` compares the checksums
+        old, new = (
+            record.updates(inspection.storage, inspection.file(n)) for n in (oldest, newest)
+        )
+        if old and new and old != new:
+            what = f"is of optimizer step {old:.0f}, and {text.name(newest)} of step {new:.0f}"
+            inspection.fail(oldest, what)
 
 
 def unchecked(save: Save, depth: Depth) -> str | None:
@@ -177,5 +196,5 @@ def unchecked(save: Save, depth: Depth) -> str | None:
     if depth == Depth.files and tag.shards:
         return "Only --check index is sure to see that the files of the highest ranks are gone."
     if depth == Depth.data and tag.shards:
-        return "No checksum spans files, so a rank's file from another step would go unnoticed."
+        return "No checksum spans files, so a file from another step may go unnoticed."
     return None
