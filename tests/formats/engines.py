@@ -53,4 +53,5 @@ def directories(run):
 
 def write_model(path, **state):
     record = {"module": {}, "dp_world_size": 2, "mp_world_size": 1, "param_shapes": []} | state
-    h.rewrite(path, h.archive({"a/data.pkl": h.pickled(record), "a/data/0": b"tensor"}))
+    path.write_bytes(h.archive({"a/data.pkl": h.pickled(record), "a/data/0": b"tensor"}))
+    h.date(path, h.START)

@@ -73,6 +73,21 @@ def test_a_stripped_save_is_weights_only_unless_it_is_the_newest(name, tmp_path)
     assert list(h.problems(run)) == [NEWEST[name]] and run.checkpoints[-1].weights_whole
 
 
+def test_without_zero_the_other_saves_show_an_optimizer_or_a_layer_missing(tmp_path):
+    path = e.copy("zero0", tmp_path)
+    for step in (2, 6):
+        e.write_model(path / f"global_step{step}" / MODEL, param_shapes=None)
+    run = e.scan(path)
+    assert (h.weights_only(run), h.latest(run)) == ([2], 4)
+    for step in (2, 4, 6):
+        save = path / f"global_step{step}"
+        e.write_model(save / MODEL, module=None, optimizer={})
+        for layer in range(1 if step == 6 else 2):
+            e.write_model(save / f"layer_{layer:02}-model_states.pt")
+    run = e.scan(path)
+    assert "no layer_01" in h.problems(run)[6] and not h.at(run, 6).weights_whole
+
+
 @pytest.mark.parametrize("gone", ["*optim_states.pt", shard(1)])
 def test_under_zero_3_the_weights_go_with_the_optimizer(gone, tmp_path):
     path = e.copy("zero3", tmp_path)
@@ -192,6 +207,13 @@ def test_a_pointer_that_leads_elsewhere_is_moved_only_on_request(tmp_path):
     (path / "latest").write_text("../other/global_step9")
     cli("repair", path, "--apply", "--stopped", code=4)
     assert repair(path, "--to", 4) == "global_step4"
+
+
+def test_a_save_on_an_absent_disk_is_not_passed_over(tmp_path):
+    path = e.copy("zero2", tmp_path)
+    h.remove(path, "global_step6")
+    (path / "global_step6").symlink_to(tmp_path / "unmounted/global_step6")
+    cli("repair", path, "--apply", "--stopped", code=5)
 
 
 def test_a_first_save_that_was_killed_can_be_set_aside(tmp_path):

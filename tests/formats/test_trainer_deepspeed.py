@@ -216,3 +216,7 @@ def test_a_tag_in_a_directory_that_is_only_named_like_the_trainers(tmp_path):
     (tmp_path / "checkpoint-1").rename(path / "checkpoint-1")
     h.remove(path / "checkpoint-1", "global_step[24]")
     assert e.prune(path) == ["checkpoint-1", "checkpoint-6"]
+
+
+def test_the_tag_in_a_save_takes_no_pin_of_its_own(tmp_path):
+    cli("pin", e.copy("trainer-zero3", tmp_path) / "checkpoint-2/global_step2", 2, code=4)

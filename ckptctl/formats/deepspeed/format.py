@@ -66,10 +66,14 @@ class DeepSpeed(PointerFormat):
             ]
         return RunLocation(path, self.name, (*usual, *free), basis=basis)
 
+    @property
+    def _hosts(self) -> list[known.Trainer]:
+        return [known.named(name) for name in self.trainer.yields_to]
+
     def _is_anothers(self, tree: Tree, path: str) -> bool:
         """Trainers that run on DeepSpeed put a tag in each save, and one beside them at the end."""
         listing = tree.list(path)
-        for other in map(known.named, self.trainer.yields_to):
+        for other in self._hosts:
             inside = (f"{path}/{name}" for name in listing.dirs if name.startswith(other.prefixes))
             if other.shows_in(listing) or any(other.shows_in(tree.list(at)) for at in inside):
                 return True
@@ -82,9 +86,14 @@ class DeepSpeed(PointerFormat):
         if is_file or not self.recognises(tree, path):
             return super().detect_named(tree, path, is_file, options)
         inside = tuple(sorted(tree.list(path).dirs))
-        run = self.detect(tree, parent, options) if parent and not parent.endswith("/") else None
+        if not parent or parent.endswith("/"):
+            return RunLocation(path, self.name, inside)
+        run = self.detect(tree, parent, options)
         if run and name in run.members:
             return replace(run, path=path, members=inside, part_of=parent)
+        # As a run of its own, a part of another trainer's save would take pins that nothing obeys.
+        if any(other.shows_in(tree.list(parent)) for other in self._hosts):
+            return None
         return RunLocation(path, self.name, inside)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:

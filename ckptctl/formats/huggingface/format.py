@@ -152,6 +152,8 @@ class HuggingFace(StepFormat):
                 return None if model_only is None else not model_only
             if piece == _SCALER:
                 return False if fp16 is False else None
+            if piece.scope != "ranks":
+                return None
             world = world or draft.options.world_size
             return None if world is None else world > len(folder.ranks)
 

@@ -132,7 +132,7 @@ class Tag:
                 needs.model_role, needs.shard_role = "weights", "resume"
         elif self.experts:
             needs.optimizer = bool(self.expert_ranks)
-        elif record.sharded is False:
+        elif record.slices:  # it was read
             needs.optimizer = record.optimizer
         return needs
 

@@ -17,7 +17,7 @@ class Record(NamedTuple):
     step: int | None = None
     replicas: int | None = None  # data-parallel ranks
     slices: int | None = None  # model-parallel ranks, times pipeline stages
-    sharded: bool | None = None  # each rank saves its part of the optimizer in a file of its own
+    sharded: bool = False  # each rank saves its part of the optimizer in a file of its own
     optimizer: bool = False  # such state is in this file
     scheduler: bool | None = None  # and so is the scheduler's
     bf16: bool | None = None
@@ -52,11 +52,7 @@ def parse(value: object) -> Record:
     zero, shapes = _table(config.get("zero_optimization")), state.get("param_shapes")
     optimizer, experts = state.get("optimizer") is not None, state.get("num_experts")
     pipeline = state.get("module", True) is None
-    sharded = None
-    if optimizer or shapes is not None or _count(zero.get("stage")):
-        sharded = not optimizer
-    elif config:
-        sharded = False
+    sharded = not optimizer and bool(shapes is not None or _count(zero.get("stage")))
     gathers = [
         zero.get(f"stage3_gather_{bits}_weights_on_model_save") for bits in ("16bit", "fp16")
     ]

@@ -24,7 +24,7 @@ from ckptctl.storage import Archived, Storage
 
 _UNJUDGED = {"zero": "a universal checkpoint", "offloaded_tensors": "state offloaded to NVMe"}
 _STALE = "is left from a save with more model-parallel ranks; DeepSpeed fails until it is removed"
-_PARTS = "engine"  # the scope of the pieces that no record lists
+_OPTIMIZER = Piece("tag", "optimizer state", optimizer=True)
 
 
 def below(prefix: str, files: Iterable[str]) -> list[str]:
@@ -108,14 +108,19 @@ class State:
         if given and self.record.replicas and not needs.fits(given):
             have = text.count(needs.world, "rank")
             folder.barred = f"was saved by {have}, so {given} cannot load it"
-        if self.tag.layers or (self.tag.experts and not needs.sharded):
-            # Saves of another shape are not compared: a layer's files go by the slices.
-            folder.scopes.add(scope := f"{_PARTS} {needs.slices}")
-            parts = (name for name in self.tag.names if name.startswith("layer_"))
-            folder.pieces.update(Piece(scope, name) for name in parts if "expert" not in name)
-            for name in needs.files:
-                if name.startswith("expp_") and prefix + name in folder.names:
-                    folder.pieces.add(Piece(scope, name, optimizer=True))
+        self._add_pieces(needs)
+
+    def _add_pieces(self, needs: Needs) -> None:
+        """What no record lists, so that only other saves of the same shape show it missing."""
+        folder, scope = self._folder, f"{needs.slices} slices"
+        if needs.optimizer is not None:
+            folder.scopes.update((scope, _OPTIMIZER.scope))
+        if needs.optimizer:
+            folder.pieces.add(_OPTIMIZER)
+        for name in needs.files.keys() & self.tag.names:
+            if name.startswith("expp_") or name.endswith("-model_states.pt"):
+                layer = needs.role(name) == "weights"
+                folder.pieces.add(Piece(scope, name, optimizer=not layer, weights=layer))
 
 
 def _refuse(folder: Folder, stale: str) -> None:
