@@ -15,7 +15,6 @@ from ckptctl.containers.reading import CHUNK, Damage, Reader, TooLarge
 from ckptctl.errors import in_memory
 from ckptctl.formats.base import Part
 from ckptctl.formats.orbax import names, notes
-from ckptctl.formats.orbax.contents import is_note
 from ckptctl.formats.orbax.names import AGGREGATE, MARKER, METRICS, TREE, inside
 from ckptctl.formats.stepdirs.checks import PART_BYTES, Broken, Inspection, problem
 from ckptctl.model import Depth, File, Problem, Save
@@ -61,7 +60,7 @@ class Reading:
 
     def holds_model(self, name: str) -> bool:
         use = self._uses.get(self._item(name))
-        return bool(use and use.model and not is_note(name))
+        return bool(use and use.model and not names.is_note(name))
 
     def _fail(self, name: str, damage: Damage) -> None:
         if isinstance(damage, TooLarge):
@@ -153,6 +152,8 @@ class Reading:
             for name in leaves.arrays:
                 header = values.get(inside(name) + zarr.HEADERS[leaves.zarr3])
                 if header is None:
+                    if sum(text.name(key) in zarr.HEADERS for key in values) >= len(leaves.arrays):
+                        raise TooLarge("arrays under other names than their tree gives")
                     raise Damage(f"lacks the array {name}, which {TREE} lists")
                 if isinstance(header, Range):
                     [header] = fetch([header._replace(end=min(header.end, _past(header)))])
@@ -225,8 +226,8 @@ def _is_json(name: str) -> bool:
     """Of a save's own files. Zarr's headers are read with their arrays."""
     leaf = text.name(name)
     return leaf != zarr.HEADERS[1] and (
-        name in (MARKER, METRICS)
-        or leaf in (TREE, names.SHARDING, "metadata")
+        name == METRICS
+        or leaf in (MARKER, TREE, names.SHARDING, "metadata")
         or leaf.endswith(".json")
         or "/array_metadatas/process_" in f"/{name}"
     )

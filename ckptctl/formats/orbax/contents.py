@@ -9,21 +9,21 @@ from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.containers.ocdbt import MANIFEST
-from ckptctl.containers.reading import Damage, TooLarge
-from ckptctl.containers.zarr import HEADERS
+from ckptctl.containers.reading import Damage
 from ckptctl.errors import StorageError
 from ckptctl.formats.base import Options
-from ckptctl.formats.orbax import names, notes
+from ckptctl.formats.orbax import names, notes, trees
 from ckptctl.formats.orbax.names import AGGREGATE, COMMIT, MARKER, METRICS, TREE, inside
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import Layout
-from ckptctl.model import ARCHIVED, Depth, Problem, Role
+from ckptctl.model import Problem, Role
 from ckptctl.storage import Archived, Listing, Tree, is_denied
 
 ITEMS = ""  # the scope of every piece that is an item
 LISTED = "listed"  # the scope of a save that lists its items
 _TREE_HANDLER = re.compile(r"orbax\..*\.((Base)?PyTree|Standard|Array)(Checkpoint)?Handler")
 _JSON_HANDLER = re.compile(r"orbax\..*\.(Json|Metrics)(Checkpoint)?Handler")
+_KEY_HANDLER = re.compile(r"orbax\..*\.(Jax|Numpy)RandomKeyCheckpointHandler")
 _COPY = re.compile(r".*[._ -](bak|backup|copy|old|orig|[0-9]+)", re.IGNORECASE)
 _PER_PROCESS = re.compile(r"process_[0-9]{1,5}-of-([0-9]{1,5})\.json")  # Grain's iterators
 
@@ -45,7 +45,7 @@ def unlisted_items(tree: Tree, path: str) -> list[str]:
         return [""]
     found = []
     for name in sorted(top.dirs):
-        if name != ".ckptctl" and not _COPY.fullmatch(name):
+        if name != ".ckptctl" and not (_COPY.fullmatch(name) or names.TEMPORARY.search(name)):
             inner = listing_if_open(tree, f"{path}/{name}")
             if names.is_tree(inner) or {*inner.files} - {COMMIT} in ({"metadata"}, {AGGREGATE}):
                 found.append(name)
@@ -63,19 +63,21 @@ class Contents(Layout):
 
     def __init__(self, tree: Tree, path: str) -> None:
         self._tree, self._path = tree, path
-        self.marker, self._unread = notes.Marker(), list[tuple[str, Exception]]()
+        self.marker = notes.Marker()
+        self._unread: Damage | Archived | None = None
         tree.preload(path)
         top = tree.list(path)
         if MARKER in top.files:
             try:
                 self.marker = notes.marker(notes.read(tree.storage, top.files[MARKER]))
             except (Damage, Archived) as error:
-                self._unread.append((MARKER, error))
+                self._unread = error
         self._handlers = dict(self.marker.handlers or dict.fromkeys(unlisted_items(tree, path), ""))
-        if "metrics" in top.dirs and "" not in self._handlers:
+        scored = "metrics" in top.dirs and "" not in self._handlers
+        if scored and "metrics" in listing_if_open(tree, f"{path}/metrics").files:
             self._handlers.setdefault("metrics", "")
         self._trees = {item: self._trees_of(item) for item in self._handlers}
-        with_trees = [item for item, trees in self._trees.items() if trees]
+        with_trees = [item for item, found in self._trees.items() if found]
         self._uses = names.uses(with_trees, self._handlers.keys() - with_trees)
         self._own: set[str] | None = None  # None until the save has been listed
         self._directories: set[str] = set()
@@ -107,7 +109,7 @@ class Contents(Layout):
 
     def holds_model(self, name: str) -> bool:
         use = self._use(name)
-        return bool(use and use.model and not is_note(name))
+        return bool(use and use.model and not names.is_note(name))
 
     def is_own_directory(self, name: str) -> bool:
         item, _, rest = name.partition("/")
@@ -125,17 +127,21 @@ class Contents(Layout):
         # The weights first: theirs is the worse fault, and the first found is the one reported.
         for item in sorted(self._uses, key=lambda item: (not self._uses[item].model, item)):
             self._describe_item(folder, item, by_item[item])
-        for name, error in self._unread:
-            _note(folder, name, error)
+        if self._unread:
+            trees.report(folder, MARKER, self._unread)
         if MARKER in folder.names:
             folder.need([MARKER])
+        if folder.problem:
+            self._doubt(folder, folder.problem)
 
         first = COMMIT if needs_commit else next(iter(self._keys), MARKER)
         # What names the other files goes last, so that a killed prune can be finished.
         last = {TREE: 1, MARKER: 2}
         folder.own = sorted(self._own, key=lambda n: (n != first, last.get(text.name(n), 0), n))
-        for name in self._own:
-            self._directories.update(text.ancestry(name.rpartition("/")[0]))
+        # Orbax takes even an empty directory for a step, so none may outlast its files.
+        others = (*(folder.names.keys() - self._own), *folder.links, *folder.closed)
+        self._directories = {*folder.directories} - _above(others) - {*folder.links}
+        self._directories |= _above(self._own)
         folder.finished = bool(folder.own) and not (folder.problem and folder.problem.unfinished)
         if not self._uses and self.marker.committed and folder.user_files:
             folder.leave_unjudged("items that it does not list")
@@ -145,18 +151,26 @@ class Contents(Layout):
             folder.finished = False
         folder.timestamp = self.marker.committed
         folder.metrics = dict(notes.numbers(self.marker.metrics))
-        folder.scopes |= {ITEMS, LISTED} if self.marker.handlers else {ITEMS}
+        if self._uses:
+            folder.scopes |= {ITEMS, LISTED} if self.marker.handlers else {ITEMS}
         if folder.optimizer is None and any(u.role == "weights" for u in self._uses.values()):
             folder.optimizer = False
+
+    def _doubt(self, folder: Folder, problem: Problem) -> None:
+        """What seems to be missing may be out of sight, or still to come."""
+        if self.marker.begun_only:
+            folder.problem = replace(problem, unfinished=True)
+        for name in (*folder.closed, *folder.links):
+            if self._use(name) and name not in folder.names:
+                folder.keep(f"what it lacks may be in {text.printable(name)}")
 
     def _check_commit(self, folder: Folder) -> bool:
         """Where directories are not renamed, a file says that a save has ended. True if so."""
         in_items = any(f"{item}/{COMMIT}" in folder.names for item in self._uses if item)
         needed = is_gcs(self._path) or ("://" in self._path and in_items)
-        if COMMIT in folder.names or not (needed or self.marker.begun_only):
-            return needed and COMMIT in folder.names
-        folder.fail(COMMIT, "is missing: the save was not finished", unfinished=True)
-        return False
+        if COMMIT not in folder.names and (needed or (in_items and self.marker.begun_only)):
+            folder.fail(COMMIT, "is missing: the save was not finished", unfinished=True)
+        return needed
 
     def _describe_item(self, folder: Folder, item: str, files: Sequence[str]) -> None:
         assert self._own is not None
@@ -177,12 +191,17 @@ class Contents(Layout):
                 folder.keep(f"it lacks {label}, and its other weights may be whole", guess=True)
             return
         if item and item != "metrics":
-            folder.pieces.add(Piece(ITEMS, label, use.optimizer))
+            # By its name alone, since it must be the same piece in every save.
+            usual = names.uses([item, "params"], ())[item]
+            folder.pieces.add(Piece(ITEMS, label, usual.optimizer, usual.role == "weights"))
         if use.optimizer:
             folder.optimizer = True
         for tree in self._trees[item]:
             at = inside(tree)
-            self._describe_tree(folder, at, [n[len(at) :] for n in files if n.startswith(at)])
+            below = [name[len(at) :] for name in files if name.startswith(at)]
+            found = trees.describe(folder, self._tree.storage, at, below)
+            self._own.update(found.own)
+            self._keys += found.keys
         if self._trees[item] != [item]:
             nested = tuple(map(inside, self._trees[item]))
             self._describe_other(folder, item, [n for n in files if not n.startswith(nested)])
@@ -200,75 +219,24 @@ class Contents(Layout):
         found = usual if plain and usual else [*usual, *(n for n in files if n.endswith(".json"))]
         counts = {int(m[1]) for n in found if (m := _PER_PROCESS.fullmatch(n[len(at) :]))}
         each = [f"{at}process_{rank}-of-{n}.json" for n in counts for rank in range(n)]
+        if _KEY_HANDLER.fullmatch(handler):  # a tree, and JSON in a directory named after it
+            each = [f"{tree}_metadata/metadata" for tree in self._trees[item]]
+            if not each:
+                folder.fail(item, "has lost its key")
         self._own.update(found)
         self._keys += each[:1] or (found if plain and len(files) == 1 else [])
         folder.need(each or found)
-        if len(files) > len(found) and not (plain and found) and (handler or item != "metrics"):
+        if len(files) > len(found) and not (plain and found):
             kind = text.printable(handler.rpartition(".")[2])
             folder.leave_unjudged(f"files of {kind or 'an unknown handler'}")
 
-    def _describe_tree(self, folder: Folder, at: str, files: Sequence[str]) -> None:
-        assert self._own is not None
-        stored = [name for name in files if names.OCDBT.fullmatch(name)]
-        json = [name for name in files if names.TREE_JSON.fullmatch(name)]
-        aggregate = [AGGREGATE] if AGGREGATE in files else []
-        self._own.update(at + name for name in (*stored, *json, *aggregate))
-        needed = [MANIFEST] if stored else self._describe_plain(folder, at, files)
-        if aggregate and TREE not in files and MARKER not in folder.names:
-            folder.leave_unjudged(f"a tree from before Orbax wrote {TREE}")
-        else:
-            needed.append(TREE)
-        self._keys += [at + name for name in needed]
-        folder.need([at + name for name in dict.fromkeys([*needed, *json, *aggregate])])
-        folder.needed += [at + name for name in stored]
-        # Whether these were written shows only in other saves.
-        folder.scopes.add(scope := f"{at}.")
-        optional = (name for name in (names.SHARDING, AGGREGATE, TREE) if name in files)
-        folder.pieces.update(Piece(scope, text.printable(at + name)) for name in optional)
 
-    def _describe_plain(self, folder: Folder, at: str, files: Sequence[str]) -> list[str]:
-        """Each array is a directory, and only the tree's own list tells those from the user's."""
-        assert self._own is not None
-        leaves = None
-        if TREE in files:
-            try:
-                leaves = notes.leaves(notes.read(self._tree.storage, folder.file(at + TREE)))
-            except (Damage, Archived) as error:
-                self._unread.append((at + TREE, error))
-        present = {name.rpartition("/")[0] for name in files if text.name(name) in HEADERS}
-        arrays = {*leaves.arrays} if leaves else {n for n in present if ".zarr/" not in f"{n}/"}
-        for name in files:
-            for array in (*text.ancestry(name.rpartition("/")[0]), ""):
-                if array in arrays and names.IN_ARRAY.fullmatch(name[len(inside(array)) :]):
-                    self._own.add(at + name)
-                    folder.needed.append(at + name)
-                    if not folder.file(at + name).size:
-                        folder.fail(at + name, "is empty")
-        if leaves is None:
-            return []
-        if arrays - present and present - arrays:
-            folder.leave_unjudged("arrays under other names than their tree gives")
-            return []
-        needed = [inside(array) + HEADERS[leaves.zarr3] for array in sorted(arrays)]
-        return [MANIFEST] if leaves.ocdbt and arrays else needed + [AGGREGATE] * leaves.aggregated
-
-
-def is_note(name: str) -> bool:
-    """Whether the arrays can be loaded without this file."""
-    return name in names.AT_TOP or text.name(name) in (COMMIT, names.SHARDING)
+def _above(files: Iterable[str]) -> set[str]:
+    parents = {name.rpartition("/")[0] for name in files}
+    return {directory for parent in parents for directory in text.ancestry(parent)}
 
 
 def _looks_like_ours(name: str) -> bool:
     leaf = text.name(name)
     named = leaf in (TREE, MANIFEST, AGGREGATE, "metadata") or re.fullmatch("[0-9a-f]{32}", leaf)
     return bool(named or names.IN_ARRAY.fullmatch(leaf))
-
-
-def _note(folder: Folder, name: str, error: Exception) -> None:
-    if isinstance(error, Archived | TooLarge):
-        folder.leave_unjudged(ARCHIVED if isinstance(error, Archived) else str(error))
-        return
-    known = folder.problem
-    folder.fail(name, str(error))
-    if folder.problem and not known and folder.file(name).size:
-        folder.problem = replace(folder.problem, depth=Depth.index)

@@ -27,6 +27,7 @@ _NO_SERIES = re.compile(
     r"|run|exp|experiment|job|worker|process|host|replica|version|v)[-_=]?"
 )
 _DELETED = re.compile(r".*(delete|trash|removed|ttl=).*", re.IGNORECASE)
+_DATASET = re.compile(r"(.*[._-])?(data|datasets?)[._-]?[0-9]*")  # too large to list
 _PADDED = 6  # digits, with a leading zero: nobody spells a seed so
 _PROBES = 3  # directories looked into at each end of a series
 _MOST_SPELLINGS = 4
@@ -91,8 +92,8 @@ def find(tree: Tree, path: str, options: Options) -> Found:
             kinds.add(kind := _kind(tree, f"{path}/{name}"))
             if kind == "managed" or (kind and told):
                 return Found(prefix, found[prefix], begun.get(prefix, ()))
-        if "items" in kinds:
-            managed = prefix in begun or _has_root_metadata(tree, listing)
+        if any(kinds):
+            managed = "items" in kinds and (prefix in begun or _has_root_metadata(tree, listing))
             if managed or (saves[1:] and not any(step % 10 for step, _ in found[prefix])):
                 return Found(prefix, found[prefix], begun.get(prefix, ()), not managed)
     # A first save that was killed. Beside steps that are not read, it proves nothing.
@@ -107,7 +108,8 @@ def _says_step(prefix: str) -> bool:
 
 
 def _is_padded(name: str) -> bool:
-    return len(name) >= _PADDED and name.startswith("0")
+    digits = name[len(name.rstrip("0123456789")) :]
+    return len(digits) >= _PADDED and digits.startswith("0")
 
 
 def _kind(tree: Tree, path: str) -> Literal["managed", "items", "single"] | None:
@@ -153,7 +155,9 @@ def rotated(tree: Tree, path: str, run: Found, options: Options) -> dict[str, li
     """
     listing, found, prefix, steps = tree.list(path), {}, run.prefix, run.steps
     others = {*listing.dirs} - {name for _, name in steps} - {".ckptctl", "metadata"}
-    others = {name for name in others if not TEMPORARY.search(name) and name not in listing.links}
+    others = {
+        n for n in others - {*listing.links} if not (TEMPORARY.search(n) or _DATASET.fullmatch(n))
+    }
     origin = None
     for name in sorted(others, key=lambda n: (not _DELETED.match(n), n))[:_MOST_SUBDIRECTORIES]:
         inner = _spellings(listing_if_open(tree, f"{path}/{name}"), options).get(prefix, [])

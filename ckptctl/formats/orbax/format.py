@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -92,12 +93,18 @@ class Orbax(StepFormat):
                 folder.fail(MARKER, "is missing")
                 witness.keep(f"it shows that {folder.name} has lost a file", guess=True)
 
+        _doubt_lone_items(draft.folders)
+
         def meant(folder: Folder, piece: Piece) -> bool | None:
             """An item that a save lists is missed already, so this one was not listed."""
             chosen = piece.scope == ITEMS and not piece.optimizer
             return False if chosen and LISTED in folder.scopes else None
 
+        whole = [folder for folder in draft.folders if not folder.problem]
         draft.findings += neighbours.compare(draft.folders, meant)
+        if whole and whole[-1].problem and LISTED not in whole[-1].scopes:
+            for folder in whole[-3:-1]:
+                folder.keep(f"it shows what {whole[-1].name} lacks", guess=True)
 
     def annotate(self, draft: Draft) -> None:
         found = discovery.find(draft.tree, draft.path, draft.options)
@@ -146,8 +153,10 @@ class Orbax(StepFormat):
         return super().check_part(storage, save, part, progress)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
-        if save.unjudged or depth < Depth.index:
+        if save.unjudged or depth == Depth.state:
             return super().unchecked(save, depth)
+        if depth == Depth.files:
+            return "Only Orbax's indexes name its data files: --check index finds a missing one."
         if depth == Depth.data:
             return "Orbax stores no checksums for arrays, so most changed weights cannot be seen."
         arrays = {f.path.rpartition("/")[0] for f in save.files if f.path.endswith("/.zarray")}
@@ -171,6 +180,17 @@ class Orbax(StepFormat):
         moved = tuple(f"{save.path}/" for save in repair.aside)
         edits = tuple(edit for edit in run.detail.edits if not edit.path.startswith(moved))
         return replace(repair, edits=edits)
+
+
+def _doubt_lone_items(folders: Sequence[Folder]) -> None:
+    """Where saves list no items, one that a single save has may be the user's own addition."""
+    count = Counter(piece for folder in folders for piece in folder.pieces)
+    for folder in folders if folders[1:] else ():
+        for piece in sorted(folder.pieces) if LISTED not in folder.scopes else ():
+            usual = piece.optimizer or names.is_model(piece.label) or piece.label == "default"
+            if piece.scope == ITEMS and count[piece] == 1 and not usual:
+                folder.pieces.remove(piece)
+                folder.keep(f"no other save has {piece.label}, which may be yours", guess=True)
 
 
 def _read_metrics(draft: Draft) -> None:

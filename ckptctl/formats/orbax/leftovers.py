@@ -27,4 +27,5 @@ def of(tree: Tree, path: str) -> Leftover:
         for name in sorted(listing.files)
         if name not in listing.links and _OURS.fullmatch(f"{listing.path}/{name}"[len(path) + 1 :])
     ]
-    return Leftover(path, tuple(files), tuple(listing.path for listing in reversed(listings)))
+    directories = tuple(listing.path for listing in reversed(listings))
+    return Leftover(path, tuple(files), directories, shows_life=True)

@@ -22,7 +22,9 @@ AT_TOP = (MARKER, COMMIT, "orbax.checkpoint")
 
 # From the top of a tree.
 OCDBT = re.compile(r"(?:ocdbt\.[\w.]+/)*(?:manifest\.ocdbt|d/[0-9a-f]{32})")
-TREE_JSON = re.compile(r"_METADATA|_sharding|_strings\.json|array_metadatas/process_[0-9]+")
+TREE_JSON = re.compile(
+    r"(?:_CHECKPOINT)?_METADATA|_sharding|_strings\.json|array_metadatas/process_[0-9]+"
+)
 TREE_DIRECTORY = re.compile(r"array_metadatas|d|(?:ocdbt\.[\w.]+/)*ocdbt\.[\w.]+(?:/d)?")
 IN_ARRAY = re.compile(r"\.zarray|zarr\.json|(?:c|[0-9]+)(?:[./][0-9]+)*")
 
@@ -43,7 +45,7 @@ class Use(NamedTuple):
 
 def uses(trees: Collection[str], others: Collection[str]) -> dict[str, Use]:
     """What each item is for. One is `resume` only if the weights are plainly in another."""
-    named_model = any(_MODEL.fullmatch(name.lower()) for name in trees)
+    named_model = any(map(is_model, trees))
 
     def of_tree(name: str) -> Use:
         if _MODEL.fullmatch(name) or _MORE_WEIGHTS.fullmatch(name):
@@ -70,9 +72,19 @@ def uses(trees: Collection[str], others: Collection[str]) -> dict[str, Use]:
 
 def is_tree(listing: Listing) -> bool:
     """Whether a directory holds the arrays of one tree, or what is left of them."""
-    return TREE in listing.files or MANIFEST in listing.files or "ocdbt.process_0" in listing.dirs
+    signs = (TREE, MANIFEST, SHARDING)
+    return any(name in listing.files for name in signs) or "ocdbt.process_0" in listing.dirs
 
 
 def inside(directory: str) -> str:
     """What goes before a name in this directory of a save, which may be the top."""
     return f"{directory}/" if directory else ""
+
+
+def is_note(name: str) -> bool:
+    """Whether the arrays can be loaded without this file."""
+    return name.rpartition("/")[2] in (*AT_TOP, SHARDING)
+
+
+def is_model(item: str) -> bool:
+    return bool(_MODEL.fullmatch(item.lower()))
