@@ -223,6 +223,7 @@ class Run:
     origin: float | None = None  # constant through one job's life, where the trainer has such
     detail: object = None  # the format's own notes, for its edits
     state_files: tuple[str, ...] = ()  # read, though their names do not show whose they are
+    side_by_side: bool = False  # its phases are separate series, such as folds, and not stages
 
 
 class Moment(NamedTuple):

@@ -95,7 +95,20 @@ class LockedRun:
             if any(self.relative(save.path) in merged for save in run.checkpoints[position].saves)
         ]
         moments = list(dict.fromkeys([*change.moments, *moments]))
-        return replace(change, saves=tuple(merged.values()), moments=tuple(moments))
+        change = replace(change, saves=tuple(merged.values()), moments=tuple(moments))
+        return self._with_places(change, merged)
+
+    def _with_places(self, change: Change, entries: Mapping[str, Entry]) -> Change:
+        """What the names in the trash will not show: whose a file is, and a save's series."""
+        run, owners, phases = self.scan.run, dict(change.owners), dict(change.phases)
+        for checkpoint in run.checkpoints if change.kind.can_be_undone else ():
+            for save in checkpoint.saves:
+                if (path := self.relative(save.path)) not in entries:
+                    continue
+                names = (self.relative(file.path) for file in save.files)
+                owners |= {name: path for name in names if not name.startswith(path)}
+                phases |= {path: checkpoint.phase} if run.side_by_side else {}
+        return replace(change, owners=owners, phases=phases)
 
 
 @contextmanager

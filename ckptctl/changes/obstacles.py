@@ -8,7 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.changes.returning import later_repairs
+from ckptctl.changes.returning import later_repairs, may_concern
 from ckptctl.changes.trashed import Trash
 from ckptctl.formats import registry
 from ckptctl.model import Save
@@ -25,6 +25,13 @@ class Obstacle(NamedTuple):
 def saves_present(scan: Scan) -> dict[str, Save]:
     saves = (save for checkpoint in scan.run.checkpoints for save in checkpoint.saves)
     return {s.path.removeprefix(f"{scan.run.path}/"): s for s in saves if s.files}
+
+
+def _phases(scan: Scan) -> dict[str, str]:
+    """Each save's series, in a run that has several side by side. Steps compare only within one."""
+    run = scan.run
+    own = ((save, c.phase) for c in run.checkpoints if run.side_by_side for save in c.saves)
+    return {save.path.removeprefix(f"{run.path}/"): phase for save, phase in own}
 
 
 def taken_since(scan: Scan, change: Change) -> Iterator[tuple[Change, Entry]]:
@@ -52,8 +59,10 @@ def saved_since(scan: Scan, change: Change) -> Save | None:
     """A save of the branch that began at this repair, where no state file would show it."""
     if not registry.loads_highest(scan.run) and not change.kind.starts_afresh:
         return None
-    own = {entry.path for entry in change.saves}
+    own, phases = {entry.path for entry in change.saves}, _phases(scan)
     for path, save in reversed(saves_present(scan).items()):
+        if change.phases and phases.get(path) not in change.phases.values():
+            continue
         if change.kind.starts_afresh:
             new = True
         elif change.resume_step is not None:  # it left nothing above that step
@@ -146,8 +155,12 @@ def _overtaken(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     saves = [s for c in scan.run.checkpoints for s in c.saves if s.whole and s.path not in own]
     if not saves or not registry.loads_highest(scan.run):
         return
-    top = max(reversed(saves), key=lambda save: save.step or 0)
+    phases = _phases(scan)
+    saves.sort(key=lambda save: save.step or 0)
+    tops = {phases.get(save.path.removeprefix(f"{trash.root}/")): save for save in saves}
     for entry in trash.entries.values():
+        if not (top := tops.get(trash.change.phases.get(entry.path))):
+            continue
         marker = trash.files.get(entry.marker or "")
         written = max(entry.mtime or 0, marker.mtime) if marker else float("inf")
         if (entry.step or 0) > (top.step or 0) and (top.mtime or 0) > written:
@@ -174,6 +187,6 @@ def _given_up(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
         step = lowest if repair.resume_step is None else repair.resume_step
         shared = max(step, revived(repair))
         for entry in trash.entries.values():
-            if (entry.step or 0) > shared:
+            if (entry.step or 0) > shared and may_concern(repair, trash.change, entry):
                 why = f"{text.name(entry.path)} is on the branch that {repair.name} gave up"
                 yield Obstacle(entry.path, f"{why} (undo that first to return to it)")

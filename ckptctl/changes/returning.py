@@ -25,6 +25,12 @@ def later_repairs(scan: Scan, change: Change) -> list[Change]:
     return [c for c in scan.changes[scan.changes.index(change) + 1 :] if c.kind.sets_resume_point]
 
 
+def may_concern(repair: Change, change: Change, entry: Entry) -> bool:
+    """Not if the change took this save from another of a run's series side by side."""
+    phase = change.phases.get(entry.path)
+    return phase is None or not repair.phases or phase in repair.phases.values()
+
+
 def _order(entry: Entry) -> float:
     return entry.mtime or 0
 
@@ -96,7 +102,7 @@ def amended(
         lifted = [entry for entry, after in branch.items() if after.intersection(repair.lifts)]
         new, samples, fork = [], dict(repair.samples), _fork(scan, repair)
         known = {(entry.path, entry.mtime) for entry in repair.saves}
-        for entry in entries:
+        for entry in (e for e in entries if may_concern(repair, trash.change, e)):
             if entry not in branch and (cut := _cut(repair, fork, entry, present)):
                 branch[entry] = {e.path for e in repair.saves if (e.step or 0) > (cut.step or 0)}
                 if entry.path not in samples:

@@ -32,6 +32,7 @@ class Trash:
 
     def owner(self, path: str) -> Entry | None:
         """The save that a file or directory is part of: its prefix, or a directory above it."""
+        path = self.change.owners.get(path, path)
         entry = self.entries.get(path) or self.entries.get(path.rpartition(".")[0])
         while entry is None and (path := path.rpartition("/")[0]):
             entry = self.entries.get(path)

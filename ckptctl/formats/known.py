@@ -21,6 +21,7 @@ class Trainer(NamedTuple):
     any_number: bool = False  # they are any word and a number, so it is asked after the others
     suffixes: tuple[str, ...] = ()  # of its saves, files or directories, under any other name
     infixes: tuple[str, ...] = ()  # in the names of directories that hold such saves
+    loose_names: str = ""  # it is asked where a name fits this, and no other format has a run
 
     def shows_in(self, save: Listing) -> bool:
         return any(name in save.files or name in save.dirs for name in self.signs)
@@ -29,6 +30,13 @@ class Trainer(NamedTuple):
 _ITERATION = "latest_checkpointed_iteration.txt"
 # PyTorch leaves the name to the job. Bare numbers are left out: they are as often seeds.
 _STEP_WORDS = ("step", "global_step", "checkpoint", "ckpt", "iter", "epoch")
+_LOOSE_NAMES = (
+    r"(?im)\.(?:pth?|ckpt|keras|h5|hdf5|bkp|safetensors|tar|bin|zip|weights\.json)$"
+    r"|(?:epoch|step|iter|ckpt|checkpoint|cp|model|net|weights)[-_=.]?\d|\d\d[-_]\d+\.\d\d"
+    r"|^training_metadata\.json$"
+)
+# A file of torch.save with one of these keys is a trainer's own, and no loose file.
+PICKLE_KEYS = ("pytorch-lightning_version",)
 
 TRAINERS = (
     Trainer(
@@ -80,6 +88,7 @@ TRAINERS = (
         suffixes=(".ckpt",),
         infixes=("epoch=", "step="),
     ),
+    Trainer("files", "ckptctl.formats.files.format:Files", loose_names=_LOOSE_NAMES),
     # Last of the readers: it takes any file that the user names for a state file.
     Trainer(
         "tensorflow",

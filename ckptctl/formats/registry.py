@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import pkgutil
+import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -63,6 +64,7 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
         for trainer in _trainers(options)
         if trainer.reader
         and not trainer.any_number
+        and not trainer.loose_names
         and (_is_asked(trainer, listing.dirs, options) or _has_own_files(trainer, listing))
         and (claim := get(trainer.name).detect(tree, path, options))
     ]
@@ -81,11 +83,34 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
             if claim and shown.isdisjoint(claim.members):
                 claims.append(claim)
                 shown.update(claim.members)
-    return [
+    claims = [
         claim
         for claim in claims
         if _stands(claim, listing) and (claim.basis == "files" or shown.isdisjoint(claim.members))
     ]
+    return claims or _loose(tree, listing, options)
+
+
+def _loose(tree: Tree, listing: Listing, options: Options) -> list[RunLocation]:
+    """Loose files beside another format's saves are that run's unread files, and no second run."""
+    names = "\n".join([*listing.files, *listing.dirs])
+    return [
+        claim
+        for trainer in known.TRAINERS
+        if trainer.loose_names
+        and (options.step_pattern or re.search(trainer.loose_names, names))
+        and (claim := get(trainer.name).detect(tree, listing.path, options))
+    ]
+
+
+def detect_save(tree: Tree, path: str, options: Options) -> RunLocation | None:
+    """The save that a file is, or is a part of, in the run of its directory."""
+    for run in detect(tree, path.rpartition("/")[0] or "/", options):
+        if not known.named(run.format).anywhere:
+            claim = get(run.format).detect_named(tree, path, True, options)
+            if claim and claim.part_of:
+                return claim
+    return None
 
 
 def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> RunLocation | None:
@@ -97,7 +122,8 @@ def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> RunL
             return claim
     for trainer in _trainers(options):
         fits = name in trainer.pointers if is_file else trainer.shows_in(tree.list(path))
-        if trainer.reader and (fits or _is_asked(trainer, [name], options)):
+        asked = not trainer.loose_names and (fits or _is_asked(trainer, [name], options))
+        if trainer.reader and asked:
             claim = get(trainer.name).detect_named(tree, path, is_file, options)
             if claim and (trainer.anywhere or _stands(claim, tree.list(claim.top))):
                 return claim

@@ -103,6 +103,10 @@ class Change:
     resume_step: int | None = None  # that a repair chose
     in_order: tuple[tuple[str, int], ...] = ()  # saves of the branch that the user chose, and when
     copies: tuple[tuple[str, str], ...] = ()  # each file that it made, then its original
+    # Each moved file that lies beside its save's path, with that path.
+    owners: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The series of each save, in a run that has several side by side.
+    phases: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def unfinished(self) -> str | None:
@@ -169,7 +173,7 @@ def _bytes(encoded: str | None) -> bytes | None:
 
 
 def write(storage: Storage, root: str, change: Change) -> None:
-    content = {
+    content: dict[str, Any] = {
         "version": change.version,
         "kind": change.kind.name,
         "stage": change.stage,
@@ -188,6 +192,8 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "in_order": change.in_order,
         **({"copies": change.copies} if change.copies else {}),
     }
+    if change.owners or change.phases:
+        content |= {"owners": change.owners, "phases": change.phases}
     files.write(storage, root, FOLDER, change.name, content)
 
 
@@ -237,6 +243,8 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         resume_step=typed(content.get("resume_step"), int, None),
         in_order=tuple((typed(p, str), typed(t, int)) for p, t in content.get("in_order", ())),
         copies=tuple((typed(new, str), typed(old, str)) for new, old in content.get("copies", ())),
+        owners={path: typed(save, str) for path, save in content.get("owners", {}).items()},
+        phases={path: typed(phase, str) for path, phase in content.get("phases", {}).items()},
     )
 
 

@@ -66,7 +66,18 @@ class Candidates:
         # Beside ranks that keep fewer saves, the shared series has weights of its own.
         shared = {n: c for n, c in counted.items() if shared_is_whole(c) and not c.barred}
         apart = [pool for pool in (weights, shared) if pool.keys() != resumable.keys()]
-        return [("", resumable), *((" (weights)", pool) for pool in apart)]
+        pools = [("", resumable), *((" (weights)", pool) for pool in apart)]
+        return [*_by_phase(pools)] if self.run.side_by_side else pools
+
+
+def _by_phase(
+    pools: Sequence[tuple[str, dict[int, Checkpoint]]],
+) -> Iterator[tuple[str, dict[int, Checkpoint]]]:
+    for suffix, pool in pools:
+        phases: dict[str, dict[int, Checkpoint]] = {}
+        for n, checkpoint in pool.items():
+            phases.setdefault(checkpoint.phase, {})[n] = checkpoint
+        yield from ((suffix, own) for own in phases.values())
 
 
 def apply(policy: Policy, view: Candidates, metrics: Mapping[int, float] | None) -> Kept:

@@ -80,6 +80,8 @@ class Finder:
             head = self.storage.read(self.path, 0, signatures.HEAD_BYTES)
             save = suspects.is_save(text.name(self.path)) or signatures.may_hold_tensors(head)
             if save and not signatures.is_text(head):
+                if site := registry.detect_save(self._tree, self.path, self.options):
+                    return [site]
                 self._search.unread[self.path] = file
                 return []
         # A link with another name can still lead into a larger run.

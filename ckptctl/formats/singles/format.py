@@ -24,13 +24,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
 
 from ckptctl.formats.base import Format, Options, Part, RunLocation
 from ckptctl.formats.singles import contents
 from ckptctl.formats.singles.draft import Draft, FileSave
 from ckptctl.formats.stepdirs import times
-from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.model import (
     Checkpoint,
     Cut,
@@ -61,6 +59,18 @@ class FileFormat(Format):
                 found.setdefault(save.phase, []).append(save)
         return [*found.values()]
 
+    def detect_named(
+        self, tree: Tree, path: str, is_file: bool, options: Options
+    ) -> RunLocation | None:
+        """One save, named by any of its files."""
+        draft = Draft(tree, path.rpartition("/")[0], options)
+        if is_file and self.detect(tree, draft.path, options):
+            self.gather(draft)
+        for save in draft.saves:
+            if any(file.path == path for file in save.files) and save.path != draft.path:
+                return RunLocation(save.path, self.name, part_of=draft.path)
+        return None
+
     def load(
         self,
         tree: Tree,
@@ -72,7 +82,7 @@ class FileFormat(Format):
         draft = Draft(tree, site.top, options, cut)
         self.gather(draft)
         if site.part_of:
-            named = [s for s in draft.saves if site.path in (s.path, *(f.path for f in s.files))]
+            named = [s for s in draft.saves if s.path == site.path]
             draft = Draft(tree, site.path, options, saves=named, over_limit=draft.over_limit)
             for save in named:
                 save.barred = None
@@ -80,7 +90,7 @@ class FileFormat(Format):
         for save in draft.saves:
             save.cut = save.path in draft.cut and save.path != draft.pointer
         for saves in self.branches(draft):
-            draft.findings += times.suspect_rollback(cast(list[Folder], saves), options.in_order)
+            draft.findings += times.suspect_rollback(saves, options.in_order)
         return Run(
             draft.path,
             self.name,
@@ -91,6 +101,7 @@ class FileFormat(Format):
             needs_repair=draft.needs_repair,
             over_limit=draft.over_limit,
             detail=draft.detail,
+            side_by_side=draft.side_by_side,
         )
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
+from typing import Protocol
 
 from ckptctl import text
 from ckptctl.formats.stepdirs.folder import Folder
@@ -12,8 +13,21 @@ from ckptctl.model import Finding
 LONG = 60.0  # seconds: more than clocks differ by, and less than a restart takes
 
 
+class Timed(Protocol):
+    """A save, of files or of a directory."""
+
+    path: str
+    step: int | None
+    timestamp: float | None
+    branched: bool
+
+    @property
+    def time(self) -> float | None: ...
+    def keep(self, reason: str, guess: bool = False) -> None: ...
+
+
 def suspect_rollback(
-    folders: Sequence[Folder], in_order: Collection[tuple[str, int]]
+    folders: Sequence[Timed], in_order: Collection[tuple[str, int]]
 ) -> list[Finding]:
     """Keep both branches when a lower step was written long after a higher one."""
     timed = [(folder, time) for folder in folders if (time := folder.time) is not None]
@@ -80,5 +94,5 @@ def suspect_overwrite(folders: Sequence[Folder]) -> list[Finding]:
     ]
 
 
-def _steps(folders: Sequence[Folder]) -> tuple[int, ...]:
+def _steps(folders: Sequence[Timed]) -> tuple[int, ...]:
     return tuple(sorted({folder.step for folder in folders if folder.step is not None}))
