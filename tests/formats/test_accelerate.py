@@ -296,3 +296,11 @@ def test_a_model_that_an_earlier_prune_left_stays_though_the_last_save_has_one_t
     for _ in range(2):
         cli("prune", run, *a.PRUNE)
     assert a.left(saves) == [saves[1], saves[3]]
+
+
+def test_the_trainers_arguments_alone_do_not_make_a_huggingface_run(tmp_path):
+    run, saves = a.copy("diffusers", tmp_path)
+    for save in saves:
+        shutil.copy2(h.RUNS / "hf-1rank/checkpoint-10/training_args.bin", save)
+    h.remove(saves[-1], "[ors]*")
+    assert a.latest(run) == saves[-2]

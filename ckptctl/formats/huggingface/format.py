@@ -74,6 +74,10 @@ class HuggingFace(StepFormat):
     ) -> Literal["files", "names"] | None:
         """A job's own loop may give DeepSpeed a `checkpoint-N` for each save."""
         basis = super().basis(tree, path, saves, options)
+        paths = [f"{path}/{name}" for name in reversed(saves)]
+        shown = any(self.trainer.shows_in(tree.list(at)) for at in paths)
+        if not shown and any(self.others_mark(tree.list(at).files) for at in paths):
+            return None  # other scripts save their arguments under the Trainer's name too
         folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
         return None if basis == "names" and any(folder.opt_in for folder in folders) else basis
 
