@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptctl import text
 from ckptctl.containers import pickles, zips
@@ -22,8 +22,9 @@ _FIRST_READ = 256 << 10
 _GLANCE = 1024
 _SMALL_MEMBER = 1 << 16
 _CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "int16": "h"}
+_CODES["uint8"] = "B"
 _WIDTHS = {dtype: struct.calcsize(code) for dtype, code in _CODES.items()}
-_WIDTHS |= {"bfloat16": 2, "int8": 1, "uint8": 1, "bool": 1, "complex64": 8, "complex128": 16}
+_WIDTHS |= {"bfloat16": 2, "int8": 1, "bool": 1, "complex64": 8, "complex128": 16}
 _NUMPY_CODES = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i"}
 
 
@@ -54,6 +55,12 @@ class TorchFile:
         if node.dtype == "bfloat16":
             return _unpack("f", b"\0\0" + raw)
         return _unpack(_CODES[node.dtype], raw)
+
+    def flag(self, node: object) -> bool:
+        """Whether it is True, or a boolean tensor of one element that is."""
+        if isinstance(node, Tensor) and node.dtype == "bool":
+            return bool(self.scalar(replace(node, dtype="uint8")))
+        return node is True
 
     def checksum(self, tensor: Tensor) -> int | None:
         """Of the run of numbers that it lies in, from the zip's directory."""

@@ -69,6 +69,13 @@ TRAINERS = (
         yields_to=("megatron", "verl"),
     ),
     Trainer(
+        "megatron",
+        "ckptctl.formats.megatron.format:Megatron",
+        prefixes=("iter_", "release"),
+        pointers=(_ITERATION,),
+        signs=("metadata.json", "common.pt", "mp_rank_00", "mp_rank_00_000", "mp_rank_00_000_000"),
+    ),
+    Trainer(
         "orbax",
         "ckptctl.formats.orbax.format:Orbax",
         signs=("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "default"),
@@ -95,12 +102,6 @@ TRAINERS = (
         "ckptctl.formats.tensorflow:TensorFlow",
         pointers=("checkpoint", "*.index"),
         anywhere=True,
-    ),
-    Trainer(
-        "megatron",
-        prefixes=("iter_", "release"),
-        pointers=(_ITERATION,),
-        signs=("metadata.json", "common.pt"),
     ),
 )
 

@@ -22,6 +22,7 @@ class Notes(NamedTuple):
     edits: tuple[
         Edit, ...
     ] = ()  # of files on which the trainer would fail, whichever save it loads
+    own_notes: object = None  # whatever else the format needs for a repair
 
 
 @dataclass
@@ -40,4 +41,5 @@ class Draft:
     over_limit: str | None = None
     strays: tuple[Save, ...] = ()
     pointer_file: bytes | None = None
+    own_notes: object = None
     edits: list[Edit] = field(default_factory=list)

@@ -67,6 +67,7 @@ class Folder:
         self.opt_in: str | None = None
         self.branched = False  # on one side of a suspected rollback
         self.timestamp: float | None = None  # recorded by the trainer
+        self.timed = True  # false where its time says nothing of the job
         self.metrics: dict[str, float] = {}
         self.findings: list[Finding] = []  # faults that do not stop a resume
 
@@ -185,7 +186,7 @@ class Folder:
     @property
     def time(self) -> float | None:
         """Only files that a resume reads count: people edit a config or add notes later."""
-        if self.timestamp is not None:
+        if self.timestamp is not None or not self.timed:
             return self.timestamp
         return max((self.file(name).mtime for name in self.needed or self.own), default=None)
 

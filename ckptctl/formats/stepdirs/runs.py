@@ -141,5 +141,5 @@ def _run(layout: Layout, draft: Draft) -> Run:
         findings=(*draft.findings, *(f for folder in draft.folders for f in folder.findings)),
         needs_repair=draft.needs_repair,
         over_limit=draft.over_limit,
-        detail=Notes(draft.strays, draft.pointer_file, tuple(draft.edits)),
+        detail=Notes(draft.strays, draft.pointer_file, tuple(draft.edits), draft.own_notes),
     )
