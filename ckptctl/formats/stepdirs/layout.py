@@ -26,6 +26,7 @@ _MARKS = ("_METADATA", ".ocdbt", ".index", ".pb")  # of saves whose other files 
 
 class Layout(ABC):
     name: str
+    few_saves: int | None = None  # `latest` lists every save up to this many, if not the usual
 
     @cached_property
     def trainer(self) -> known.Trainer:

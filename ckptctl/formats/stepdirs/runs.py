@@ -37,7 +37,7 @@ def load(
 
 def peek(layout: Layout, tree: Tree, path: str, steps: Steps, options: Options) -> Run | None:
     """The trainer's pick, what is above it, and the save before it to compare it with."""
-    if len(steps) <= FEW:
+    if len(steps) <= (layout.few_saves or FEW):
         return None
     draft = Draft(tree, path, options)
     layout.point(draft, steps)
