@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -315,6 +316,7 @@ def _holds_more(trashed: Trashed, left: Sequence[Save], root: str) -> bool:
 def _telling(name: str) -> Iterator[tuple[str, bool]]:
     """The part of a save that a file is in, and again if it is that part's optimizer."""
     part = name.partition("/")[0] if "/" in name else ""
+    part = re.sub(r"step[0-9]+$", "step", part)  # a part may be named for its save's step
     yield from {(part, False), (part, "optim" in name)}
 
 

@@ -220,3 +220,10 @@ def test_a_tag_in_a_directory_that_is_only_named_like_the_trainers(tmp_path):
 
 def test_the_tag_in_a_save_takes_no_pin_of_its_own(tmp_path):
     cli("pin", e.copy("trainer-zero3", tmp_path) / "checkpoint-2/global_step2", 2, code=4)
+
+
+def test_the_trash_can_be_emptied_though_each_tag_has_its_own_name(tmp_path):
+    path = e.copy("trainer-zero3", tmp_path)
+    e.prune(path, "--trash")
+    cli("empty-trash", path)
+    assert not list(path.glob(".ckptctl/trash/*/checkpoint-*"))
