@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.containers import hdf5
-from ckptctl.containers.reading import Damage, json_object, read_whole
+from ckptctl.containers.reading import Damage, TooLarge, json_object, read_whole
 from ckptctl.errors import NoUsableCheckpoint
+from ckptctl.formats.files import sizes
 from ckptctl.formats.singles.draft import Draft, FileSave
 from ckptctl.model import Checkpoint, Edit, Repair, Run
 from ckptctl.storage import Listing, Tree
@@ -16,12 +16,6 @@ from ckptctl.storage import Listing, Tree
 WEIGHTS, STATE, COPY = "latest.weights.h5", "training_metadata.json", ".bkp"
 _NAMES = {WEIGHTS, STATE, WEIGHTS + COPY, STATE + COPY}
 _STATE_LIMIT = 4096
-
-
-class Notes(NamedTuple):
-    """A Run's `detail`."""
-
-    falls_back: bool  # Keras cannot open the newer weights, and so takes the copy by itself
 
 
 def _epoch(tree: Tree, listing: Listing, name: str) -> int:
@@ -57,23 +51,23 @@ def gather(draft: Draft) -> None:
         draft.saves.append(save)
     copied, current = draft.saves[0], draft.saves[-1]
     falls_back = copied is not current and _cannot_be_opened(draft)
+    if not falls_back:
+        sizes.compare([save for save in draft.saves if save.files])
     draft.pointer = (copied if falls_back else current).path
-    draft.detail = Notes(falls_back)
 
 
 def _cannot_be_opened(draft: Draft) -> bool:
-    """HDF5 may open a file that was never closed. Keras catches no failure after that."""
+    """Then, and only then, Keras takes the copy by itself."""
     file = draft.listing.files.get(WEIGHTS)
     try:
         if file and WEIGHTS not in draft.listing.archived:
             hdf5.check(draft.tree.storage, file)
     except Damage as damage:
-        return str(damage).startswith(("is empty", "is truncated"))
+        return not isinstance(damage, TooLarge)
     return False
 
 
 def repair(run: Run, target: Checkpoint) -> Repair:
-    assert isinstance(run.detail, Notes)
     weights, state = f"{run.path}/{WEIGHTS}", f"{run.path}/{STATE}"
     if target.saves[0].path == run.series[0].pointer:
         return Repair()

@@ -64,9 +64,8 @@ class Files(FileFormat):
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         """Later numbered saves go aside. `last` and the like stay, recorded as abandoned."""
-        if isinstance(run.detail, backups.Notes):
+        if not isinstance(run.detail, jobs.Notes):
             return backups.repair(run, target)
-        assert isinstance(run.detail, jobs.Notes)
         special, paths = run.detail.special, [c.saves[0].path for c in run.checkpoints]
         later = run.checkpoints[paths.index(target.saves[0].path) + 1 :]
         own = [c for c in later if c.phase == target.phase]

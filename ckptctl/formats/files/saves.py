@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.formats.files import proof, saved_models, words
+from ckptctl.formats.files import proof, saved_models, sizes, words
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.files.names import Reading
 from ckptctl.formats.files.series import Part, Series
 from ckptctl.formats.singles.draft import FileSave
 from ckptctl.formats.stepdirs.times import LONG
-
-_HEAP = 4096  # a whole model in HDF5 has its settings as text, which takes this much more or less
 
 
 class _Slot(NamedTuple):
@@ -67,7 +65,7 @@ def of(directory: Directory, series: Series, phase: str, thorough: bool) -> list
             other.save.keep(f"{one.save.name} has the same step")
     sample = series[0].sample
     if sample and sample[1].keras and sample[0].name.endswith((".h5", ".hdf5")):
-        _compare_sizes([saved.save for saved in found if saved.save.files])
+        sizes.compare([saved.save for saved in found if saved.save.files])
     return found
 
 
@@ -168,28 +166,3 @@ def _count_pieces(save: FileSave, row: Row) -> None:
             if len(own) < expected:
                 message = f"{save.name} has {len(own)} of its {expected} shards"
                 save.fail(message, weights=not part.for_resume, unfinished=True)
-
-
-def _compare_sizes(saves: Sequence[FileSave]) -> None:
-    """Keras closes the file when a save is interrupted, so only its size shows what it lacks."""
-    slack = 0 if saves and saves[0].path.endswith(".weights.h5") else _HEAP
-    usual: FileSave | None = None
-    for size, own in _stretches(saves):
-        expected = next(iter(usual.files)).size if usual else 0
-        if usual and size + slack < expected:
-            if not own[1:]:
-                own[0].fail(
-                    f"{own[0].name} is unfinished: it has {size:,} bytes and {usual.name} has "
-                    f"{expected:,}",
-                    unfinished=True,
-                )
-                continue
-            for save in own[0], own[-1]:  # were one left, it would pass for unfinished
-                save.keep("it shows where the job began to save less", guess=True)
-        usual = own[-1]
-
-
-def _stretches(saves: Sequence[FileSave]) -> Iterator[tuple[int, list[FileSave]]]:
-    for size, own in groupby(saves, lambda save: next(iter(save.files)).size):
-        if whole := [save for save in own if not save.problem]:
-            yield size, whole

@@ -1,0 +1,260 @@
+"""Which numbered files are a series, and which of them a prune takes."""
+
+import csv
+import shutil
+from collections import defaultdict
+
+import pytest
+
+import ckptctl
+from ckptctl.formats.files import names
+from tests.files import helpers as h
+from tests.files.helpers import FEATURES, TENSOR, WEIGHTS, optimizer, state
+from tests.formats.helpers import START, archive, cut
+from tests.support import FIXTURES, cli, cli_json, shared, tree
+
+
+def each(pattern, numbers, value):
+    return {pattern.format(n): value(n) if callable(value) else value for n in numbers}
+
+
+@pytest.mark.parametrize(
+    ("files", "step"),
+    [
+        ("epoch0.pt epoch50.pt epoch100.pt", 100),
+        ("checkpoint_epoch_9.pth checkpoint_epoch_10.pth", 10),
+        ("ckpt_1.pth.tar ckpt_2.pth.tar", 2),
+        ("model.ckpt-5 model.ckpt-10", 10),
+        ("resnet50_iter_900.pyth resnet50_iter_1000.pyth", 1000),
+        ("net_500_steps.bin net_1000_steps.bin", 1000),
+        ("net_9_epoch.pt net_10_epoch.pt", 10),
+        ("m-epoch=05-val_loss=2.77e-01.ckpt m-epoch=09-val_loss=nan.ckpt", 9),
+        ("epoch3_acc_91.pt epoch4_acc_89.pt", 4),
+        ("epoch3_f1_0.71_top5_0.9.pt epoch4_f1_0.69_top5_0.8.pt", 4),
+        ("epoch1_step100.pt epoch1_step200.pt epoch2_step300.pt", 300),
+        ("epoch1_step100.pt epoch1_step200.pt epoch2_step100.pt", 2),
+        ("e02-b015.pt e03-b005.pt e03-b010.pt", 3),
+        ("epoch1_500.pt epoch2_1000.pt epoch3_1500.pt", 3),
+        ("epoch1_20240101-1200.pt epoch2_20240101-1300.pt epoch3_20240101-1400.pt", 3),
+    ],
+)
+def test_names_that_show_a_series(tmp_path, files, step):
+    run = h.write(tmp_path, files)
+    assert cli_json("latest", run)["step"] == step and h.notes(run) == ""
+    assert h.pruned(run) == h.latest(run) == files.split()[-1]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        each("model_{}.pt", (1, 2, 3), lambda n: state(epoch=n)),
+        each("{:06}.pth.tar", (0, 1, 2), lambda n: state(epoch=n + 1)),
+        each("resnet50_{}.pt", (1, 2, 3), lambda n: state(meta={"iter": n})),
+        each("net{}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(391 * n))),
+    ],
+)
+def test_recorded_keys_that_show_a_series(tmp_path, files):
+    run = h.write(tmp_path, files)
+    assert h.pruned(run) == h.latest(run) == [*files][-1]
+
+
+NO_SERIES = {
+    "shards": each("model-{:05}-of-00003.bin", (1, 2, 3), WEIGHTS),
+    "checkpoint shards": each("ckpt_{}_of_3.pt", (1, 2, 3), WEIGHTS),
+    "consolidated": each("consolidated.{:02}.pth", (0, 1, 2), WEIGHTS),
+    "bare numbers": each("{}.pt", (100, 200, 300), WEIGHTS),
+    "members": each("model_{}.pt", (0, 1, 2), state(epoch=30)),
+    "early stops": each("model_{}.pt", (1, 2, 3), lambda n: state(epoch=n * n + 4)),
+    "folds": each("model_fold{}.pt", (1, 2, 3), lambda n: state(epoch=n)),
+    "clients": each("client_{}.pt", (1, 2, 3), lambda n: state(epoch=n)),
+    "scored folds": each("model_{0}_0.8{0}.pt", (1, 2, 3), WEIGHTS),
+    "seeds": each("model_{}.pt", (1, 2, 3), lambda n: state(seed=n, epoch=n)),
+    "ranks of a checkpoint": each("checkpoint_{}.pt", (0, 1, 2), state(step=500)),
+    "folds of a checkpoint": each("ckpt_{}.pt", (0, 1, 2), lambda n: state(fold=n)),
+    "round seeds": each("ckpt_{}.pt", (10, 20, 30), lambda n: state(seed=n)),
+    "slots": {"ckpt_0.pt": state(step=900), "ckpt_1.pt": state(step=800)},
+    "folds, then epochs": each("ckpt_{}_100.pt", (0, 1, 2), WEIGHTS),
+    "layers": each("layer_{}.pt", (0, 1, 2), WEIGHTS),
+    "tasks in turn": each("skill_{}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(50 * n))),
+    "ranks with optimizers": each("model_{}.pt", (0, 1), WEIGHTS)
+    | each("optim_{}.pt", (0, 1), optimizer()),
+    "seeds with optimizers": each("model_{}.pt", (10, 20), WEIGHTS)
+    | each("optim_{}.pt", (10, 20), optimizer(500)),
+    "samples": each("step_{}.pt", (1, 2, 3), lambda n: FEATURES | {"step": n}),
+    "episodes": each("episode_{}.pt", (1, 2, 3), FEATURES),
+    "gradients": each("grads_step_{}.pt", (1, 2, 3), WEIGHTS),
+    "outputs": each("model_outputs_epoch{}.pt", (1, 2, 3), WEIGHTS),
+    "attention": each("attention_weights_epoch{}.pt", (1, 2, 3), TENSOR),
+    "settings": each("dqn_n_step_{}.pt", (1, 2, 3), WEIGHTS),
+    "lengths": each("model_{}_epochs.pt", (10, 20, 30), lambda n: state(epoch=n)),
+    "distilled": each("lora_{}step.pt", (2, 4, 8), WEIGHTS),
+    "images": each("ckpt_{}.zip", (1, 2, 3), archive({"a.png": b"1"})),
+    "backups": each("ckpt_{}.pt.bak", (1, 2, 3), WEIGHTS),
+    "optimizers alone": each("optimizer_epoch{}.pt", (1, 2, 3), optimizer()),
+    "Lightning's": each("epoch{}.pt", (1, 2), state(**{"pytorch-lightning_version": "2"})),
+    "the best of each fold": each("best_fold{}.pt", (0, 1, 2), WEIGHTS),
+    "a model": {"model.pt": WEIGHTS, "pytorch_model.bin": WEIGHTS},
+}
+
+
+@pytest.mark.parametrize("kind", NO_SERIES)
+def test_numbered_files_that_are_no_series_stay_unread(tmp_path, kind):
+    h.write(tmp_path, NO_SERIES[kind])
+    assert len(cli_json("latest", tmp_path, code=4)["unread"]) == len(NO_SERIES[kind])
+
+
+def test_a_prune_of_them_all_deletes_nothing(tmp_path):
+    for n, files in enumerate(NO_SERIES.values()):
+        h.write(tmp_path / f"d{n}", files)
+        h.write(tmp_path / f"d{n}/run", "epoch1.pt")
+    before = tree(tmp_path)
+    options = ["--formats", "all", "--include-doubtful", "--leftovers", "--apply"]
+    cli("prune", tmp_path, "--keep-last", 1, *options)
+    assert tree(tmp_path) == before
+
+
+def test_hdf5_that_keras_did_not_write_is_data(tmp_path):
+    raw = (h.RUNS / "keras-weights/01.weights.h5").read_bytes().replace(b"layers", b"action")
+    h.write(tmp_path, each("episode_{}.hdf5", (0, 1, 2), raw))
+    cli("latest", tmp_path, code=4)
+
+
+def test_the_users_pattern_vouches_for_bare_numbers(tmp_path):
+    run = h.write(tmp_path, NO_SERIES["bare numbers"])
+    assert h.pruned(run, "--step-pattern", r"(\d+)\.pt") == "300.pt"
+
+
+def test_padded_numbers_of_keras_that_nothing_confirms_are_read_and_kept(tmp_path):
+    raw = (h.RUNS / "keras-weights/01.weights.h5").read_bytes().replace(b"optimizer", b"unheardof")
+    run = h.write(tmp_path, each("model-{:02}.weights.h5", (1, 2), raw))
+    assert "looks like an epoch" in h.notes(run)
+    assert len(h.pruned(run).split()) == 2
+    assert h.pruned(run, "--include-doubtful") == "model-02.weights.h5"
+
+
+def test_a_stranger_is_neither_resumed_from_nor_deleted(tmp_path):
+    files = each("model_{}.pt", range(1, 9), lambda n: state(epoch=90 if n == 2 else n))
+    run = h.write(tmp_path, {**files, "model_42.pt": state(epoch=9)})
+    assert h.latest(run) == "model_8.pt" and "model_42.pt" in h.notes(run)
+    assert h.pruned(run) == "model_2.pt model_42.pt model_8.pt"
+
+
+def test_other_content_under_a_saves_name_stays(tmp_path):
+    run = h.write(tmp_path, {"step1.pt": FEATURES, "step2.pt": WEIGHTS, "step3.pt": WEIGHTS})
+    assert h.pruned(run) == "step1.pt step3.pt"
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "fold{}_epoch{}.pt",
+        "model_{}_epoch{}.pt",
+        "epoch{1}_seed{0}.pt",
+        "epoch{1}_lr0.0{0}.pt",
+        "m_0.{}5_step{}.pt",
+        "run_2024010{}_ckpt_{}.pt",
+    ],
+)
+def test_each_series_in_a_directory_is_counted_apart(tmp_path, pattern):
+    long, short = (
+        [pattern.format(job, n) for n in steps]
+        for job, steps in ((1, (1, 3, 5, 7)), (2, (2, 4, 6)))
+    )
+    run = h.write(tmp_path, " ".join(long + short))
+    assert h.latest(run) == short[-1] and "holds 2 series" in h.notes(run)
+    assert h.pruned(run, "--trash", keep=2).split() == sorted(long[-2:] + short[-2:])
+
+
+def test_a_change_to_one_series_does_not_bar_the_undo_of_another(tmp_path):
+    run = h.write(tmp_path, "a_epoch7.pt a_epoch8.pt a_epoch9.pt b_epoch1.pt b_epoch2.pt")
+    cut(run / "b_epoch2.pt")
+    before = tree(run)
+    assert h.pruned(run, "--trash") == "a_epoch9.pt b_epoch1.pt b_epoch2.pt"
+    cli("repair", run, "--apply")
+    assert h.names(run) == ["a_epoch9.pt", "b_epoch1.pt"]
+    cli("undo", run, "--id", "00000001-trash", "--apply")
+    cli("undo", run, "--apply")
+    assert tree(run) == before and "abandoned" not in cli("ls", run).stdout
+
+
+def test_jobs_that_each_left_one_save_keep_it(tmp_path):
+    files = "m_1_epoch3.pt m_2_epoch6.pt m_3_epoch9.pt n_20240101_epoch4.pt n_20240102_epoch9.pt"
+    assert h.pruned(h.write(tmp_path, f"{files} n_20240103_epoch11.pt")).count(" ") == 5
+
+
+def test_unknown_parts_keep_the_last_step_that_they_share(tmp_path):
+    run = h.write(tmp_path, "unet_epoch1.pt vae_epoch1.pt unet_epoch2.pt vae_epoch2.pt")
+    h.write(run, "unet_epoch3.pt", START + 1000)
+    assert h.pruned(run) == "unet_epoch2.pt unet_epoch3.pt vae_epoch2.pt"
+
+
+def test_epochs_that_began_again_keep_both_branches(tmp_path):
+    run = h.write(tmp_path, "epoch3.pt epoch4.pt epoch1.pt epoch2.pt")
+    assert "rollback" in h.notes(run) and len(h.pruned(run).split()) == 4
+    cli("repair", run, "--to", 2, "--apply")
+    assert h.notes(run) == "" and h.pruned(run) == "epoch2.pt"
+
+
+def test_a_step_that_was_saved_twice_keeps_both(tmp_path):
+    run = h.write(tmp_path, "ep1_loss0.9.pt ep2_loss0.8.pt ep2_loss0.7.pt")
+    assert h.latest(run) == "ep2_loss0.7.pt"
+    assert h.pruned(run) == "ep2_loss0.7.pt ep2_loss0.8.pt"
+
+
+def test_the_step_orders_saves_whose_epochs_began_again(tmp_path):
+    run = h.write(tmp_path, "epoch4_step400.pt epoch5_step500.pt epoch0_step600.pt")
+    assert h.latest(run) == "epoch0_step600.pt"
+    assert h.pruned(run) == "epoch0_step600.pt epoch5_step500.pt"
+
+
+def test_scores_come_from_names_and_from_recorded_keys(tmp_path):
+    files = {
+        f"epoch{n}-val_acc={a}.pt": state(loss=x) for n, a, x in [(1, 0.9, 3.0), (2, 0.7, 1.0)]
+    }
+    run = h.write(tmp_path, files | {"epoch3-val_acc=0.8.pt": state(loss=2.0)})
+    for metric, gone in (("val_acc:max", [2]), ("loss:min", [1])):
+        plan = cli_json("prune", run, "--keep-best", 1, "--by", metric)["runs"][0]
+        assert [item["step"] for item in plan["remove"]] == gone
+
+
+def test_files_beside_another_formats_saves_are_not_a_run(tmp_path):
+    run = shutil.copytree(FIXTURES / "torch-runs/hf-1rank", tmp_path / "hf")
+    h.write(run, "ema_step10.pt ema_step20.pt")
+    assert "ema_step10.pt" in h.pruned(run, "--formats", "all")
+    assert [one["format"] for one in cli_json("audit", run)["runs"]] == ["huggingface"]
+
+
+def test_a_directory_for_each_step_is_not_a_run_for_each(tmp_path):
+    for n in (1, 2):
+        h.write(tmp_path / f"epoch_{n}", f"checkpoint.pt model_epoch_{n}.pt")
+    assert len(cli_json("latest", tmp_path, code=4)["unread"]) == 4
+
+
+def test_a_dataset_is_not_opened_file_by_file(tmp_path, monkeypatch):
+    from ckptctl.formats.files import recorded
+
+    h.write(tmp_path, each("item_{}.pt", range(300), h.saved(FEATURES)))
+    h.write(tmp_path, {f"{'x' * n}_7.pt": h.saved(FEATURES) for n in range(1, 60)})
+    opened, real = [], recorded.read
+    monkeypatch.setattr(recorded, "read", lambda s, file: opened.append(file) or real(s, file))
+    with pytest.raises(ckptctl.NoUsableCheckpoint):
+        ckptctl.latest(tmp_path)
+    assert len(opened) < 10
+
+
+def test_public_names(tmp_path):
+    with shared("public/names.tsv").open() as table:
+        rows = [*csv.DictReader(table, delimiter="\t")]
+    directories = defaultdict(list)
+    for row in rows:
+        reading, role = names.read(row["file name"]), row["role"].split()[0]
+        assert bool(reading.special) == (role in ("best", "last", "final")), row
+        if not reading.special:
+            label = row["step"] or row["epoch"]
+            assert (reading.number if reading.place else "") == (label and int(label)), row
+            assert bool(reading.parts) == (role == "part"), row
+        directories[row["repository"], row["directory"]].append(reading)
+    for n, readings in enumerate(directories.values()):
+        run = h.write(tmp_path / f"d{n}", " ".join(reading.name for reading in readings))
+        cli("prune", run, "--keep-last", 1, "--apply", code=None)
+        assert {r.name for r in readings if r.special or not r.place} <= {*h.names(run)}
