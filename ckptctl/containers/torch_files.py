@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import struct
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ckptctl import text
 from ckptctl.containers import pickles, zips
+from ckptctl.containers.opcodes import BROKEN, RanOut
 from ckptctl.containers.pickles import Call, Tensor
 from ckptctl.containers.reading import Damage, Reader, TooLarge, too_large
 from ckptctl.model import File
@@ -48,7 +48,7 @@ class TorchFile:
         if node.key in self._starts:
             at += self._starts[node.key]
             raw = self._reader.read(at, at + width)
-        elif member and member.size <= _SMALL_MEMBER:
+        elif member and max(member.size, member.packed) <= _SMALL_MEMBER:
             raw = b"".join(zips.content(self._reader, member))[at : at + width]
         else:
             return None
@@ -75,11 +75,9 @@ def first_items(storage: Storage, file: File) -> dict[str, object] | None:
     """
     head = storage.read(file.path, 0, min(file.size, _GLANCE)) if file.size else b""
     if is_old_format(head):
-        stream = io.BytesIO(head)
         with suppress(Damage):
-            for _ in range(3):
-                pickles.Walk(stream)
-        return pickles.first_items(stream.read())
+            return pickles.first_items(head[_in_a_row(head, 3)[-1].end :])
+        return {}
     if not head.startswith(zips.LOCAL):
         return None
     lengths = (int.from_bytes(head[at : at + 2], "little") for at in (26, 28))  # name, extra field
@@ -114,24 +112,32 @@ def read(storage: Storage, file: File) -> TorchFile:
     return TorchFile(value, reader, data, {})
 
 
+def _in_a_row(raw: bytes, count: int) -> list[pickles.Walk]:
+    """The last two of so many pickles."""
+    walks = [pickles.Walk(raw)]
+    for _ in range(count - 1):
+        walks = [walks[-1], pickles.Walk(raw, walks[-1].end)]
+    return walks
+
+
 def _read_old(reader: Reader) -> TorchFile:
     """Five pickles, then each run of numbers after its length. That gives the file's size."""
     size = _FIRST_READ
     while True:
-        stream = io.BytesIO(reader.read(0, min(size, reader.end)))
+        raw = reader.read(0, min(size, reader.end))
         try:
-            *_, main, keys = (pickles.Walk(stream) for _ in range(5))
+            main, keys = _in_a_row(raw, 5)
             break
-        except Damage as damage:
-            if isinstance(damage, TooLarge) or size >= reader.end or stream.read(1):
+        except RanOut:
+            if size >= reader.end:
                 raise
             if size >= PICKLE_LIMIT:
                 limit = text.size(PICKLE_LIMIT)
                 raise TooLarge(f"has a pickle past the limit of {limit}") from None
         size = min(size * 16, PICKLE_LIMIT)
     if not isinstance(keys.value, list):
-        raise Damage(pickles.BROKEN)
-    at, starts = stream.tell(), {}
+        raise Damage(BROKEN)
+    at, starts = keys.end, {}
     for key in keys.value:
         stored = main.stored.get(key) if isinstance(key, str) else None
         if stored is None or stored.dtype not in _WIDTHS:
@@ -147,7 +153,7 @@ def _numpy_scalar(node: object) -> float | None:
     match node:
         case Call(name, (Call("numpy.dtype", (str(kind), *_)), raw)) if name.endswith(".scalar"):
             if isinstance(raw, Call) and raw.args and isinstance(raw.args[0], str):
-                raw = raw.args[0].encode("latin-1", "replace")  # protocol 2 has no bytes
+                raw = raw.args[0][:16].encode("latin-1", "replace")  # protocol 2 has no bytes
             if kind in _NUMPY_CODES and isinstance(raw, bytes):
                 return _unpack(_NUMPY_CODES[kind], raw)
     return None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.containers.reading import CHUNK, Damage, Reader
+from ckptctl.containers.reading import CHUNK, Damage, Reader, TooLarge, too_large
 
 LOCAL, END = b"PK\x03\x04", b"PK\x05\x06"
 _END = struct.Struct("<4s6xHIIH")
@@ -83,8 +83,10 @@ def _locate(reader: Reader, start: int, end: int) -> tuple[int, int, int]:
         magic, count, size, offset = _END64.unpack_from(tail, at)
         if magic != b"PK\x06\x06":
             raise Damage(_BAD_DIRECTORY)
-    if start + offset + size != base + at or size > _DIRECTORY_LIMIT:
+    if start + offset + size != base + at:
         raise Damage("is truncated or corrupt: its zip directory is not where it says")
+    if size > _DIRECTORY_LIMIT:
+        raise TooLarge(f"has a zip directory that {too_large(size, _DIRECTORY_LIMIT)}")
     return count, start + offset, size
 
 
