@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import pickle
+import pickletools
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptctl.containers import pickles, torch_files
+from ckptctl.containers import opcodes, pickles, torch_files, zips
 from ckptctl.containers.pickles import Call, Name
 from ckptctl.containers.reading import Damage, TooLarge
 from ckptctl.storage import LocalStorage
@@ -113,3 +114,39 @@ def test_what_torch_saves_in_each_of_its_formats(tmp_path):
         h.rewrite(tmp_path / name, (tmp_path / name).read_bytes()[:-1])
         with pytest.raises(Damage, match="truncated"):
             read(tmp_path / name)
+
+
+def test_a_tuple_that_holds_itself_in_the_oldest_protocol():
+    loop = ([],)
+    loop[0].append(loop)
+    found = pickles.walk(pickle.dumps(loop, 0))
+    assert found[0][0] is found
+
+
+def test_what_is_written_once_does_not_cost_its_size_at_each_use():
+    long = b"X" + (9999).to_bytes(4, "little") + b"a" * 9999
+    assert len(pickles.walk(b"\x80\x04" + long + b"2\x93.").path) < 300
+    for key in "a" * 9999, 1 << 70, (1 << 70,):
+        [found] = pickles.walk(pickle.dumps({key: None}))
+        assert found.args == (key,)
+
+
+@pytest.mark.parametrize("opcode", [b"}", b"\x97", b"ca\nb\n", b"N)R"])
+def test_objects_have_a_limit_of_their_own(opcode, monkeypatch):
+    monkeypatch.setattr(pickles, "OBJECT_LIMIT", 10)
+    with pytest.raises(TooLarge, match="10 objects"):
+        pickles.walk(opcode * 11 + b".")
+
+
+def test_a_zip_directory_past_the_limit_is_no_damage(monkeypatch, tmp_path):
+    (tmp_path / "zip").write_bytes(h.archive({"a/data.pkl": b"N."}))
+    monkeypatch.setattr(zips, "_DIRECTORY_LIMIT", 10)
+    with pytest.raises(TooLarge):
+        read(tmp_path / "zip")
+
+
+@given(plain, st.integers(0, 5))
+def test_opcodes_are_decoded_as_the_standard_library_does(value, protocol):
+    raw = pickle.dumps(value, protocol)
+    *expected, _ = ((opcode.name, argument) for opcode, argument, _ in pickletools.genops(raw))
+    assert [*opcodes.decode(raw)] == [*expected, ("STOP", len(raw))]

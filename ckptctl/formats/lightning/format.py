@@ -6,13 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.formats.base import Choice, Options, RunLocation
+from ckptctl.formats.base import Choice, Options, Part, RunLocation
 from ckptctl.formats.lightning import jobs, keeps, launches, names, newest, pointer, saves
 from ckptctl.formats.lightning.saves import Ckpt
 from ckptctl.formats.singles.draft import Draft, FileSave
 from ckptctl.formats.singles.format import FileFormat
-from ckptctl.model import Checkpoint, Depth, Repair, Run, Save
-from ckptctl.storage import Tree
+from ckptctl.model import Checkpoint, Depth, Edit, Repair, Run, Save, Verdict
+from ckptctl.storage import Storage, Tree
+
+
+def _checked(save: Save) -> Save:
+    """In a sharded save, the files of `torch.save`. None of them need hold a model."""
+    if not save.directories:
+        return save
+    files = tuple(file for file in save.files if file.path.endswith(".pt"))
+    return save._replace(files=files, roles=("resume",) * len(files))
 
 
 class Lightning(FileFormat):
@@ -62,8 +70,8 @@ class Lightning(FileFormat):
         self._annotate(draft, every)
         draft.saves = [save for job in every for save in job.saves]
         current = every[-1].saves
-        draft.findings += keeps.missing_best(current, {*found, *(s.relative for s in read)})
-        expected = pointer.expected_last(current)
+        draft.findings += keeps.missing_best(path, current, {*found, *(s.relative for s in read)})
+        expected = pointer.expected_last(path, current)
         if expected and not lasts:
             state = (
                 "a link to a save that is gone" if expected in draft.listing.links else "missing"
@@ -77,10 +85,11 @@ class Lightning(FileFormat):
     def _annotate(self, draft: Draft, every: Sequence[jobs.Job]) -> None:
         # A check of the data may yet reject the newest save, and then the one before it counts.
         fallbacks = int(draft.options.depth is Depth.data)
+        named = {save.relative: save for job in every for save in job.saves}
         for number, job in enumerate(every):
             keeps.scores(job.saves)
             keeps.count_once(job.saves)
-            keeps.best_models(job.saves, fallbacks)
+            keeps.best_models(job.saves, named, fallbacks)
             for save in job.saves if every[1:] else ():
                 save.job = number
         for job in every[:-1]:
@@ -101,6 +110,13 @@ class Lightning(FileFormat):
     def newest_launch(self, tree: Tree, sites: Sequence[RunLocation], options: Options) -> Choice:
         return launches.choose(tree, sites, lambda site: self.load(tree, site, options, {}))
 
+    def check_index(self, storage: Storage, save: Save) -> Verdict:
+        verdict = super().check_index(storage, _checked(save))
+        return verdict._replace(fingerprint=None) if save.directories else verdict
+
+    def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
+        return super().data_parts(storage, _checked(save))
+
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.unjudged:
             return (
@@ -108,6 +124,14 @@ class Lightning(FileFormat):
                 " It never deletes such a save, and names one only if the trainer would load it."
             )
         return super().unchecked(save, depth)
+
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        """A save is written before the one that it displaces goes, and `last` is overwritten."""
+        [*others, save] = (checkpoint.saves[0] for checkpoint in run.checkpoints)
+        cut = save.problem and (
+            save.problem.unfinished or save.problem.message.endswith("truncated")
+        )
+        return () if cut and not others and not names.is_last(text.name(save.path)) else None
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         return pointer.repair(run, target)

@@ -33,6 +33,8 @@ class Job:
     def fit(self, save: Ckpt) -> tuple[bool, ...] | None:
         """None if this job cannot have written the save. Otherwise, more is likelier."""
         near = [*self.above[-4:], *self.lowest[-4:]]
+        if any(_went_back(save, other) for other in near):
+            return None
         if any(_names(other, save) or _names(save, other) for other in near):
             return (True,)
         if any(self.lasts.get(key, last) != last for key, last in _lasts(save)):
@@ -63,6 +65,13 @@ def _lasts(save: Ckpt) -> Iterator[tuple[str, str]]:
     for key, callback in save.callbacks.items():
         if callback.last and names.is_last(callback.last) and not names.has_number(callback.last):
             yield key, callback.last
+
+
+def _went_back(save: Ckpt, higher: Ckpt) -> bool:
+    """A `last` file is rewritten as its job goes on, so no higher step of that job is older."""
+    name = save.relative
+    is_last = save.own and names.is_last(name) and not names.is_copy(name)
+    return is_last and higher.place > save.place and save.written > higher.written + LONG
 
 
 def _names(later: Ckpt, save: Ckpt) -> bool:
@@ -99,9 +108,13 @@ def _disagree(save: Ckpt, later: Ckpt) -> bool:
     if differ(one, other):
         return True
     if save.place == later.place:
-        return None not in (one.weights, other.weights) and one.weights != other.weights
-    if names.hpc_number(save.relative) is not None:  # beside any launch's own directory
-        return False
+        comparable = one.resumable == other.resumable and one.weights and other.weights
+        return bool(comparable) and one.weights != other.weights  # weights alone may be an EMA's
+    if any(names.hpc_number(s.relative) is not None for s in (save, later)):
+        return False  # every launch saves these in one directory, whatever its own
+    places = [{callback.dirpath for callback in s.callbacks.values()} for s in (save, later)]
+    if all(places) and places[0].isdisjoint(places[1]):
+        return True
     pairs = (
         (c, other.callbacks[key]) for key, c in one.callbacks.items() if key in other.callbacks
     )
@@ -109,9 +122,7 @@ def _disagree(save: Ckpt, later: Ckpt) -> bool:
 
 
 def _forgets(earlier: Callback, later: Callback) -> bool:
-    """A callback gives up its best only for better ones, or when its directory changes."""
-    if earlier.dirpath != later.dirpath:
-        return True
+    """A callback gives up its best only for better ones."""
     if not (earlier.monitor and later.top) or earlier.best in (None, *later.top):
         return False
     if earlier.best_score is None or later.worst_score is None:
@@ -139,12 +150,19 @@ def split(saves: Sequence[Ckpt], pointer: Ckpt | None) -> list[Job]:
 def _place(group: list[Ckpt], jobs: list[Job]) -> None:
     """Give out the saves of one step."""
     before, limit = len(jobs), jobs[0].lowest[0].written if jobs else 0.0
-    group.sort(key=lambda s: (s.own, s.written <= limit, s.written), reverse=True)
+    group.sort(
+        key=lambda s: (s.own, names.is_last(s.relative), s.written <= limit, s.written),
+        reverse=True,
+    )
     for save in group:
         fits = [(fit, job) for job in jobs[:_MOST_COMPARED] if (fit := job.fit(save))]
         if not fits:
             jobs.append(Job())
-        (max(fits, key=lambda pair: pair[0])[1] if fits else jobs[-1]).add(save)
+        (
+            max(fits, key=lambda pair: (pair[0], pair[1].lowest[0].place == save.place))[1]
+            if fits
+            else jobs[-1]
+        ).add(save)
     if 0 < before < len(jobs) and not all(job.lasts for job in jobs):
         for save in group:
             save.keep("one job ended at this step, and nothing shows which")
@@ -175,9 +193,9 @@ def _sort(job: Job, pointer: Ckpt | None) -> None:
 
     def order(save: Ckpt) -> tuple[float | str, ...]:
         if save.step is None:
-            newest = save.written >= dated or save is pointer
+            newest = (save.written >= dated and not save.record) or save is pointer
             return float("inf") if newest else -1, save is pointer, save.written
-        epoch = save.place[1] if save.record else float("inf")
+        epoch = float("inf") if save.problem else save.place[1]
         return save.step, epoch, not save.weights_only, save is pointer, save.own, save.relative
 
     job.saves.sort(key=order)

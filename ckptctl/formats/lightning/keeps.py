@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from ckptctl import text
@@ -42,15 +42,16 @@ def _states(saves: Sequence[Ckpt]) -> dict[str, list[Callback]]:
 
 def _keeps_all(states: Sequence[Callback]) -> bool:
     """`save_top_k` is not recorded. Only with -1 does a list that is full go on growing."""
-    filled = [state.top for state in states if state.filled]
-    return any(top != filled[0] for top in filled) and all(
-        len(top) < len(filled[0]) for top in filled if top != filled[0]
-    )
+    lists = {state.top for state in states if state.filled}
+    return len({len(top) for top in lists}) == len(lists) > 1
 
 
-def best_models(saves: Sequence[Ckpt], fallbacks: int) -> None:
-    """A resume takes its best from the save that it loads: the newest whole one, or a fallback."""
-    named, states = {save.relative: save for save in saves}, _states(saves)
+def best_models(saves: Sequence[Ckpt], named: Mapping[str, Ckpt], fallbacks: int) -> None:
+    """A resume takes its best from the save that it loads: the newest whole one, or a fallback.
+
+    `named` has every job's saves, since a launch can inherit its best from an earlier one.
+    """
+    states = _states(saves)
     heeded: list[Callback] = [own[0] for own in states.values()]
     limited = {key for key, own in states.items() if not _keeps_all(own)}
     top = {name for key in limited for name in states[key][0].top}
@@ -74,14 +75,9 @@ def best_models(saves: Sequence[Ckpt], fallbacks: int) -> None:
 
 def _unranked(saves: Sequence[Ckpt]) -> None:
     """With `save_weights_only` a file records no callback, and only a later full save can."""
-    recorded = max((save.place for save in saves if save.callbacks), default=None)
     for save in saves:
-        if (
-            save.weights_only
-            and not save.callbacks
-            and (recorded is None or save.place >= recorded)
-        ):
-            save.keep("no save records which model is the best, and it may be", guess=True)
+        if save.weights_only and not (save.callbacks or save.metrics):
+            save.keep("no save records its score, so it may be the best", guess=True)
     if any(save.unjudged and not save.record for save in saves[-1:]):
         for save in saves:
             save.keep(f"{saves[-1].name} was not read, and may name it as the best", guess=True)
@@ -122,17 +118,16 @@ def count_once(saves: Sequence[Ckpt]) -> None:
             save.repeats = earlier.place == save.place or not (earlier.record and save.record)
 
 
-def missing_best(saves: Sequence[Ckpt], present: Container[str]) -> Iterator[Finding]:
-    newest = [save for group in _moments(saves)[:1] for save in group]
-    for states in _states(newest).values():
-        # Files of one step can disagree, and the one with the longest memory is not known.
-        bests = sorted({state.best for state in states if state.best and state.monitor})
-        if bests and not any(best in present for best in bests) and any(s.own for s in newest):
-            yield Finding(
-                "missing-best",
-                "warning",
-                text.printable(
-                    f"ModelCheckpoint's best model by {states[0].monitor}, {bests[0]}, is gone."
-                ),
-                'Restore it if you need it: ckpt_path="best" would fail.',
-            )
+def missing_best(run: str, saves: Sequence[Ckpt], present: Container[str]) -> Iterator[Finding]:
+    bests: dict[tuple[str, bool], set[str]] = {}
+    for save in (save for group in _moments(saves)[:1] for save in group):
+        for callback in save.callbacks_here(run):
+            if callback.monitor and callback.best:
+                bests.setdefault((callback.monitor, callback.highest), set()).add(callback.best)
+    # A file can name a best that the next file of its step replaced, even one that is cut.
+    torn = any(not save.record for save in saves[-1:])
+    for (monitor, _), named in bests.items():
+        if not (torn or any(name in present for name in named)):
+            message = f"ModelCheckpoint's best model by {monitor}, {min(named)}, is gone."
+            hint = 'Restore it if you need it: ckpt_path="best" would fail.'
+            yield Finding("missing-best", "warning", text.printable(message), hint)

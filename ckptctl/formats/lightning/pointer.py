@@ -56,10 +56,10 @@ def highest_hpc(paths: Collection[str]) -> str | None:
     return max(((n, p) for p, n in numbers.items() if n is not None), default=(0, None))[1]
 
 
-def expected_last(saves: Sequence[Ckpt]) -> str | None:
+def expected_last(run: str, saves: Sequence[Ckpt]) -> str | None:
     """The `last` file that this job's callback says it writes here."""
     for save in reversed(saves):
-        for callback in save.callbacks.values():
+        for callback in save.callbacks_here(run):
             here = save.relative in (callback.best, callback.last) or save.relative in callback.top
             if here and callback.last and names.is_last(callback.last):
                 return callback.last
@@ -82,22 +82,26 @@ def repair(run: Run, target: Checkpoint) -> Repair:
     if (number := names.hpc_number(text.name(save.path))) is not None:
         earlier = (c.saves[0] for c in run.checkpoints if c.saves[0].path not in moved)
         later += [s for s in earlier if (names.hpc_number(text.name(s.path)) or 0) > number]
+        moved = {other.path for other in later}
     aside = tuple(other for other in later if other.files or other.directories)
     pick = max((last for last in notes.lasts if last.path not in moved), default=None)
     # Which job goes on is told by the newest file, so with several it must be the target's.
     other_job = save.job is not None and (
         bool(aside) or save.job != run.checkpoints[-1].saves[0].job
     )
+    steps = {c.saves[0].path: c.step for c in run.checkpoints if c.saves[0].path not in moved}
+    hpc, note = highest_hpc(steps), ""
+    if hpc and steps[hpc] != save.step:
+        note = f"On SLURM, a job that is given no ckpt_path still loads {text.name(hpc)}."
     if pick and pick.path == save.path and not other_job:
-        return Repair(aside=aside)
-    if not (notes.uses_last or other_job):
-        by_slurm = number is not None
-        return Repair(aside=aside, note="" if by_slurm else f"{NO_LAST} {GIVE_PATH}")
+        return Repair(aside=aside, note=note)
+    if not (notes.uses_last or other_job or note):
+        return Repair(aside=aside, note="" if hpc else f"{NO_LAST} {GIVE_PATH}")
     if save.directories:
         raise NoUsableCheckpoint(
             f'{save.path} is a directory, and ckptctl cannot make ckpt_path="last" load one. '
             "Nothing was changed. Pass that path as ckpt_path."
         )
     name = next(n for k in count() if (n := names.copy_name(save.step, k)) not in notes.taken)
-    staying = pick.written if pick else 0.0
-    return Repair(aside=aside, copies=(Copy(save.files[0], f"{run.path}/{name}", staying),))
+    copy = Copy(save.files[0], f"{run.path}/{name}", pick.written if pick else 0.0)
+    return Repair(aside=aside, copies=(copy,), note=note)

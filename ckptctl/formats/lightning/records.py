@@ -19,7 +19,9 @@ from ckptctl.storage import Archived, Storage, Tree
 
 VERSION = "pytorch-lightning_version"
 _BEFORE_VERSIONS = {"epoch", "global_step", "state_dict", "optimizer_states", "lr_schedulers"}
-_MOST_CALLBACKS = 100
+NO_MODEL = "a state_dict with no tensors"
+_MOST_CALLBACKS = 32
+_MOST_LISTED = 100_000
 _MOST_SCORES = 32  # each is a read of its own, and `save_top_k=-1` lists every save in every save
 _MOST_SETTINGS = 1000
 _LONGEST_TEXT = 4096
@@ -93,6 +95,11 @@ def _read(storage: Storage, file: File, name: str) -> Reading:
         top = _mapping(content.value)
         if VERSION not in top and not _BEFORE_VERSIONS.issubset(top):
             return Reading(begins_well=True)
+        sizes = [all(tensor.shape) for tensor in pickles.tensors(top.get("state_dict"))]
+        if not sizes:  # `on_save_checkpoint` may have put the model under another key
+            return Reading(None, _count(top.get("global_step")), True, True, unjudged=NO_MODEL)
+        if not any(sizes):
+            raise Damage("holds no tensor data")
         record = _record(content, top, name)
     except Archived:
         return Reading(unjudged=ARCHIVED)
@@ -146,7 +153,7 @@ def _callback(content: TorchFile, label: str, state: Mapping[Any, object], own: 
         value = content.scalar(node)
         return None if value is None or math.isnan(value) else float(value)
 
-    listed = _mapping(state.get("best_k_models")).items()
+    listed = islice(_mapping(state.get("best_k_models")).items(), _MOST_LISTED)
     top = {name: node for path, node in listed if (name := relative(path))}
     wanted = top if len(top) <= _MOST_SCORES else top.keys() & {own}
     best = relative(state.get("best_model_path"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from ckptctl import text
@@ -25,7 +26,6 @@ class Ckpt(FileSave):
     relative: str = ""  # to the run, as a callback names it
     record: Record | None = None
     written: float = 0.0  # the time by which Lightning picks among `last` files
-    is_directory: bool = False
     own: bool = False  # the trainer gave it this name, and not the user
 
     @property
@@ -35,7 +35,19 @@ class Ckpt(FileSave):
     @property
     def place(self) -> tuple[int, int]:
         """The step stands still in a job with no optimizer."""
-        return self.step or 0, (self.record and self.record.epoch) or 0
+        return self.step or 0, (not self.step and self.record and self.record.epoch) or 0
+
+    def callbacks_here(self, run: str) -> list[Callback]:
+        """Those whose `dirpath` was this directory, which may have moved. In doubt, none."""
+
+        def likeness(dirpath: str) -> int:
+            pairs = zip(dirpath.split("/")[::-1], run.split("/")[::-1], strict=False)
+            return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+        ranked = sorted({c.dirpath for c in self.callbacks.values()}, key=likeness, reverse=True)
+        if not self.own or (ranked[1:] and likeness(ranked[0]) == likeness(ranked[1])):
+            return []
+        return [callback for callback in self.callbacks.values() if callback.dirpath == ranked[0]]
 
 
 def files(tree: Tree, path: str) -> dict[str, Listing]:
@@ -161,12 +173,12 @@ def from_directories(tree: Tree, path: str, found: Sequence[str]) -> Sequence[Ck
         listings = [*tree.walk(f"{path}/{name}", pass_closed=True)]
         inside = [listing.files[n] for listing in listings for n in sorted(listing.files)]
         notes = listings[0].files.get(_SHARDED_NOTES)
-        record = records.read(tree, notes, name).record if notes else None
-        step = record.step if record else names.step(name)
-        save = Ckpt(f"{path}/{name}", step, relative=name, record=record, unjudged=SHARDED)
-        save.is_directory = save.own = True
+        recorded = records.read(tree, notes, name).step if notes else None
+        step = names.step(name) if recorded is None else recorded
+        save = Ckpt(f"{path}/{name}", step, relative=name, unjudged=SHARDED)
+        save.own = True
         save.written = max((file.mtime for file in inside), default=0.0)
-        save.files = {file: "mixed" if file.path.endswith(".pt") else "side" for file in inside}
+        save.files = dict.fromkeys(inside, "mixed")
         save.directories = tuple(listing.path for listing in reversed(listings))
         if not inside:
             save.fail(f"{save.name} is empty", unfinished=True)
