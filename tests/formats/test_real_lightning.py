@@ -17,7 +17,7 @@ from tests.formats import lightning_runs as L
 from tests.support import cli, cli_json
 
 
-def killed(run, options, name, count):
+def killed(run, options, name, count, cut):
     # Across file systems a save is copied into place, so a kill can leave half of it.
     if pid := os.fork():
         assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
@@ -41,8 +41,9 @@ def killed(run, options, name, count):
 
 def resumes(run, options, step, epochs):
     named = cli_json("latest", run)
+    leads_to = {str(path): str(path.resolve()) for path in run.iterdir()}
     trainer = fit(run, options, epochs=epochs, resume="last")
-    assert os.path.realpath(trainer.ckpt_path) == named["path"], (trainer.ckpt_path, named)
+    assert leads_to[trainer.ckpt_path] == named["path"], (trainer.ckpt_path, named)
     assert trainer.lightning_module.began == named["step"] == step
     assert trainer.global_step == 2 * epochs
     assert os.path.exists(trainer.checkpoint_callback.best_model_path)
@@ -57,7 +58,7 @@ for case, options, name, cut, step in [
     ("link-dangling", scored | {"save_last": "link"}, "epoch", True, 4),
 ]:
     run = top / case
-    killed(run, options, name, 4)
+    killed(run, options, name, 4, cut)
     if case == "link-dangling":
         (run / "epoch=2-step=6.ckpt").unlink()
     L.repair(run)

@@ -7,12 +7,18 @@ import pytest
 from tests.support import ROOT, need
 
 
-@pytest.mark.parametrize("target", ["state", "steps", "index", "data"])
-def test_a_short_seeded_run_finds_nothing(target, tmp_path):
+@pytest.mark.parametrize(
+    ("module", "target"),
+    [
+        *(("harness", target) for target in ("state", "steps", "index", "data")),
+        *(("single_files", target) for target in ("pickle", "torch", "hdf5")),
+    ],
+)
+def test_a_short_seeded_run_finds_nothing(module, target, tmp_path):
     need("atheris")
     options = ["-runs=3000", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     result = subprocess.run(
-        [sys.executable, "-m", "tests.fuzz.harness", target, *options],
+        [sys.executable, "-m", f"tests.fuzz.{module}", target, *options],
         cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": "0", "TMPDIR": str(tmp_path)},
         capture_output=True,
