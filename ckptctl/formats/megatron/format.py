@@ -98,6 +98,8 @@ class Megatron(PointerFormat):
         if by_rank and any(map(distributed.writes, sharded)):
             folder.keep("it holds saves in two formats, and one may be your conversion", guess=True)
         _need_replicas(folder)
+        # After the marker, the notes go first: alone, they would not show whose they are.
+        folder.own[1:] = sorted(folder.own[1:], key=lambda name: names.role(name) != "side")
         later = [name for name in names.LATER_FILES if name in folder.own]
         folder.need(later)
         folder.scopes.add("later")
@@ -135,7 +137,7 @@ class Megatron(PointerFormat):
     def compare(self, folders: list[Folder]) -> list[Finding]:
         def meant(folder: Folder, piece: Piece) -> bool | None:
             """A later version writes more files, and a converter writes fewer."""
-            if piece.scope != "later":
+            if piece.scope in ("", "grid"):
                 return None
             before = saves[: saves.index(folder)]
             return None if any(piece in other.pieces for other in before) else False
@@ -231,11 +233,12 @@ def _need_replicas(folder: Folder) -> None:
         directory, leaf = distributed.split(name)
         if match := names.PER_REPLICA.fullmatch(leaf):
             series.setdefault(directory + match[1], {})[int(match[2])] = name
-    folder.scopes.add("replicas")
+    scope = f"world {len(folder.ranks)}"
+    folder.scopes.add(scope)
     for stem, found in sorted(series.items()):
         width = 3 if stem.endswith("dprank") else 1
         folder.need([found.get(n) or f"{stem}{n:0{width}d}.pt" for n in range(max(found) + 1)])
-        folder.pieces.add(Piece("replicas", f"{stem}*.pt"))
+        folder.pieces.update(Piece(scope, name) for name in found.values())
         if "optimizer" in stem:
             folder.optimizer = True
 

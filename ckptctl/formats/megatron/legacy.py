@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptctl import text
@@ -52,7 +53,12 @@ def describe(folder: Folder, own: Sequence[str], tree: Tree, options: Options) -
     folder.claim(own, models[0])
     folder.ranks = tuple(range(len(places)))
     folder.need(models, folder.ranks)
-    folder.need_marker(models[0])
+    # There is no marker: each rank writes its model file last.
+    folder.finished = all(name in folder.names for name in models)
+    if not folder.names:
+        folder.need_marker(models[0])
+    elif folder.problem and not folder.finished:
+        folder.problem = replace(folder.problem, unfinished=True)
     if not (recorded and recorded.places):  # then only other saves show a lost top rank
         folder.scopes.add("grid")
     folder.pieces.update(Piece("grid", name) for name in models)

@@ -79,7 +79,7 @@ def find(folder: Folder, roles: Sequence[str], tree: Tree, options: Options) -> 
 
 def need_manifests(folder: Folder) -> None:
     """Where no pointer says that a save was finished, only these can."""
-    bases = {name.partition(part)[0] for name in folder.own for part in names.PARTS if part in name}
+    bases = {n.partition(part)[0] for n in folder.own for part in names.SPLIT if part in n}
     for name in sorted(base + names.MANIFEST for base in bases):
         if name not in folder.names:
             folder.fail(name, "is missing", unfinished=True)

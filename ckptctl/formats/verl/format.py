@@ -20,6 +20,8 @@ from ckptctl.formats.verl.names import POINTER, PREFIX
 from ckptctl.model import Depth, Finding, Leftover, Role, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
+_EXPORTS = (*(f"{directory}/" for directory in names.EXPORTS), names.EXPORT)
+
 
 class Verl(PointerFormat):
     name = "verl"
@@ -141,12 +143,14 @@ class Verl(PointerFormat):
     def resume_reads(self, folder: Folder, link: str) -> bool:
         role, inner = names.split(link)
         if not names.fsdp_role(link) and (names.role(link) or names.is_backend_directory(link)):
-            # Beside FSDP's shards, these names are the user's.
-            grid = names.grid(folder.names)
-            return role not in grid and (role != "" or not grid)
-        if inner.partition("/")[0] not in names.EXPORTS:
+            # These names are the user's beside FSDP's shards, and beside the roles.
+            beside = not role and any(name in folder.directories for name in names.ROLES)
+            if beside or role in names.grid(folder.names):
+                return False
+        if not f"{inner}/".startswith(_EXPORTS):
             return True
-        return bool(folder.opt_in and folder.weights_harmed)  # it may be the only weights
+        # The Megatron backend may have put its only weights there.
+        return bool(folder.opt_in and folder.weights_harmed)
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         """An export is a second copy of the weights, which may be whole when the shards are not."""
@@ -179,8 +183,7 @@ class Verl(PointerFormat):
 
 def _exports(own: Iterable[str], role: str) -> list[str]:
     """The role's weights as `from_pretrained` loads them, which no resume reads."""
-    places = tuple(names.join(role, f"{directory}/") for directory in names.EXPORTS)
-    places += (names.join(role, "model/huggingface/"),)
+    places = tuple(names.join(role, directory) for directory in _EXPORTS)
     return [n for n in own if n.startswith(places) and pretrained.is_weights(text.name(n))]
 
 

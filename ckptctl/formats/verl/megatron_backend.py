@@ -48,11 +48,11 @@ def _parts(inner: Collection[str]) -> list[str]:
 
 
 def _is_split(inner: Collection[str]) -> bool:
-    return any(name.startswith((*PARTS, "model/huggingface/")) for name in inner)
+    return any(name.startswith(names.SPLIT) for name in inner)
 
 
 def _export(inner: Collection[str]) -> str:
-    return "model/huggingface/" if _is_split(inner) else "huggingface/"
+    return names.EXPORT if _is_split(inner) else "huggingface/"
 
 
 def obstacle(folder: Folder, role: str, tree: Tree, options: Options) -> str | None:

@@ -25,13 +25,15 @@ EXPORTS = ("huggingface", "lora_adapter")
 # The Megatron backend's, inside a role.
 MANIFEST = "ckpt_contents.json"
 PARTS = ("model/dist_ckpt/", "optimizer/dist_ckpt/", "extra/dist_ckpt/")
+EXPORT = "model/huggingface/"
+SPLIT = (*PARTS, EXPORT)  # the directories of the newest layout
 SINGLE = "dist_ckpt/"
 BY_RANK = re.compile(
     rf"model/{rank_directories.PATTERN}/model\.pt|optimizer_scheduler\.pt"
     r"|(optim/(distrib_)?optim|rng_states/rng_states)(_[0-9]+|(_[ptcd]p[0-9]+){2,4})?\.pt"
 )
 _PART_ROLES: dict[str, Role] = dict(zip(PARTS, ("weights", "resume", "resume"), strict=True))
-_PRETRAINED = ("model/huggingface/", "hf_config_and_tokenizer/")
+_PRETRAINED = (EXPORT, "hf_config_and_tokenizer/")
 _MEGATRON_DIRECTORY = re.compile(
     r"(model|optimizer|extra)(/dist_ckpt)?|dist_ckpt|model/huggingface|hf_config_and_tokenizer"
     rf"|model/{rank_directories.PATTERN}|optim|rng_states"
