@@ -249,7 +249,7 @@ def test_a_second_manager_inside_a_run_is_a_run(tmp_path):
 
 def test_latest_looks_at_two_saves_of_many(tmp_path):
     run = copy("together", tmp_path)
-    for step in range(100, 200):
+    for step in range(100, 130):
         (run / str(step)).mkdir()
     (run / "20").rename(run / "220")
     (run / "30").rename(run / "230")
@@ -272,3 +272,4 @@ def test_on_gcs_orbax_sees_no_save_without_a_commit_file(gcs_store, tmp_path):
     (run / "checkpoint_20" / COMMIT).write_text("done")
     url = gcs_store.upload(run, "run")
     assert latest(url, *gcs_store.args) == 20
+    assert "unsafe-resume" not in findings(url, *gcs_store.args)

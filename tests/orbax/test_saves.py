@@ -231,8 +231,8 @@ def test_an_item_that_a_job_stops_saving_is_a_change_of_settings(tmp_path):
 
 def test_a_save_stays_if_later_ones_are_much_smaller(tmp_path):
     run = copy("together", tmp_path)
-    shutil.rmtree(run / "30")
-    shutil.copytree(RUNS / "checkpointer/step_30", run / "30")
+    shutil.rmtree(run / "30/default")
+    shutil.copytree(RUNS / "separate/30/params", run / "30/default")
     assert prune(run) == [20, 30]
 
 
@@ -263,6 +263,12 @@ def test_what_a_reader_gives_up_on_is_unjudged_and_stays(tmp_path):
     assert prune(run, "--include-doubtful") == [10, 20, 30]
 
 
+def test_a_tree_that_is_described_in_a_new_way_is_unjudged(tmp_path):
+    run = copy("plain-zarr2", tmp_path)
+    edit(run / "10/default/_METADATA", tree_metadata=["new"])
+    assert statuses(run, "--check", "files")[10] == "unjudged"
+
+
 def test_plain_arrays_under_other_names_are_unjudged(tmp_path):
     run = copy("plain-zarr2", tmp_path)
     (run / "10/default/params.w").rename(run / "10/default/params_w")
@@ -284,6 +290,18 @@ def test_a_save_that_lists_no_items_and_has_none_that_is_known_is_unjudged(tmp_p
     assert statuses(run)[10] == "unjudged"
 
 
+def test_old_saves_with_only_optimizer_state_are_broken_however_many(tmp_path):
+    run = copy("separate", tmp_path)
+    unmark(run)
+    remove(run, "20/params", "30/params")
+    assert latest(run) == 10
+
+
+def test_a_save_of_too_many_chunks_is_unjudged(monkeypatch):
+    monkeypatch.setattr(checks, "MOST_CHUNKS", 3)
+    assert set(statuses(RUNS / "separate").values()) == {"unjudged"}
+
+
 def test_an_upgrade_of_orbax_breaks_no_save(tmp_path):
     run = copy("old-manager", tmp_path)
     shutil.copytree(RUNS / "together/30", run / "40")
@@ -293,6 +311,7 @@ def test_an_upgrade_of_orbax_breaks_no_save(tmp_path):
 def test_the_save_that_shows_a_lost_marker_stays(tmp_path):
     run = copy("together", tmp_path)
     remove(run, f"20/{MARKER}")
+    date(run / "20", START + 60 * 20)
     assert prune(run, "--keep-every", 20) == [10, 20, 30]
     assert statuses(run)[20] == "broken"
 
@@ -305,13 +324,15 @@ def test_the_saves_that_show_a_lost_item_stay(tmp_path):
     assert latest(run) == 20
 
 
-def test_a_tree_of_yours_in_one_old_save_breaks_no_other_and_stays(tmp_path):
+def test_an_item_of_yours_in_one_old_save_breaks_no_other_and_stays(tmp_path):
     run = copy("old-manager", tmp_path)
-    shutil.copytree(run / "20/default", run / "20/bf16")
+    (run / "20/scores").mkdir()
+    (run / "20/scores/metadata").write_text("{}")
+    date(run, START)
     shutil.copytree(run / "10/default", run / "10/default.bak")
     assert latest(run) == 30
     prune(run)
-    assert (run / "20/bf16/manifest.ocdbt").exists()
+    assert (run / "20/scores/metadata").exists()
     assert [path.name for path in (run / "10").iterdir()] == ["default.bak"]
 
 

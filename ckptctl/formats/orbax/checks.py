@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from ckptctl.storage import Storage
 
 # Bytes of Zarr 2 chunks that `index` walks through in one save: nothing records their length.
 WALK_ON_DISK, WALK_ON_STORE = 256_000_000, 32_000_000
+MOST_CHUNKS = 4_000_000  # in one save
 
 
 class Chunk(NamedTuple):
@@ -54,6 +56,7 @@ class Reading:
         self._uses = names.uses(items, others)
         self.chunks: list[Chunk] = []
         self._loose: list[Chunk] = []  # those that are a file each
+        self._named = 0
 
     def _item(self, name: str) -> str:
         return "" if self._trees[:1] == [""] else name.partition("/")[0]
@@ -84,6 +87,12 @@ class Reading:
     def _reader(self, name: str, ahead: int = 0) -> Reader:
         file = self._file(name)
         return Reader(self._storage, file.path, file.size, ahead)
+
+    def _chunks_of(self, array: zarr.Array) -> Iterator[str]:
+        self._named += math.prod(array.grid)
+        if self._named > MOST_CHUNKS:
+            raise TooLarge(f"a set of more than {MOST_CHUNKS:,} chunks")
+        return array.chunks()
 
     def run(self) -> None:
         json = [name for name in self._files if _is_json(name)]
@@ -158,7 +167,7 @@ class Reading:
                 if isinstance(header, Range):
                     [header] = fetch([header._replace(end=min(header.end, _past(header)))])
                 array = parsed.get(header) or parsed.setdefault(header, zarr.parse(header))
-                for key in array.chunks():
+                for key in self._chunks_of(array):
                     value = values.get(inside(name) + key)
                     if value is None and not leaves.every_chunk:
                         continue
@@ -175,7 +184,7 @@ class Reading:
             with self._about(header := directory + zarr.HEADERS[leaves.zarr3]):
                 reader = self._reader(header)
                 array = zarr.parse(reader.read(0, min(reader.end, zarr.HEADER_LIMIT)))
-                for chunk in (directory + key for key in array.chunks()):
+                for chunk in (directory + key for key in self._chunks_of(array)):
                     if file := self._files.get(chunk):
                         found.append(Chunk(Range(chunk, 0, file.size), array.codec))
                     elif leaves.every_chunk:

@@ -123,10 +123,13 @@ class Contents(Layout):
         by_item = defaultdict(list)
         for name in folder.names:
             by_item["" if "" in self._uses else name.partition("/")[0]].append(name)
-        needs_commit = self._check_commit(folder)
+        self._check_commit(folder)
         # The weights first: theirs is the worse fault, and the first found is the one reported.
         for item in sorted(self._uses, key=lambda item: (not self._uses[item].model, item)):
             self._describe_item(folder, item, by_item[item])
+        held = [item for item, found in self._trees.items() if found]
+        if held and not self.marker.handlers and all(map(names.is_optimizer_state, held)):
+            folder.lack(Piece(ITEMS, "weights", weights=True), "only optimizer state")
         if self._unread:
             trees.report(folder, MARKER, self._unread)
         if MARKER in folder.names:
@@ -134,7 +137,8 @@ class Contents(Layout):
         if folder.problem:
             self._doubt(folder, folder.problem)
 
-        first = COMMIT if needs_commit else next(iter(self._keys), MARKER)
+        # Orbax goes by the commit file on GCS only. Elsewhere it must fail on what is left.
+        first = COMMIT if is_gcs(self._path) else next(iter(self._keys), MARKER)
         # What names the other files goes last, so that a killed prune can be finished.
         last = {TREE: 1, MARKER: 2}
         folder.own = sorted(self._own, key=lambda n: (n != first, last.get(text.name(n), 0), n))
@@ -164,13 +168,12 @@ class Contents(Layout):
             if self._use(name) and name not in folder.names:
                 folder.keep(f"what it lacks may be in {text.printable(name)}")
 
-    def _check_commit(self, folder: Folder) -> bool:
-        """Where directories are not renamed, a file says that a save has ended. True if so."""
+    def _check_commit(self, folder: Folder) -> None:
+        """Where directories are not renamed, a file says that a save has ended."""
         in_items = any(f"{item}/{COMMIT}" in folder.names for item in self._uses if item)
         needed = is_gcs(self._path) or ("://" in self._path and in_items)
         if COMMIT not in folder.names and (needed or (in_items and self.marker.begun_only)):
             folder.fail(COMMIT, "is missing: the save was not finished", unfinished=True)
-        return needed
 
     def _describe_item(self, folder: Folder, item: str, files: Sequence[str]) -> None:
         assert self._own is not None

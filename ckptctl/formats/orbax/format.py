@@ -27,6 +27,7 @@ _METRICS_LIMIT = 1_000_000
 
 class Orbax(StepFormat):
     name = "orbax"
+    few_saves = 10  # one can be thousands of directories, and a manager never saves a lower step
 
     def saves(self, tree: Tree, path: str, options: Options) -> Steps:
         return discovery.find(tree, path, options).steps

@@ -52,8 +52,7 @@ def uses(trees: Collection[str], others: Collection[str]) -> dict[str, Use]:
             return Use("weights", model=True)
         # An NNX optimizer can hold the model, and a train state can hold anything.
         joined = "and" in name.split("_")
-        state = _OPTIMIZER_STATE.fullmatch(name) or (named_model and _OPTIMIZER.fullmatch(name))
-        if state and not joined:
+        if is_optimizer_state(name) or (named_model and _OPTIMIZER.fullmatch(name) and not joined):
             return Use("resume", optimizer=True)
         if named_model and _TRAIN_STATE.fullmatch(name):
             return Use("mixed", optimizer=True)
@@ -88,3 +87,7 @@ def is_note(name: str) -> bool:
 
 def is_model(item: str) -> bool:
     return bool(_MODEL.fullmatch(item.lower()))
+
+
+def is_optimizer_state(item: str) -> bool:
+    return bool(_OPTIMIZER_STATE.fullmatch(item.lower())) and "and" not in item.split("_")
