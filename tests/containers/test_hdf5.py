@@ -96,7 +96,8 @@ for version in "earliest", "v108", "latest":
 def test_what_the_library_writes(tmp_path, check):
     need("h5py")
     subprocess.run([sys.executable, "-c", WRITE, tmp_path], check=True)
-    assert len(paths := [*tmp_path.glob("*.h5")]) == 6
+    paths = [*tmp_path.glob("*.h5")]
+    assert len(paths) == 6
     for path in paths:
         check(path.read_bytes())
         for raw in path.read_bytes()[:-1], path.with_suffix(".h5.open").read_bytes():

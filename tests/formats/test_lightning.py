@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from ckptctl.containers import pickles, torch_files
+from ckptctl.storage import LocalStorage
 from tests.formats import helpers as h
 from tests.formats import lightning_runs as L
 from tests.formats.lightning_runs import callback, write
@@ -300,3 +301,18 @@ def test_latest_reads_few_pickles_of_a_long_run(template, tmp_path, monkeypatch)
     assert L.latest(tmp_path) == template.format(26)
     write(tmp_path, "epoch=0-step=0.ckpt", 0, when=9999, size=2)  # a new job
     assert L.latest(tmp_path) == "epoch=0-step=0.ckpt"
+
+
+@pytest.mark.parametrize("at", [1, 2])
+def test_a_file_that_a_live_job_replaces_meanwhile_is_no_damage(at, tmp_path, monkeypatch):
+    write(tmp_path, "last.ckpt", 2)
+    reads, real = [], LocalStorage.read
+
+    def read(*args):
+        reads.append(args)
+        if len(reads) == at:
+            write(tmp_path, "last.ckpt", 4, padding="x" * 99)
+        return real(*args)
+
+    monkeypatch.setattr(LocalStorage, "read", read)
+    assert cli_json("latest", tmp_path)["step"] == 4

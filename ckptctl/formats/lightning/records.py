@@ -15,7 +15,7 @@ from ckptctl.containers.reading import Damage, TooLarge
 from ckptctl.containers.torch_files import TorchFile
 from ckptctl.errors import in_memory
 from ckptctl.model import ARCHIVED, File
-from ckptctl.storage import Archived, Storage, Tree
+from ckptctl.storage import Archived, Missing, Storage, Tree
 
 VERSION = "pytorch-lightning_version"
 _BEFORE_VERSIONS = {"epoch", "global_step", "state_dict", "optimizer_states", "lr_schedulers"}
@@ -104,6 +104,10 @@ def _read(storage: Storage, file: File, name: str) -> Reading:
     except Archived:
         return Reading(unjudged=ARCHIVED)
     except Damage as damage:
+        if (now := storage.stat(file.path)) is None or now.size != file.size:
+            raise Missing(
+                f"{file.path} changed while it was read. Run the command again."
+            ) from None
         start, large = glance(storage, file), isinstance(damage, TooLarge)
         fault, unjudged = (None, "a pickle too large to read") if large else (str(damage), None)
         return Reading(None, start.step, start.marked, start.begins_well, fault, unjudged)

@@ -13,7 +13,7 @@ from ckptctl.formats.lightning import names, records
 from ckptctl.formats.lightning.records import Callback, Reading, Record
 from ckptctl.formats.singles.draft import FileSave
 from ckptctl.model import File, Problem
-from ckptctl.storage import Listing, Tree, is_denied
+from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 SHARDED = "a sharded Lightning save"
 _SHARDED_NOTES = "meta.pt"  # all but the shards, as the FSDP strategy saves it
@@ -97,7 +97,7 @@ def basis(tree: Tree, found: Mapping[str, Listing]) -> Literal["files", "names"]
             if reading.begins_well and not reading.marked:
                 reading = records.read(tree, file, name)
         except StorageError as error:
-            if not is_denied(error):
+            if not (is_denied(error) or isinstance(error, Missing)):
                 raise
             continue
         if reading.marked:
