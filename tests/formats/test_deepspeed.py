@@ -220,6 +220,7 @@ def test_a_first_save_that_was_killed_can_be_set_aside(tmp_path):
     path = e.copy("zero2", tmp_path)
     h.remove(path, "latest", "global_step[46]", f"global_step2/{shard(1)}")
     cli("latest", path, code=4)
+    assert e.scan(path).checkpoints[0].saves[0].problem.unfinished
     cli("repair", path, "--allow-fresh-start", "--apply", "--stopped", code=3)
     cli("latest", path, code=3)
 

@@ -108,6 +108,20 @@ def test_a_sharded_copy_is_whole_only_with_every_file(fault, tmp_path):
     assert [f"{fault} is missing" in f.message for f in run.findings] == [True] * bool(fault)
 
 
+@pytest.mark.parametrize(
+    ("name", "source", "role"),
+    [
+        ("pytorch_model.bin", f"zero2/global_step2/{MODEL}", "resume"),
+        ("pytorch_model.bin", f"zero3/global_step2/zero_pp_rank_0_{MODEL}", "mixed"),
+        ("adapter_model.bin", f"zero2/global_step2/{MODEL}", "mixed"),  # with no configuration
+    ],
+)
+def test_a_copy_from_torch_save_is_judged_too(name, source, role, tmp_path):
+    path = e.copy("trainer-zero3", tmp_path)
+    shutil.copy(e.RUNS / source, path / "checkpoint-6" / name)
+    assert e.roles(e.scan(path), 6)[shard(0)] == role
+
+
 def test_a_damaged_copy_is_reported_and_stops_no_resume(tmp_path):
     path = e.copy("trainer-zero3-gather", tmp_path)
     h.cut(path / "checkpoint-4" / WEIGHTS)

@@ -21,6 +21,7 @@ def test_an_upload_is_found_from_its_repository(tmp_path):
         40,
         f"{save}\n",
     )
+    assert list(h.holds(e.scan(tmp_path))) == [40]
     h.cut(save / "trainer_state.json")
     assert "trainer_state.json is truncated" in cli("latest", tmp_path, code=4).stderr
 
@@ -72,7 +73,9 @@ def test_a_staged_save_is_a_leftover(step, finished, tmp_path):
     assert save.name not in e.prune(path, "--leftovers")
 
 
-@pytest.mark.parametrize("why", ["newest", "other ranks", "user's state", "link"])
+@pytest.mark.parametrize(
+    "why", ["newest", "other ranks", "user's state", "link", "inner link", "unjudged"]
+)
 def test_a_staged_save_that_may_be_needed_is_unread_and_stays(why, tmp_path):
     path, save = staged(tmp_path, 40, finished=why == "newest")
     if why == "other ranks":
@@ -81,6 +84,10 @@ def test_a_staged_save_that_may_be_needed_is_unread_and_stays(why, tmp_path):
         shutil.copy2(save / "optimizer.pt", save / "ema.pt")
     elif why == "link":
         save.symlink_to(save.rename(tmp_path / "elsewhere"))
+    elif why == "inner link":
+        (save / "config.json").symlink_to((save / "config.json").rename(tmp_path / "config.json"))
+    elif why == "unjudged":
+        (save / "optimizer.pt").rename(save / "optimizer.pt_0")
     before = tree(save)
     assert "Not read" in cli("audit", path).stdout
     e.prune(path, "--leftovers", "--include-doubtful")

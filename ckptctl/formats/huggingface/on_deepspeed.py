@@ -48,8 +48,6 @@ def own(folder: Folder) -> list[str]:
     if any(map(names.is_optimizer, folder.names)):
         return []
     inside = [name for name in folder.names if role(name)]
-    if not inside and any(is_tag(name.partition("/")[0]) for name in folder.names):
-        return []
     beside = [name for name in folder.names if engine.is_beside(name)]
     return [*inside, *beside] if inside or beside != [POINTER] else []
 
