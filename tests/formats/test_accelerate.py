@@ -82,6 +82,7 @@ def test_no_stage_of_a_deletion_looks_whole_or_disturbs_another_save(name, tmp_p
         saves = saves_of(run)
         assert [save.whole for save in saves] == [True, False, True, True]
         assert not any(save.hold for save in saves if save.whole)
+        assert not saves[1].user_files
 
 
 @pytest.mark.parametrize("gone", [["optimizer.bin"], ["optimizer.bin", "sched*", "random*"]])
@@ -162,7 +163,7 @@ def test_a_save_that_may_hold_a_conversion_stays_on_a_guess(name, file, tmp_path
     run, saves = a.copy(name, tmp_path)
     add(saves[1], file)
     cli("prune", run, *a.PRUNE)
-    assert a.left(saves) == [saves[1], saves[3]]
+    assert a.statuses(run) == ["consistent"] * 2
 
 
 def test_a_lora_and_sharded_weights_from_hooks(tmp_path):
@@ -304,3 +305,9 @@ def test_the_trainers_arguments_alone_do_not_make_a_huggingface_run(tmp_path):
         shutil.copy2(h.RUNS / "hf-1rank/checkpoint-10/training_args.bin", save)
     h.remove(saves[-1], "[ors]*")
     assert a.latest(run) == saves[-2]
+
+
+def test_a_universal_checkpoint_of_deepspeed_is_unjudged(tmp_path):
+    run, saves = a.copy("deepspeed", tmp_path)
+    (saves[1] / "pytorch_model/zero").mkdir()
+    assert a.statuses(run)[1] == "unjudged"

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from ckptctl.formats.accelerate import order
+from ckptctl.formats.stepdirs import runs
 from tests.formats import accelerate_runs as a
 from tests.formats import helpers as h
 from tests.support import cli, tree
@@ -44,6 +45,7 @@ def test_a_registered_scheduler_counts_too(tmp_path):
 def test_latest_reads_only_the_ends_of_a_long_run_in_order(name, reads, monkeypatch):
     files, real = [], order.torch_files.read
     monkeypatch.setattr(order, "_FEW", 2)
+    monkeypatch.setattr(runs, "FEW", 2)
     monkeypatch.setattr(order.torch_files, "read", lambda s, f: files.append(f) or real(s, f))
     assert a.latest(a.RUNS / name) == a.RUNS / name / a.ORDER[name][-1]
     assert len(files) == reads
@@ -130,9 +132,14 @@ def test_repair_moves_what_the_loader_would_trip_on_and_never_deletes_it(stray, 
     assert list(run.glob(f".ckptctl/trash/*/checkpoints/{stray}"))
 
 
-def test_a_copy_of_a_save_beside_the_saves_moves_only_when_asked(tmp_path):
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_what_may_be_a_save_beside_the_saves_moves_only_when_asked(is_copy, tmp_path):
     run, saves = a.copy("auto", tmp_path)
-    best = shutil.copytree(saves[1], run / "checkpoints/best")
+    best = run / "checkpoints/best"
+    if is_copy:
+        shutil.copytree(saves[1], best)
+    else:
+        best.write_bytes(bytes(1 << 20))
     cli("repair", run, *a.APPLY, code=4)
     assert best.exists()
     cli("repair", run, "--to", 3, *a.APPLY)
@@ -144,3 +151,10 @@ def test_deepspeed_counts_the_steps_where_there_is_no_scheduler(tmp_path):
     h.remove(run, "*/checkpoint_0", "*/*/scheduler.bin")
     saves[3].rename(saves[0])
     assert a.latest(run) == saves[0]
+
+
+def test_latest_takes_no_short_cut_by_the_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "FEW", 0)
+    run, saves = a.copy("resumed", tmp_path)
+    copy = (run / "checkpoints").rename(tmp_path / "copy")
+    assert a.latest(copy) == copy / saves[-1].name
