@@ -54,7 +54,7 @@ def inside(tree: Tree, site: RunLocation) -> list[str]:
             raise
 
     # Where the saves lie a level down, their folder may have had records before the first one.
-    folders = {path.rpartition("/")[0] for path in paths if not site.part_of} - {site.path}
+    folders = {path.rpartition("/")[0] for path in paths if not site.part_of} - {site.path, *paths}
     paths += [
         f for f in sorted(folders) if has_records(f) and not registry.detect(tree, f, Options())
     ]

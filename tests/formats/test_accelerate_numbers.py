@@ -6,6 +6,7 @@ import pytest
 
 from ckptctl.formats.accelerate import order
 from ckptctl.formats.stepdirs import runs
+from ckptctl.storage import LocalStorage
 from tests.formats import accelerate_runs as a
 from tests.formats import helpers as h
 from tests.support import cli, tree
@@ -45,7 +46,6 @@ def test_a_registered_scheduler_counts_too(tmp_path):
 def test_latest_reads_only_the_ends_of_a_long_run_in_order(name, reads, monkeypatch):
     files, real = [], order.torch_files.read
     monkeypatch.setattr(order, "_FEW", 2)
-    monkeypatch.setattr(runs, "FEW", 2)
     monkeypatch.setattr(order.torch_files, "read", lambda s, f: files.append(f) or real(s, f))
     assert a.latest(a.RUNS / name) == a.RUNS / name / a.ORDER[name][-1]
     assert len(files) == reads
@@ -153,8 +153,22 @@ def test_deepspeed_counts_the_steps_where_there_is_no_scheduler(tmp_path):
     assert a.latest(run) == saves[0]
 
 
-def test_latest_takes_no_short_cut_by_the_numbers(tmp_path, monkeypatch):
+def test_latest_lists_only_the_ends_of_a_long_run_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "FEW", 0)
-    run, saves = a.copy("resumed", tmp_path)
-    copy = (run / "checkpoints").rename(tmp_path / "copy")
-    assert a.latest(copy) == copy / saves[-1].name
+    saves = project(tmp_path, dict.fromkeys(range(11), 30) | {11: 40})
+    listed, real = [], LocalStorage.list
+    monkeypatch.setattr(
+        LocalStorage, "list", lambda *given: listed.append(given[1]) or real(*given)
+    )
+    assert a.latest(tmp_path) == a.latest(tmp_path / "checkpoints") == saves[-1]
+    assert str(saves[5]) not in listed
+    (tmp_path / "checkpoints/notes").touch()
+    assert "no digits: notes" in cli("latest", tmp_path).stderr
+    run, saves = a.copy("resumed", tmp_path / "other")
+    assert a.latest(run) == saves[-1]
+
+
+def test_repair_says_what_to_do_with_a_link_that_the_loader_would_trip_on(tmp_path):
+    run, saves = a.copy("auto", tmp_path)
+    (run / "checkpoints/latest").symlink_to(saves[-1])
+    assert f"a link. Move it into {run}," in cli("repair", run, *a.APPLY, code=5).stderr

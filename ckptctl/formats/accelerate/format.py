@@ -12,10 +12,11 @@ from dataclasses import replace
 from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.formats import known, registry
-from ckptctl.formats.accelerate import entries, names
+from ckptctl.formats.accelerate import entries, names, order
 from ckptctl.formats.accelerate.series import Spelling
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.stepdirs.draft import Notes
+from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.model import Checkpoint, Cut, Edit, Moment, Repair, Run, Save
 from ckptctl.storage import Tree, is_denied
 
@@ -42,8 +43,13 @@ class Accelerate(Spelling):
             if is_denied(error):  # a search comes to it next, and another run here need not care
                 return None
             raise
-        members = tuple(f"{names.FOLDER}/{name}" for name in site.members) if site else ()
-        return site and replace(site, path=path, members=members)
+        if site is None:
+            return None
+        members = [f"{names.FOLDER}/{name}" for name in site.members]
+        inside = tree.list(site.path)
+        if not inside.files and len(inside.dirs) == len(members):  # no other run to look for there
+            members.append(names.FOLDER)
+        return replace(site, path=path, members=tuple(members))
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         if project := self._project(tree, path, options):
@@ -58,7 +64,7 @@ class Accelerate(Spelling):
             return None
         project = _above(tree, path) or _above(tree, tree.storage.real(path))
         if project and (site := self._project(tree, project, options)):
-            others = registry.detect(tree, path, options)
+            others = () if names.FOLDER in site.members else registry.detect(tree, path, options)
             return None if any(other.format in known.FIRST_READ for other in others) else site
         parent, inside = _parent(path), tuple(sorted(tree.list(path).dirs))
         run = self._saves_in(tree, parent, options) if parent else None
@@ -87,17 +93,24 @@ class Accelerate(Spelling):
         spelling, directory = self._series(site)
         if site.part_of:
             return spelling.load(tree, replace(site, part_of=directory), options, cut)
-        run = replace(
-            spelling.load(tree, replace(site, path=directory), options, cut), path=site.path
-        )
-        # Under any other name the directory is a copy, or the job names its saves itself.
-        automatic = spelling.automatic and text.name(directory) == names.FOLDER
-        return entries.with_strays(tree, run, options) if automatic else run
+        run = spelling.load(tree, replace(site, path=directory), options, cut)
+        return self._as_run(tree, site, run, options)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
-        """Automatic numbers do not show which saves are the newest."""
-        spelling, _ = self._series(site)
-        return None if spelling.automatic else spelling.peek(tree, site, options)
+        spelling, directory = self._series(site)
+        run = spelling.peek(tree, replace(site, path=directory), options)
+        if run and spelling.automatic:
+            steps = spelling.steps(tree.list(directory), options)
+            ends = (Folder(tree, f"{directory}/{n}", k, self) for k, n in (steps[0], steps[-1]))
+            if not order.Progress(tree.storage).rises(*ends):
+                return None
+        return run and self._as_run(tree, site, run, options)
+
+    def _as_run(self, tree: Tree, site: RunLocation, series: Run, options: Options) -> Run:
+        # Under any other name the directory is a copy, or the job names its saves itself.
+        if self._series(site)[0].automatic and text.name(series.path) == names.FOLDER:
+            series = entries.with_strays(tree, series, options)
+        return replace(series, path=site.path)
 
     def start_afresh(self, run: Run) -> Sequence[Edit] | None:
         """Rotation deletes before it saves, so a number above 0 shows that saves were finished."""
@@ -108,11 +121,14 @@ class Accelerate(Spelling):
         """Besides the higher numbers: what was saved later, and what Accelerate would fail on."""
         assert isinstance(run.detail, Notes)
         odd = [stray for stray in run.detail.strays if stray.step is None]
-        for path in (stray.path for stray in odd if text.name(stray.path) == _RECORDS):
-            raise StorageError(
-                f"Accelerate fails on {path}, and ckptctl does not move its own records. "
-                f"Move that directory into {_parent(_parent(path))}, then repair again."
-            )
+        for stray in odd:
+            is_link = not (stray.files or stray.directories)
+            if is_link or text.name(stray.path) == _RECORDS:
+                raise StorageError(
+                    f"Accelerate's load_state() fails on {stray.path}, and ckptctl does not move "
+                    f"{'a link' if is_link else 'its own records'}. "
+                    f"Move it into {_parent(_parent(stray.path))}, then repair again."
+                )
         saves = [checkpoint.saves[0] for checkpoint in run.checkpoints]
         at = saves.index(target.saves[0])
         # The first save after a resume is number 0 again, and fails if a kill left one.

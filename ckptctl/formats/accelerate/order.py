@@ -58,6 +58,10 @@ class Progress:
             answer = 0
         return answer
 
+    def rises(self, lowest: Folder, highest: Folder) -> bool:
+        """Then the numbers give the order: after a resume the lowest has trained for longer."""
+        return self.compare(lowest, highest) == -1
+
 
 def _recorded(file: torch_files.TorchFile) -> float | None:
     if not isinstance(value := file.value, dict):
@@ -79,9 +83,8 @@ def arrange(draft: Draft) -> None:
     if len(folders) < 2:
         return
     progress = Progress(storage)
-    # After a resume the lowest number has trained for longer than the highest.
     many = draft.options.resume_only and len(folders) > _FEW
-    if many and progress.compare(folders[0], folders[-1]) == -1:
+    if many and progress.rises(folders[0], folders[-1]):
         return
     known = storage.each(progress.is_known, folders)
     counted = [folder for folder, yes in zip(folders, known, strict=True) if yes]

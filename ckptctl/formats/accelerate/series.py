@@ -57,8 +57,12 @@ class Spelling(StepFormat):
             first = self.automatic and text.name(path) == names.FOLDER and len(saves) == 1
             return super().basis(tree, path, saves, options) if first else None
         # Saves that also have another trainer's files stay that trainer's run, with its records.
-        for host in map(registry.get, self.trainer.yields_to):
-            run = host.detect(tree, path, options)
+        for host in map(known.named, self.trainer.yields_to):
+            # A host lists every save. Outside `checkpoints` it was asked, and has done so already.
+            shows = (host.shows_in(tree.list(f"{path}/{name}")) for name in probed)
+            if text.name(path) == names.FOLDER and self.automatic and not any(shows):
+                continue
+            run = registry.get(host.name).detect(tree, path, options)
             if run and run.basis == "files" and not set(run.members).isdisjoint(saves):
                 return None
         return "files"
