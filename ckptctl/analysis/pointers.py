@@ -97,11 +97,13 @@ def findings(
     if not astray:
         return
     steps = {s.path: s.step for c in run.checkpoints for s in c.saves}
+    # Where one step has two files, the step does not say which of them the trainer would load.
+    twin = latest.step if any(c.repeats for c in run.checkpoints[chosen : chosen + 2]) else None
     targets: dict[str, list[Series]] = {}
     for series in astray:
         if series.pointer_fault:
             what = f"cannot follow its pointer ({series.pointer_fault})"
-        elif (step := steps.get(series.pointer or "")) is not None:
+        elif (step := steps.get(series.pointer or "")) not in (None, twin):
             what = f"would load step {step}"
         else:
             what = f"would load {text.name(series.pointer or '')}"
