@@ -7,18 +7,25 @@ from contextlib import contextmanager
 from unittest import mock
 
 from ckptctl.errors import StorageError
+from tests.formats.helpers import cut
+from tests.formats.trainers import SPECIMENS
 from tests.jobs import START, Job
 from tests.support import FIXTURES, cli
 
 FORMATS = ["tensorflow", "verl-ppo", "dcp-2rank", "hf-2rank"]
+EVERY_FORMAT = [*FORMATS, *SPECIMENS]
 _OPERATIONS = ("kind", "stat", "list", "list_tree", "read", "write", "mark", "replace", "changed")
-_OPERATIONS += ("delete", "move", "remove_directory", "make_directory")
+_OPERATIONS += ("delete", "move", "copy", "remove_directory", "make_directory")
 
 
 def damaged_run(name, path):
     """A run whose newest checkpoint is not usable, so that prune and repair both have work."""
     if name == "tensorflow":
         return Job(path, ranks=1).train(2000).save(2500, only=[0]).root
+    if one := SPECIMENS.get(name):
+        victim = max(one.needs(one.copy(path), one.steps[-1]), key=os.path.getsize)
+        cut(victim)
+        return path
     shutil.copytree(FIXTURES / "torch-runs" / name, path)
     saves = sorted(p for p in path.iterdir() if p.is_dir())
     victim = max(

@@ -14,7 +14,7 @@ import pytest
 import ckptctl
 from ckptctl.records import lock
 from ckptctl.storage.local import LocalStorage
-from tests.changing.faults import FORMATS, damaged_run, failing, run_until_killed
+from tests.changing.faults import EVERY_FORMAT, damaged_run, failing, run_until_killed
 from tests.jobs import Job, codes, latest, steps_on_disk, write_series
 from tests.support import cli, cli_json, tree, unavailable
 
@@ -62,7 +62,7 @@ class Trial:
 
 
 @pytest.mark.parametrize("command", ["prune", "repair"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_a_failure_at_every_storage_operation(name, command, tmp_path):
     trial = Trial(name, command, tmp_path)
     before = shape(trial.template)
@@ -79,7 +79,7 @@ def test_a_failure_at_every_storage_operation(name, command, tmp_path):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_kill_9_at_every_change_to_the_disk(name, command, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.changing.faults", "ckptctl.api.prune", "ckptctl.cli"])
@@ -96,7 +96,7 @@ def test_kill_9_at_every_change_to_the_disk(name, command, tmp_path):
     assert at > 5
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_every_format_on_every_store_with_an_interruption(name, store, tmp_path):
     from ckptctl.storage import open_storage
 
@@ -209,7 +209,7 @@ def small_disk(request, tmp_path):
     subprocess.run(["umount", disk], check=True)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_a_disk_that_is_completely_full(name, small_disk, tmp_path):
     roomy = damaged_run(name, tmp_path / "roomy")
     run = damaged_run(name, small_disk / "run")
