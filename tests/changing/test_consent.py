@@ -97,16 +97,18 @@ def test_the_report_previews_what_a_prune_would_do(share, tmp_path):
     assert "leaves orbax runs" in (tmp_path / "page.html").read_text()
 
 
-@pytest.mark.parametrize("one", [FILES, SPECIMENS["lightning"], SPECIMENS["accelerate"]])
+@pytest.mark.parametrize("name", ["files", "lightning", "accelerate"])
 @pytest.mark.parametrize("place", ["", "inner"])
-def test_saves_beside_a_run_of_the_first_release_change_nothing(one, place, tmp_path):
+def test_saves_beside_a_run_of_the_first_release_change_nothing(name, place, tmp_path):
+    one = SPECIMENS[name]
     top = one.copy(tmp_path / "top")
     run = shutil.copytree(h.copy("hf-1rank", tmp_path), top / place, dirs_exist_ok=True)
     found = cli("latest", top)
     assert found.stdout.strip() == str(run / "checkpoint-40")
-    assert f"--formats {one.format}" in found.stderr
     assert cli_json("repair", top)["step"] == 40
-    assert cli_json("latest", top, "--formats", one.format)["step"] == one.steps[-1]
+    if place or one is not FILES:  # loose files in a run's own directory are only unread
+        assert f"--formats {one.format}" in found.stderr
+        assert cli_json("latest", top, "--formats", one.format)["step"] == one.steps[-1]
     cli(*PRUNE, top)
     assert [path.name for path in run.glob("checkpoint-*")] == ["checkpoint-40"]
     assert one.present(top) == [*one.steps]

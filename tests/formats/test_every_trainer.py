@@ -117,7 +117,7 @@ def test_every_command_reads_a_mixed_folder(share, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert all(name in page for name in SPECIMENS)
     for name in SPECIMENS:
-        cli("lineage", "link", share / name, share / "hf-1rank", "--step", 10)
+        cli("lineage", "link", share / name, f"{share}/hf-1rank@10")
         assert "hf-1rank" in cli("lineage", "show", share / name).stdout
     cli("prune", share, "--keep-last", 1, "--formats", "all", *NOW)
     assert [run["latest"] for run in cli_json("verify", share)["runs"]] == [

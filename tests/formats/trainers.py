@@ -57,6 +57,18 @@ SPECIMENS = {
         _TRAINER,
         opt_in="deepspeed",
     ),
+    "megatron": Specimen(
+        "megatron", "megatron-runs/train-state", "iter_000000{}", (2, 4, 6), r"(?!.*yaml).*"
+    ),
+    "megatron-legacy": Specimen("megatron", "megatron-runs/legacy", "iter_000000{}", (2, 4, 6)),
+    "verl-megatron": Specimen(
+        "verl",
+        "megatron-runs/verl-megatron",
+        "global_step_{}",
+        (2, 4, 6),
+        r"(?!.*config\.json).*",
+        opt_in="megatron",
+    ),
     "accelerate": Specimen(
         "accelerate", "accelerate-runs/auto", "checkpoints/checkpoint_{}", (0, 1, 2, 3)
     ),
