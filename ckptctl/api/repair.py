@@ -199,7 +199,8 @@ def empty_trash(
                     continue
                 if not (only or consent.allows(site)):
                     continue
-                plan, own = trash.run(session, found, neighbours, not dry_run, age)
+                formats = None if only else consent.opted_in(site)
+                plan, own = trash.run(session, found, neighbours, not dry_run, age, formats)
             except (StorageError, Unfinished) as error:
                 if only or isinstance(error.__context__, KeyboardInterrupt):
                     raise

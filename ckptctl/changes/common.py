@@ -99,16 +99,18 @@ class LockedRun:
         return self._with_places(change, merged)
 
     def _with_places(self, change: Change, entries: Mapping[str, Entry]) -> Change:
-        """What the names in the trash will not show: whose a file is, and a save's series."""
+        """What the names in the trash will not show: whose a file is, a save's series and kind."""
         run, owners, phases = self.scan.run, dict(change.owners), dict(change.phases)
+        opt_in = {*change.opt_in}
         for checkpoint in run.checkpoints if change.kind.can_be_undone else ():
             for save in checkpoint.saves:
                 if (path := self.relative(save.path)) not in entries:
                     continue
+                opt_in.update(filter(None, [save.opt_in]))
                 names = (self.relative(file.path) for file in save.files)
                 owners |= {name: path for name in names if not name.startswith(path)}
                 phases |= {path: checkpoint.phase} if run.side_by_side else {}
-        return replace(change, owners=owners, phases=phases)
+        return replace(change, owners=owners, phases=phases, opt_in=tuple(sorted(opt_in)))
 
 
 @contextmanager

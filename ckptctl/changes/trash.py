@@ -69,6 +69,7 @@ def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
             trashed = replace(
                 trashed,
                 format=change.format,
+                opt_in=change.opt_in,
                 steps=change.steps,
                 origins=tuple(origins),
                 closed=_closed(storage, root, change, trashed),
@@ -97,7 +98,12 @@ def _emptied(scan: Scan, trash: Sequence[Trashed], plan: gate.TrashPlan) -> Iter
 
 
 def run(
-    session: Session, found: Found, neighbours: Neighbours, apply: bool, older_than: float | None
+    session: Session,
+    found: Found,
+    neighbours: Neighbours,
+    apply: bool,
+    older_than: float | None,
+    formats: frozenset[str] | None,
 ) -> tuple[gate.TrashPlan, list[Emptied]]:
     storage = found.tree.storage
     with locking.locked(session, found, apply) as (found, lock):
@@ -110,7 +116,7 @@ def run(
         trash = list(_read(storage, scan))
         known = facts.gather(session, storage, scan, latest, neighbours if trash else None, trash)
         verified = facts.as_verified(known, scan, session.recall(scan.site)) if trash else None
-        plan = gate.empty_trash(known, verified, older_than)
+        plan = gate.empty_trash(known, verified, older_than, formats)
         emptied = list(_emptied(scan, trash, plan))
         if lock:
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)

@@ -107,6 +107,7 @@ class Change:
     owners: Mapping[str, str] = field(default_factory=dict, hash=False)
     # The series of each save, in a run that has several side by side.
     phases: Mapping[str, str] = field(default_factory=dict, hash=False)
+    opt_in: tuple[str, ...] = ()  # of the saves that it moved, as in `Save`
 
     @property
     def unfinished(self) -> str | None:
@@ -192,6 +193,8 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "in_order": change.in_order,
         **({"copies": change.copies} if change.copies else {}),
     }
+    if change.opt_in:
+        content["opt_in"] = change.opt_in
     if change.owners or change.phases:
         content |= {"owners": change.owners, "phases": change.phases}
     files.write(storage, root, FOLDER, change.name, content)
@@ -243,6 +246,7 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         resume_step=typed(content.get("resume_step"), int, None),
         in_order=tuple((typed(p, str), typed(t, int)) for p, t in content.get("in_order", ())),
         copies=tuple((typed(new, str), typed(old, str)) for new, old in content.get("copies", ())),
+        opt_in=tuple(typed(name, str) for name in content.get("opt_in", ())),
         owners={path: typed(save, str) for path, save in content.get("owners", {}).items()},
         phases={path: typed(phase, str) for path, phase in content.get("phases", {}).items()},
     )

@@ -239,10 +239,14 @@ def fresh_start(facts: Facts, wanted: Repair, stopped: bool) -> RepairPlan:
 
 
 def empty_trash(
-    facts: Facts, verified: Facts | None = None, older_than: float | None = None
+    facts: Facts,
+    verified: Facts | None = None,
+    older_than: float | None = None,
+    formats: frozenset[str] | None = None,
 ) -> TrashPlan:
     views = (facts, verified) if verified else (facts,)
-    found = [protection for view in views for protection in protections(view, Permissions())]
+    allowed = Permissions(formats=formats)
+    found = [protection for view in views for protection in protections(view, allowed)]
     if older_than is not None:
         found += [p for trashed in facts.trash for p in too_young(trashed, facts.now, older_than)]
     reasons = _against(found, Stops.EMPTYING)

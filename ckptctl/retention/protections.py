@@ -75,6 +75,7 @@ class Trashed:
     not_ours: frozenset[str] = frozenset()  # paths of files that are never deleted
     time: float | None = None  # when it was last added to, if a record says
     closed: str | None = None  # a directory of its saves that this user may not change
+    opt_in: tuple[str, ...] = ()  # of its saves
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
         yield from _of_leftover(leftover, facts, allowed)
     for trashed in facts.trash:
         yield from _of_trash(trashed, facts)
+        for opt_in in trashed.opt_in:
+            yield from _not_opted_in(trashed.path, opt_in, allowed, Stops.EMPTYING)
 
 
 def _by_place(run: Run, latest: int, allowed: Permissions) -> Iterator[Protection]:
@@ -224,10 +227,11 @@ def _of_save(
 
 
 def _not_opted_in(
-    subject: int | str, opt_in: str | None, allowed: Permissions
+    subject: int | str, opt_in: str | None, allowed: Permissions, stops: Stops = Stops.PRUNE
 ) -> Iterator[Protection]:
     if opt_in and allowed.formats is not None and opt_in not in allowed.formats:
-        yield Protection(subject, f"stays in a folder of runs, unless --formats has {opt_in}")
+        reason = f"in a folder of runs it goes only if --formats has {opt_in}, or is all"
+        yield Protection(subject, reason, stops)
 
 
 def _recent(allowed: Permissions) -> str:

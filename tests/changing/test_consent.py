@@ -131,3 +131,10 @@ def test_loose_files_do_not_make_a_folder_a_named_run(tmp_path):
     assert tree(top) == before
     cli(*PRUNE, top, "--formats", "all")
     assert (FILES.present(top), SPECIMENS["orbax"].present(top / "inner")) == ([3], [30])
+
+
+def test_what_a_repair_set_aside_of_deepspeed_stays_in_a_folders_trash(share):
+    cli("repair", share / "trainer-deepspeed", "--to", 4, "--apply", "--stopped")
+    kept = cli("empty-trash", share, "--all-runs")
+    assert "--formats has deepspeed" in kept.stderr
+    assert cli_json("empty-trash", share, "--all-runs", "--formats", "all")["bytes"] > 0

@@ -66,7 +66,7 @@ SPECIMENS = {
         "megatron-runs/verl-megatron",
         "global_step_{}",
         (2, 4, 6),
-        r"(?!.*config\.json).*",
+        r"(?!.*(config|contents)\.json).*",
         opt_in="megatron",
     ),
     "accelerate": Specimen(
