@@ -223,7 +223,8 @@ def test_zarr_saves_and_saves_in_two_formats_stay(tmp_path):
     (zarr / "weight").mkdir()
     (zarr / "weight/.zarray").write_text("{}")
     shutil.copytree(m.RUNS / "legacy/iter_0000004", path / "iter_0000004", dirs_exist_ok=True)
-    assert h.problems(m.scan(path)) == {}
+    run = m.scan(path)
+    assert h.problems(run) == {} and "two formats" in h.holds(run)[4]
     m.prune(path)
     assert all((save / "common.pt").exists() for save in m.saves(path)) and m.steps(path)[2:]
 

@@ -5,6 +5,8 @@ import zipfile
 
 import pytest
 
+from ckptctl.errors import StorageError
+from ckptctl.storage import LocalStorage
 from tests.formats import helpers as h
 from tests.formats import megatron_runs as m
 from tests.formats.megatron_runs import STATE_POINTER
@@ -92,6 +94,36 @@ def test_with_no_train_state_to_copy_the_pointer_goes(state, path):
     before = tree(m.age(path))
     cli("repair", path, "--to", 2, *APPLY)
     assert not (path / STATE_POINTER).exists() and cli_json("latest", path)["step"] == 2
+    cli("undo", path, *APPLY)
+    assert tree(path) == before
+
+
+def test_a_store_takes_both_kinds_of_edit(path, s3_store):
+    (path / "iter_0000002/train_state.pt").unlink()
+    url, options = s3_store.upload(path, "run"), (*APPLY, *s3_store.args)
+    for step in 4, 2:
+        cli("repair", url, "--to", step, *options)
+        copied = tree(path).get(f"iter_{step:07d}/train_state.pt")
+        assert s3_store.tree("run").get(STATE_POINTER) == copied
+        cli("undo", url, *options)
+        assert s3_store.tree("run") == tree(path)
+
+
+def test_a_repair_killed_between_the_pointers_is_finished_by_the_next(path, monkeypatch):
+    h.cut(path / "iter_0000006/__1_0.distcp")
+    before, real = tree(path), LocalStorage.replace
+
+    def replace(self, root, target, *contents):
+        if target.endswith(STATE_POINTER):
+            raise StorageError("The disk has gone.")
+        return real(self, root, target, *contents)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStorage, "replace", replace)
+        assert cli("repair", path, *APPLY, code=None).exit_code
+    assert (path / h.POINTER).read_text() == "4"
+    cli("repair", path, *APPLY)
+    assert both_name(path, 4)
     cli("undo", path, *APPLY)
     assert tree(path) == before
 

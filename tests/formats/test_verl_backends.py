@@ -211,6 +211,19 @@ def test_what_is_not_understood_stays(name, tmp_path):
     assert tree(actor.parent) == before and m.steps(path) == [2, 6]
 
 
+def test_torchtitan_metadata_for_each_rank_is_not_judged(tmp_path):
+    path = make(torchtitan, tmp_path)
+    h.remove(path, "global_step_2/step-2")
+    shutil.copytree(h.RUNS / "dcp-per-rank/step-10", path / "global_step_2/step-2")
+    assert h.at(m.scan(path), 2).unjudged
+
+
+def test_a_grid_past_the_limit_is_not_judged(tmp_path):
+    actor = make(by_rank, tmp_path) / "global_step_2/actor"
+    (actor / "optim/distrib_optim_pp999_tp999_cp0_dp0.pt").write_text("x")
+    assert "grid" in h.at(m.scan(actor.parent.parent), 2).unjudged
+
+
 def test_beside_fsdp_shards_these_names_are_the_users(tmp_path):
     path = h.copy("verl-ppo", tmp_path)
     save = path / "global_step_30"
