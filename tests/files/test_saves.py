@@ -215,11 +215,20 @@ def test_special_names_stay_and_use_up_no_count(tmp_path):
 def test_a_special_save_that_records_a_later_step_is_the_resume_point(tmp_path, name):
     run = h.write(tmp_path, SERIES | {name: state(epoch=7)})
     assert (h.latest(run), cli_json("latest", run)["step"]) == (name, 7)
+    cli("audit", run, "--fail-on", "warning")
     assert h.pruned(run).split() == sorted([name, "epoch3.pt"])
     cli("repair", run, "--to", 3, "--apply")
     assert h.latest(run) == "epoch3.pt" and name in h.names(run)
     h.write(run, {name: state(epoch=4, seed=1)}, START * 2)
     assert h.latest(run) == name
+
+
+def test_a_repair_abandons_the_special_saves_that_it_goes_back_past(tmp_path):
+    run = h.write(tmp_path, SERIES | {"best.pt": state(epoch=1), "last.pt": state(epoch=3)})
+    assert "does not move last.pt." in cli("repair", run, "--to", 1, "--apply").stderr
+    assert h.latest(run) == "epoch1.pt" and h.names(run) == ["best.pt", "epoch1.pt", "last.pt"]
+    cli("undo", run, "--apply")
+    assert h.latest(run) == "epoch3.pt"
 
 
 def test_the_optimizers_count_places_it_too(tmp_path):
@@ -288,6 +297,12 @@ def test_a_saved_model_leaves_the_users_files(tmp_path):
     (run / "epoch_1/notes.txt").write_text("mine")
     assert h.pruned(run) == "epoch_1 epoch_3" and h.names(run / "epoch_1") == ["notes.txt"]
     cli("audit", run, "--fail-on", "warning")
+
+
+def test_assets_alone_are_no_saved_model(tmp_path):
+    run = h.copy("saved-models", tmp_path)
+    h.write(run / "epoch_0/assets", {"plot.png": b"1"}, START - 100)
+    assert h.pruned(run) == "epoch_0 epoch_3"
 
 
 def test_a_backup_is_never_pruned(tmp_path):

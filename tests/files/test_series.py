@@ -11,6 +11,7 @@ from ckptctl.formats.files import names
 from tests.files import helpers as h
 from tests.files.helpers import FEATURES, TENSOR, WEIGHTS, optimizer, state
 from tests.formats.helpers import START, archive, cut
+from tests.jobs import codes
 from tests.support import FIXTURES, cli, cli_json, shared, tree
 
 
@@ -74,6 +75,8 @@ NO_SERIES = {
     "round seeds": each("ckpt_{}.pt", (10, 20, 30), lambda n: state(seed=n)),
     "slots": {"ckpt_0.pt": state(step=900), "ckpt_1.pt": state(step=800)},
     "folds, then epochs": each("ckpt_{}_100.pt", (0, 1, 2), WEIGHTS),
+    "checkpoints with optimizers": each("ckpt_{}.pt", (0, 1), WEIGHTS)
+    | each("optim_{}.pt", (0, 1), optimizer(500)),
     "layers": each("layer_{}.pt", (0, 1, 2), WEIGHTS),
     "tasks in turn": each("skill_{}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(50 * n))),
     "ranks with optimizers": each("model_{}.pt", (0, 1), WEIGHTS)
@@ -111,6 +114,15 @@ def test_a_prune_of_them_all_deletes_nothing(tmp_path):
     options = ["--formats", "all", "--include-doubtful", "--leftovers", "--apply"]
     cli("prune", tmp_path, "--keep-last", 1, *options)
     assert tree(tmp_path) == before
+
+
+def test_a_directory_of_folds_holds_no_series(tmp_path):
+    cli("latest", h.write(tmp_path / "folds", "ckpt_0.pt ckpt_1.pt ckpt_2.pt"), code=4)
+
+
+def test_saves_on_a_better_score_leave_no_gaps(tmp_path):
+    run = h.write(tmp_path, each("epoch{0}_loss0.{0}.pt", (1, 2, 3, 4, 7, 8), WEIGHTS))
+    assert "gap" not in codes(run)
 
 
 def test_hdf5_that_keras_did_not_write_is_data(tmp_path):

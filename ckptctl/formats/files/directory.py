@@ -63,7 +63,10 @@ class Directory:
     def _may_be_saves(self, group: list[str]) -> bool:
         """A dataset has a million files, and the first few speak for all."""
         readings = (names.read(name, self._step_pattern) for name in sorted(group)[:3])
-        return any(r and (r.basis != "bare" or self.holds_state(r)) for r in readings)
+        return any(
+            self.holds_state(r) or r.parts or (r.basis != "bare" and not self.recorded(r))
+            for r in filter(None, readings)
+        )
 
     def recorded(self, reading: Reading) -> Recorded | None:
         name = reading.name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ckptctl import text
 from ckptctl.containers.reading import Damage, json_object, read_whole
@@ -14,7 +14,7 @@ from ckptctl.formats.files.names import SHARD_INDEX
 from ckptctl.formats.singles import contents
 from ckptctl.formats.singles.draft import Draft
 from ckptctl.formats.singles.format import FileFormat
-from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Role, Run, Save, Verdict
 from ckptctl.storage import Storage, Tree
 
 _BUNDLES = "tensorflow"  # the format that reads a SavedModel's variables
@@ -66,32 +66,50 @@ class Files(FileFormat):
         """Later numbered saves go aside. `last` and the like stay, recorded as abandoned."""
         if not isinstance(run.detail, jobs.Notes):
             return backups.repair(run, target)
-        special, paths = run.detail.special, [c.saves[0].path for c in run.checkpoints]
-        later = run.checkpoints[paths.index(target.saves[0].path) + 1 :]
-        own = [c for c in later if c.phase == target.phase]
-        return Repair(
-            aside=tuple(c.saves[0] for c in own if c.saves[0].path not in special),
-            cut=tuple(
-                c.saves[0] for c in own if c.saves[0].path in special and c.consistent and not c.cut
-            ),
-        )
+        return _repair(run, target, run.detail.special)
+
+
+def _repair(run: Run, target: Checkpoint, special: Mapping[str, int | None]) -> Repair:
+    own = [c for c in run.checkpoints if c.phase == target.phase]
+    at = [c.saves[0].path for c in own].index(target.saves[0].path)
+    aside = [c for c in own[at + 1 :] if c.saves[0].path not in special]
+    left = [c for c in own[at + 1 :] if c.saves[0].path in special]
+    if any(c.consistent for c in aside):  # with those gone, these would be the newest
+        steps = ((c, special.get(c.saves[0].path, 0)) for c in own[:at])
+        left += [c for c, step in steps if step is None or step > (target.step or 0)]
+    names = [text.printable(text.name(c.saves[0].path)) for c in left]
+    note = (
+        f"A repair does not move {text.some(names, 3)}. If your job loads such a file by its name,"
+        f" have it load {text.quote(target.saves[0].path)} instead."
+    )
+    return Repair(
+        aside=tuple(c.saves[0] for c in aside),
+        cut=tuple(c.saves[0] for c in left if c.consistent and not c.cut),
+        note=note if left else "",
+    )
 
 
 def _inspect(storage: Storage, save: Save) -> tuple[list[Part], Verdict]:
-    if not save.directories:
-        indexes = [file for file in save.files if file.path.endswith(SHARD_INDEX)]
-        fault = next(filter(None, (_check_shards(storage, save, file) for file in indexes)), None)
-        if fault:
-            return [Part("index", 0, fault)], Verdict(Depth.index, fault)
-        pairs = zip(save.files, save.roles, strict=True)
-        roles = tuple("side" if ".json" in file.path[-9:] else role for file, role in pairs)
-        return contents.inspect(storage, save._replace(roles=roles))
-    verdict = Verdict(Depth.index, saved_models.check_graphs(storage, save))
+    """The parts of a SavedModel's variables are not among those returned."""
+    home = save.path.rpartition("/")[0]
+    roles: dict[File, Role] = {
+        file: "side" if file.path.endswith((".json", ".json.bkp")) else role
+        for file, role in zip(save.files, save.roles, strict=True)
+        if file.path.rpartition("/")[0] == home
+    }
+    indexes = (file for file in roles if file.path.endswith(SHARD_INDEX))
+    faults = (_check_shards(storage, save, file) for file in indexes)
+    fault = next(filter(None, faults), None) or saved_models.check_graphs(storage, save)
+    fingerprint = None
     for name, bundle in saved_models.bundles(save):
-        if not verdict.problem:
+        if not fault:
             _, fault, fingerprint = registry.get(_BUNDLES).check_index(storage, bundle)
-            verdict = Verdict(Depth.index, fault and saved_models.placed(name, fault), fingerprint)
-    return [Part("index", 0, verdict.problem)] if verdict.problem else [], verdict
+            fault = fault and saved_models.placed(name, fault)
+    if fault:
+        return [Part("index", 0, fault)], Verdict(Depth.index, fault)
+    loose = save._replace(files=tuple(roles), roles=tuple(roles.values()))
+    parts, verdict = contents.inspect(storage, loose)
+    return parts, verdict._replace(fingerprint=verdict.fingerprint or fingerprint)
 
 
 def _check_shards(storage: Storage, save: Save, index: File) -> Problem | None:

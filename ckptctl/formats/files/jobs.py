@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _COMPARED = 20  # series
 class Notes(NamedTuple):
     """A Run's `detail`."""
 
-    special: frozenset[str]  # the paths of `best`, `last` and the like
+    special: Mapping[str, int | None]  # the paths of `best`, `last` and the like, with their steps
 
 
 @dataclass
@@ -48,23 +48,24 @@ class Jobs:
         ]
         found = _as_they_ended(found)
         _keep_common_steps(found)
-        extra = list[Saved]()
+        steps: dict[str, int | None] = {}
         if not found:
             extra = special.gather(directory, self.special, "")
             draft.saves, draft.findings = special.alone(directory, extra)
+            steps = special.steps(directory, (), extra)
         for first, numbered in found:
             own = [reading for reading in self.special if _owner(reading, found) is first]
             mine = special.gather(directory, own, numbered[0].save.phase)
             placed, findings = special.among(directory, numbered, mine)
             draft.saves += placed
             draft.findings += findings
-            extra += mine
+            steps |= special.steps(directory, numbered, mine)
         if found:
             draft.findings += _of_guesses(self.numbered)
             draft.findings += _of_several([saved[-1].save for _, saved in found])
             draft.findings += self._of_aliases(found[-1][1])
         draft.side_by_side = True
-        draft.detail = Notes(frozenset(saved.save.path for saved in extra))
+        draft.detail = Notes(steps)
 
     def _of_aliases(self, numbered: Sequence[Saved]) -> Iterator[Finding]:
         """A job that resumes through `latest.pt` gets what that leads to."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from ckptctl.formats.files import words
@@ -30,7 +31,9 @@ _LABEL = re.compile(
     _FLAGS,
 )
 _LABEL_AFTER = re.compile(r"[-_]?(?:(?P<epoch>epoch)|steps?|iters?|iterations?)(?![a-z])", _FLAGS)
-_AMOUNT = re.compile(r"[-_]?(?:epoch|step|iteration|iter|layer|fold|shot|bit)s?(?![a-z])", _FLAGS)
+_AMOUNT = re.compile(
+    r"[-_]?(?:epoch|step|iteration|iter|layer|fold|seed|rank|shard|shot|bit)s?(?![a-z])", _FLAGS
+)
 _MORE_STEPS = re.compile(r"(?<![a-z])(?:it|updates?)[-_=]?\Z", _FLAGS)
 _SHORT_EPOCH = re.compile(r"(?<![a-z])e[-_=]?\Z", _FLAGS)
 _IN_EPOCH = re.compile(r"[-_.]?(?:(?P<batch>batch|ba?)|s)[-_=]?", _FLAGS)
@@ -55,7 +58,8 @@ class Reading:
     pieces: int | None  # how many of those its name says that there are
     special: frozenset[str]  # `best`, `last`
     says_model: bool
-    metrics: tuple[tuple[str, float], ...]
+    scored: bool
+    metrics: tuple[tuple[str, float], ...]  # those of its scores that have a name
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -91,6 +95,7 @@ def has_other_suffix(name: str) -> bool:
     return suffix in words.OTHER_SUFFIXES and not name.endswith(SHARD_INDEX)
 
 
+@lru_cache(maxsize=10_000)  # detection and loading both ask
 def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | None:
     """None for a name that says that the file is something else."""
     stem, suffix = split_suffix(name)
@@ -145,6 +150,7 @@ def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | No
         pieces,
         _special(every, bool(numbers)),
         _says_model(every, texts[min(columns.values(), default=-1)]),
+        bool(metrics),
         tuple(metric for metric in metrics.values() if metric[0]),
     )
 

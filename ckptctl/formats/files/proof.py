@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import combinations, pairwise
 from math import gcd
 
+from ckptctl import text
 from ckptctl.formats.files import words
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.files.names import Reading
@@ -126,7 +127,7 @@ def is_refuted(directory: Directory, readings: Sequence[Reading]) -> bool:
     counts = _counts(directory, readings)
     if any(key != UPDATES and are_equal(pairs) for key, pairs in counts.items() if pairs[1:]):
         return False
-    if _are_identities(directory, readings):
+    if _are_identities(directory, readings) or text.name(directory.path).lower() in words.MANY:
         return True
     # A restart may set one count back, and a copy of a save repeats one.
     rises = [[a[1] < b[1] for a, b in pairwise(pairs)] for pairs in counts.values() if pairs[1:]]

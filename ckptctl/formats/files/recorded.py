@@ -49,21 +49,21 @@ class Recorded:
 
 
 # Detection and loading ask about the same files, during one look at storage.
-_seen: WeakKeyDictionary[Tree, dict[str, Recorded | None]] = WeakKeyDictionary()
+_seen: WeakKeyDictionary[Tree, dict[File, Recorded | None]] = WeakKeyDictionary()
 
 
 def of(tree: Tree, path: str) -> Recorded | None:
     """None for a file that is damaged, out of reach, or no container that is known."""
     seen = _seen.setdefault(tree, {})
-    if path not in seen:
-        try:
-            file = tree.stat(path)
-            seen[path] = read(tree.storage, file) if file else None
-        except StorageError as error:
-            if not (isinstance(error, Missing | Archived) or is_denied(error)):
-                raise
-            seen[path] = None
-    return seen[path]
+    try:
+        file = tree.stat(path)
+        if file and file not in seen:
+            seen[file] = read(tree.storage, file)
+    except StorageError as error:
+        if not (isinstance(error, Missing | Archived) or is_denied(error)):
+            raise
+        return None
+    return seen[file] if file else None
 
 
 def read(storage: Storage, file: File) -> Recorded | None:

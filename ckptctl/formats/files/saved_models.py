@@ -70,8 +70,10 @@ def add(save: FileSave, tree: Tree, parent: Listing, name: str) -> None:
     save.user_files += found.user_files
     save.problem = save.problem or folder.problem
     save.weights_harmed |= folder.weights_harmed
+    if folder.own and not folder.has_model:
+        folder.keep("nothing shows that TensorFlow wrote its files", guess=True)
     if folder.hold:
-        save.keep(folder.hold)
+        save.keep(folder.hold, folder.hold_is_guess)
 
 
 def is_foreign(save: FileSave) -> bool:

@@ -55,6 +55,7 @@ def of(directory: Directory, series: Series, phase: str, thorough: bool) -> list
             save.keep("it may be the newest: its step and its epoch disagree", guess=True)
         for reading in row.values():
             save.metrics |= reading.metrics
+            save.irregular |= reading.scored  # such jobs often save only when the score improves
             if thorough and not saved_models.is_foreign(save):
                 _hear(directory, save, reading, series[0])
         if not saved_models.is_foreign(save):

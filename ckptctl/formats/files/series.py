@@ -129,7 +129,7 @@ def _is_series(directory: Directory, series: Series) -> bool:
         return False
     basis = series[0].first.basis
     if basis == "habit":
-        return not proof.is_refuted(directory, series[0].readings)
+        return not any(proof.is_refuted(directory, part.readings) for part in series)
     if basis != "bare":
         return True
     paired = any(p.is_optimizer or words.HELPER_PARTS & p.first.parts for p in series[1:])

@@ -21,7 +21,6 @@ def compare(saves: Sequence[FileSave]) -> None:
                 own[0].fail(
                     f"{own[0].name} is unfinished: it has {size:,} bytes and {usual.name} has "
                     f"{expected:,}",
-                    unfinished=True,
                 )
                 continue
             for save in own[0], own[-1]:  # were one left, it would pass for unfinished

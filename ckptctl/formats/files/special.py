@@ -111,8 +111,7 @@ def among(
     a keep rule, and is resumed from only when nothing else is left.
     """
     saves = [saved.save for saved in numbered]
-    recent = reversed(numbered[-_LOOKED_BACK:]) if found else ()
-    top = next((s for s in recent if _is_readable(directory, s) and not s.save.weights_only), None)
+    top = _top(directory, numbered) if found else None
     older, newer, last = list[FileSave](), list[FileSave](), list[FileSave]()
     findings = []
     for saved in found:
@@ -123,7 +122,7 @@ def among(
         if not _is_readable(directory, saved):
             (last if _rank(saved) else older).append(save)
         elif is_newer and step is not None:
-            save.step = step
+            save.step, save.repeats = step, True  # so it is not held to the series' cadence
             newer.append(save)
         else:
             older.append(save)
@@ -139,6 +138,19 @@ def among(
     return [*older, *saves, *last], findings
 
 
+def steps(
+    directory: Directory, numbered: Sequence[Saved], found: Sequence[Saved]
+) -> dict[str, int | None]:
+    """The step of each, as the numbered saves count, even if it is shown with none."""
+    top = _top(directory, numbered) if found else None
+    return {s.save.path: _compare(directory, s, top)[1] if top else s.save.step for s in found}
+
+
+def _top(directory: Directory, numbered: Sequence[Saved]) -> Saved | None:
+    recent = reversed(numbered[-_LOOKED_BACK:])
+    return next((s for s in recent if _is_readable(directory, s) and not s.save.weights_only), None)
+
+
 def _compare(directory: Directory, saved: Saved, top: Saved) -> tuple[bool | None, int | None]:
     """Whether it is newer than the newest numbered save, and its step as that one counts."""
     own, other, step = _counters(directory, saved), _counters(directory, top), top.save.step or 0
@@ -150,9 +162,9 @@ def _compare(directory: Directory, saved: Saved, top: Saved) -> tuple[bool | Non
         if proof.are_equal([(step, other[key])]):
             return own[key] > other[key], step + own[key] - other[key]
     ahead = [key for key in shared if own[key] > other[key]]
-    for key in ahead:
+    for key in ahead or shared[-1:]:
         if other[key] and not own[key] * step % other[key]:
-            return True, own[key] * step // other[key] or None
+            return bool(ahead), own[key] * step // other[key] or None
     return bool(ahead) if shared else None, None
 
 

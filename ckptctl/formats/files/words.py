@@ -39,6 +39,7 @@ IDENTITY = _set(
     "fold cv split seed trial run rank shard part chunk slice layer block expert head client agent"
     " member ensemble adapter task domain class subject subj patient group level scale"
 )
+MANY = _set("folds kfold cv seeds shards ranks layers ensemble members")  # as a directory's name
 PIECE = _set("rank shard part tp pp mp dp gpu worker")  # of one save, written by many
 METRIC = _set(
     "loss acc accuracy score reward error err val valid validation test train dev eval metric"

@@ -57,7 +57,7 @@ class FileSave:
             file = listing.files[name]
             self.files[file] = role
             if not file.size:
-                self.fail(f"{label} is empty", weights, unfinished=True)
+                self.fail(f"{label} is empty", weights)
         elif name in listing.links:
             self.weights_harmed |= weights
             message = f"{label} is a link to something that is not there"
