@@ -22,7 +22,7 @@ def findings(run: Run, cadence: Cadence, now: float) -> Iterator[Finding]:
     firsts = [next(group) for _, group in groupby(listed, lambda c: c.phase)]
     seen = {checkpoint.phase for checkpoint in firsts[:1]}
     for old, new in pairwise(firsts):
-        if new.phase not in seen:
+        if new.phase not in seen and not run.side_by_side:
             seen.add(new.phase)
             message = (
                 f"A new phase, {text.name(new.phase)}, follows {text.name(old.phase)} "
