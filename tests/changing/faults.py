@@ -23,8 +23,9 @@ def damaged_run(name, path):
     if name == "tensorflow":
         return Job(path, ranks=1).train(2000).save(2500, only=[0]).root
     if one := SPECIMENS.get(name):
-        victim = max(one.needs(one.copy(path), one.steps[-1]), key=os.path.getsize)
-        cut(victim)
+        needed = one.needs(one.copy(path), one.steps[-1])
+        # A trainer loads a save without its RNG state, so a repair would not move that one.
+        cut(max((f for f in needed if "random_states" not in f.name), key=os.path.getsize))
         return path
     shutil.copytree(FIXTURES / "torch-runs" / name, path)
     saves = sorted(p for p in path.iterdir() if p.is_dir())
