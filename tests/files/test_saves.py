@@ -216,7 +216,8 @@ def test_a_special_save_that_records_a_later_step_is_the_resume_point(tmp_path, 
     run = h.write(tmp_path, SERIES | {name: state(epoch=7)})
     assert (h.latest(run), cli_json("latest", run)["step"]) == (name, 7)
     cli("audit", run, "--fail-on", "warning")
-    assert h.pruned(run).split() == sorted([name, "epoch3.pt"])
+    cli("prune", run, "--keep-step", 7, "--apply")
+    assert h.names(run) == sorted([name, "epoch3.pt"])
     cli("repair", run, "--to", 3, "--apply")
     assert h.latest(run) == "epoch3.pt" and name in h.names(run)
     h.write(run, {name: state(epoch=4, seed=1)}, START * 2)
@@ -261,7 +262,22 @@ def test_a_last_that_another_job_began_is_named(tmp_path):
 def test_a_damaged_last_is_skipped(tmp_path):
     run = h.write(tmp_path, SERIES | {"last.pt": state(epoch=4)})
     cut(run / "last.pt")
-    assert h.latest(run) == "epoch3.pt" and h.skipped(run) == ["last.pt is truncated"]
+    assert h.skipped(run) == ["last.pt is truncated"]
+    assert h.latest(run, "--check", "files") == "epoch3.pt"
+
+
+def test_what_is_only_named_like_a_last_save_is_none(tmp_path):
+    others = {"latest": b"3", "last.pkl": b"\x80\x04K\x01.", "final.pt": b"\x80\x04K\x01."}
+    run = h.write(tmp_path, SERIES | others)
+    assert h.latest(run) == "epoch3.pt" and h.skipped(run) == []
+
+
+def test_a_file_that_names_the_save_to_resume_from_is_followed_and_repaired(tmp_path):
+    run = h.write(tmp_path, SERIES | {"last_checkpoint": b"/old/place/epoch1.pt\n"})
+    assert "it would load step 1" in h.notes(run)
+    assert h.pruned(run) == "epoch1.pt epoch3.pt last_checkpoint"
+    cli("repair", run, "--apply")
+    assert (run / "last_checkpoint").read_text() == "/old/place/epoch3.pt\n"
 
 
 def test_last_stands_in_for_a_damaged_save_of_its_step(tmp_path):

@@ -30,6 +30,7 @@ def each(pattern, numbers, value):
         ("net_500_steps.bin net_1000_steps.bin", 1000),
         ("net_9_epoch.pt net_10_epoch.pt", 10),
         ("m-epoch=05-val_loss=2.77e-01.ckpt m-epoch=09-val_loss=nan.ckpt", 9),
+        ("epoch3_kappa0.712.pt epoch4_kappa0.698.pt", 4),
         ("epoch3_acc_91.pt epoch4_acc_89.pt", 4),
         ("epoch3_f1_0.71_top5_0.9.pt epoch4_f1_0.69_top5_0.8.pt", 4),
         ("epoch1_step100.pt epoch1_step200.pt epoch2_step300.pt", 300),
@@ -96,6 +97,7 @@ NO_SERIES = {
     "optimizers alone": each("optimizer_epoch{}.pt", (1, 2, 3), optimizer()),
     "Lightning's": each("epoch{}.pt", (1, 2), state(**{"pytorch-lightning_version": "2"})),
     "the best of each fold": each("best_fold{}.pt", (0, 1, 2), WEIGHTS),
+    "a starting point": {"mae_pretrained_epoch800.pt": WEIGHTS},
     "a model": {"model.pt": WEIGHTS, "pytorch_model.bin": WEIGHTS},
 }
 
@@ -151,6 +153,11 @@ def test_a_stranger_is_neither_resumed_from_nor_deleted(tmp_path):
     assert h.pruned(run) == "model_2.pt model_42.pt model_8.pt"
 
 
+def test_a_prune_does_not_make_a_save_of_a_model_beside_the_series(tmp_path):
+    run = h.write(tmp_path, "epoch1.pt epoch2.pt resnet_50.pt")
+    assert h.pruned(run) == "epoch2.pt resnet_50.pt" and h.latest(run) == "epoch2.pt"
+
+
 def test_other_content_under_a_saves_name_stays(tmp_path):
     run = h.write(tmp_path, {"step1.pt": FEATURES, "step2.pt": WEIGHTS, "step3.pt": WEIGHTS})
     assert h.pruned(run) == "step1.pt step3.pt"
@@ -164,6 +171,10 @@ def test_other_content_under_a_saves_name_stays(tmp_path):
         "epoch{1}_seed{0}.pt",
         "epoch{1}_lr0.0{0}.pt",
         "m_0.{}5_step{}.pt",
+        "f{}_epoch{}.pt",
+        "loss{}_epoch{}.pt",
+        "epoch{1}_kl0.{0}5.pt",
+        "epoch{1}_kl0.00{0}.pt",
         "run_2024010{}_ckpt_{}.pt",
     ],
 )

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.containers.reading import Damage, json_object, read_whole
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, Part, RunLocation
-from ckptctl.formats.files import backups, jobs, saved_models
+from ckptctl.formats.files import backups, checking, jobs, saved_models
 from ckptctl.formats.files.directory import Directory
-from ckptctl.formats.files.names import SHARD_INDEX
-from ckptctl.formats.singles import contents
 from ckptctl.formats.singles.draft import Draft
 from ckptctl.formats.singles.format import FileFormat
-from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Role, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Depth, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Storage, Tree
 
-_BUNDLES = "tensorflow"  # the format that reads a SavedModel's variables
 _NO_CHECKSUMS = (".safetensors", ".h5", ".hdf5", ".h5.bkp")
 
 
@@ -37,12 +34,12 @@ class Files(FileFormat):
             found.gather(draft)
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
-        return _inspect(storage, save)[1]
+        return checking.inspect(storage, save)[1]
 
     def data_parts(self, storage: Storage, save: Save) -> Sequence[Part]:
-        parts, verdict = _inspect(storage, save)
+        parts, verdict = checking.inspect(storage, save)
         for name, bundle in () if verdict.problem else saved_models.bundles(save):
-            own = registry.get(_BUNDLES).data_parts(storage, bundle)
+            own = registry.get(checking.BUNDLES).data_parts(storage, bundle)
             parts += [Part(f"{name}/{p.key}", p.bytes, saved_models.Work(name, p)) for p in own]
         return parts
 
@@ -52,7 +49,7 @@ class Files(FileFormat):
         if not isinstance(work := part.spec, saved_models.Work):
             return super().check_part(storage, save, part, progress)
         bundle = dict(saved_models.bundles(save))[work.name]
-        fault = registry.get(_BUNDLES).check_part(storage, bundle, work.part, progress)
+        fault = registry.get(checking.BUNDLES).check_part(storage, bundle, work.part, progress)
         return fault and saved_models.placed(work.name, fault)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
@@ -66,7 +63,12 @@ class Files(FileFormat):
         """Later numbered saves go aside. `last` and the like stay, recorded as abandoned."""
         if not isinstance(run.detail, jobs.Notes):
             return backups.repair(run, target)
-        return _repair(run, target, run.detail.special)
+        wanted = _repair(run, target, run.detail.special)
+        found, path = run.detail.pointer, target.saves[0].path
+        astray = run.series[0].pointer not in (None, path) or wanted.aside or wanted.note
+        if found and astray and found.names != text.name(path):
+            return replace(wanted, edits=(found.moved_to(path),), note="")
+        return wanted
 
 
 def _repair(run: Run, target: Checkpoint, special: Mapping[str, int | None]) -> Repair:
@@ -87,42 +89,3 @@ def _repair(run: Run, target: Checkpoint, special: Mapping[str, int | None]) -> 
         cut=tuple(c.saves[0] for c in left if c.consistent and not c.cut),
         note=note if left else "",
     )
-
-
-def _inspect(storage: Storage, save: Save) -> tuple[list[Part], Verdict]:
-    """The parts of a SavedModel's variables are not among those returned."""
-    home = save.path.rpartition("/")[0]
-    roles: dict[File, Role] = {
-        file: "side" if file.path.endswith((".json", ".json.bkp")) else role
-        for file, role in zip(save.files, save.roles, strict=True)
-        if file.path.rpartition("/")[0] == home
-    }
-    indexes = (file for file in roles if file.path.endswith(SHARD_INDEX))
-    faults = (_check_shards(storage, save, file) for file in indexes)
-    fault = next(filter(None, faults), None) or saved_models.check_graphs(storage, save)
-    fingerprint = None
-    for name, bundle in saved_models.bundles(save):
-        if not fault:
-            _, fault, fingerprint = registry.get(_BUNDLES).check_index(storage, bundle)
-            fault = fault and saved_models.placed(name, fault)
-    if fault:
-        return [Part("index", 0, fault)], Verdict(Depth.index, fault)
-    loose = save._replace(files=tuple(roles), roles=tuple(roles.values()))
-    parts, verdict = contents.inspect(storage, loose)
-    return parts, verdict._replace(fingerprint=verdict.fingerprint or fingerprint)
-
-
-def _check_shards(storage: Storage, save: Save, index: File) -> Problem | None:
-    """Keras's index lists, for each group of weights, the shard or shards that hold it."""
-    there = {text.name(file.path) for file in save.files}
-    try:
-        places = json_object(read_whole(storage, index)).get("weight_map")
-        if not isinstance(places, dict):
-            raise Damage("is corrupt: it has no weight_map")
-    except Damage as damage:
-        return Problem(text.printable(f"{text.name(index.path)} {damage}"), Depth.index)
-    for shards in places.values():
-        for shard in shards if isinstance(shards, list) else [shards]:
-            if not isinstance(shard, str) or shard not in there:
-                return Problem(text.printable(f"{str(shard)[:255]} is missing"), Depth.index)
-    return None

@@ -8,7 +8,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.formats.files import names, saves, series, special, words
+from ckptctl.formats.files import names, pointer, saves, series, special, words
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.files.names import Reading
 from ckptctl.formats.files.saves import Saved
@@ -24,6 +24,7 @@ class Notes(NamedTuple):
     """A Run's `detail`."""
 
     special: Mapping[str, int | None]  # the paths of `best`, `last` and the like, with their steps
+    pointer: pointer.Pointer | None
 
 
 @dataclass
@@ -65,7 +66,11 @@ class Jobs:
             draft.findings += _of_several([saved[-1].save for _, saved in found])
             draft.findings += self._of_aliases(found[-1][1])
         draft.side_by_side = True
-        draft.detail = Notes(steps)
+        draft.detail = Notes(steps, named := pointer.read(draft))
+        # `model_final.pth` may have the step of the last numbered save, and is then as good.
+        if named and (path := f"{draft.path}/{named.names}") not in steps:
+            owners = (s.path for s in draft.saves if any(f.path == path for f in s.files))
+            draft.pointer = next(owners, path)
 
     def _of_aliases(self, numbered: Sequence[Saved]) -> Iterator[Finding]:
         """A job that resumes through `latest.pt` gets what that leads to."""

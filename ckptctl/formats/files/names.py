@@ -40,6 +40,8 @@ _IN_EPOCH = re.compile(r"[-_.]?(?:(?P<batch>batch|ba?)|s)[-_=]?", _FLAGS)
 _OF = re.compile(r"[-_]?of[-_]?", _FLAGS)
 _SCORE = re.compile(r"-?\d+\.\d{2,}(?:e-\d+)?|nan|inf", _FLAGS)
 
+_MEASURED = re.compile(r"-?(?!0\.0+[1-9]\Z)\d+\.\d{3,}|nan|inf", _FLAGS)  # unlike 0.75 or 0.001
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -109,7 +111,7 @@ def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | No
         columns, basis = {"step": spans.index(span)}, "user"
     metrics = dict(_metrics(numbers, min(columns.values(), default=-1)))
     every = [word for text in texts for word in words.of(text)]
-    if basis != "user" and _is_data(every):
+    if basis != "user" and (_is_data(every) or words.INPUT.intersection(every)):
         return None
 
     job, pattern, piece, pieces = list[str](), "", list[int](), None
@@ -246,19 +248,26 @@ def _is_setting(number: Number) -> bool:
 
 
 def _metrics(numbers: Sequence[Number], first: int) -> Iterator[tuple[int, tuple[str, float]]]:
-    """Each score's column, name and value. Any other fraction is a setting, and names a series."""
+    """Each score's column, name and value. Any other number is a setting, and names a series."""
     label = ""
     for column, number in enumerate(numbers):
         label += number.before
-        said = words.of(label)
-        scored = not words.METRIC.isdisjoint(said[-1:])
-        if number.text.isdigit() and scored and said[-1] in ("f", "top"):  # f1, top5
-            label += number.text
-            yield column, ("", 0.0)
+        if number.text.isdigit() and words.of(label)[-1:] in (["f"], ["top"]):
+            label += number.text  # f1, top5
             continue
-        follows = number.kind is Kind.FRACTION and column > first and not _is_setting(number)
-        is_score = follows and (scored or _SCORE.fullmatch(number.text))
-        if (number.kind is Kind.METRIC or is_score) and number.text.count(".") < 2:
+        if _is_score(number, "".join(words.of(label)[-1:]), column > first):
             named = label.strip(name_numbers.SEPARATORS) if column > first else ""
             yield column, (named, float(number.text))
         label = ""
+
+
+def _is_score(number: Number, word: str, after_step: bool) -> bool:
+    if number.text.count(".") > 1 or number.kind not in (Kind.METRIC, Kind.FRACTION):
+        return False
+    if number.text.isdigit():  # `loss2` is the second of several
+        return after_step and len(number.text) > 1
+    if number.kind is Kind.METRIC or not after_step:
+        return number.kind is Kind.METRIC
+    if not word or word in words.METRIC:
+        return bool(word or _SCORE.fullmatch(number.text))
+    return word not in words.SETTING and bool(_MEASURED.fullmatch(number.text))

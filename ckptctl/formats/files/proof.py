@@ -89,7 +89,7 @@ def _counts_one(
     directory: Directory, reading: Reading, counts: dict[str, Pairs], paired: bool
 ) -> bool | None:
     """One file shows little, but a prune never deletes it, and may have left it."""
-    if _was_pruned(directory):
+    if _was_pruned(directory) and (counts or paired):
         return True
     for key, [(number, value)] in counts.items():
         if key != UPDATES and are_equal([(number, value)]) and (number > 1 or reading.padded):
@@ -107,7 +107,7 @@ def is_spaced(directory: Directory, readings: Sequence[Reading]) -> bool:
     """Ranks and folds go up by one, and seeds follow no rule."""
     numbers = sorted({reading.number for reading in readings})
     step, gaps = gcd(*numbers), {b - a for a, b in pairwise(numbers)}
-    if step > 1 and (step % 5 == 0 or _was_pruned(directory)):
+    if step > 1 and (step % 5 == 0 or (_was_pruned(directory) and step in gaps)):
         return True
     return len(numbers) > 2 and len(gaps) == 1 and gaps != {1} and step > 1
 

@@ -6,16 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ckptctl import text
-from ckptctl.formats.files import proof, words
+from ckptctl.containers.signatures import SURE_SUFFIXES
+from ckptctl.errors import StorageError
+from ckptctl.formats.files import checking, proof, words
 from ckptctl.formats.files.directory import Directory
-from ckptctl.formats.files.names import Reading
+from ckptctl.formats.files.names import SHARD_INDEX, Reading
 from ckptctl.formats.files.recorded import UPDATES, Recorded
 from ckptctl.formats.files.saves import Saved
 from ckptctl.formats.singles.draft import FileSave
 from ckptctl.formats.stepdirs.times import LONG
 from ckptctl.model import Finding
+from ckptctl.storage import Archived, is_denied
 
 LIMIT = 50  # with more such names than this, they are many jobs' results
+_SUFFIXES = (*SURE_SUFFIXES, ".pth.tar", ".zip", SHARD_INDEX)
 _LOOKED_BACK = 8
 _LATER = 10 * LONG  # a job may validate between writing a numbered save and its `last`
 
@@ -29,6 +33,8 @@ def gather(directory: Directory, readings: Iterable[Reading], phase: str) -> lis
     """Files such as `latest_G.pth` and `latest_D.pth` are one save."""
     groups: dict[object, list[Reading]] = defaultdict(list)
     for reading in sorted(readings, key=_order):
+        if not (reading.name.endswith(_SUFFIXES) or directory.recorded(reading)):
+            continue  # such as a note named `latest`
         own = groups[key := (reading.special, reading.place, reading.metrics)]
         joins = not own or reading.parts or reading.piece
         (own if joins else groups[key, reading.name]).append(reading)
@@ -47,8 +53,21 @@ def gather(directory: Directory, readings: Iterable[Reading], phase: str) -> lis
             )
             save.metrics |= reading.metrics
         save.keep(f"{save.name} always stays")
-        found.append(Saved(save, own))
+        if len(whole) == len(own) or _find_fault(directory, save):
+            found.append(Saved(save, own))
     return sorted(found, key=lambda saved: (_rank(saved), saved.save.time or 0, saved.save.path))
+
+
+def _find_fault(directory: Directory, save: FileSave) -> bool:
+    """False if it cannot be read for some other reason than damage."""
+    try:
+        if not save.problem:
+            verdict = checking.inspect(directory.tree.storage, save.checkpoint().saves[0])[1]
+            save.problem, save.weights_harmed = verdict.problem, True
+    except StorageError as error:
+        if not (isinstance(error, Archived) or is_denied(error)):
+            raise
+    return save.problem is not None
 
 
 def _order(reading: Reading) -> tuple[object, ...]:

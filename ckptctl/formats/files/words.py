@@ -34,6 +34,7 @@ DATA = _set(
     " sample samples result results metrics stats history log logs losses scores labels"
     " data dataset tokens mask masks images attn indices"
 )
+INPUT = _set("pretrained init initial")  # what a job starts from, and did not write
 # A number after one of these tells things apart, and does not count saves.
 IDENTITY = _set(
     "fold cv split seed trial run rank shard part chunk slice layer block expert head client agent"
