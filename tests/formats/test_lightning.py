@@ -105,7 +105,15 @@ def test_files_of_the_users_stay(tmp_path):
     for name in "paper.ckpt", "paper-2024.ckpt", "last_1.ckpt":
         shutil.copy2(run / "epoch=1-step=4.ckpt", run / name)
     (run / "other-3.ckpt").write_bytes(L.torch_save({"epoch": 3}))
-    stay = ["epoch=4-step=10.ckpt", "last_1.ckpt", "other-3.ckpt", "paper-2024.ckpt", "paper.ckpt"]
+    shutil.copy2(run / "epoch=4-step=10.ckpt", run / "last.ckpt")
+    stay = [
+        "epoch=4-step=10.ckpt",
+        "last.ckpt",
+        "last_1.ckpt",
+        "other-3.ckpt",
+        "paper-2024.ckpt",
+        "paper.ckpt",
+    ]
     assert L.prune(run) == stay
     assert L.prune_all_it_may(run) == [name for name in stay if name != "paper-2024.ckpt"]
     assert "unread" in L.codes(run)
@@ -316,3 +324,16 @@ def test_a_file_that_a_live_job_replaces_meanwhile_is_no_damage(at, tmp_path, mo
 
     monkeypatch.setattr(LocalStorage, "read", read)
     assert cli_json("latest", tmp_path)["step"] == 4
+
+
+def test_the_best_of_a_callback_that_was_taken_out_stays(tmp_path):
+    write(tmp_path, "s2.ckpt", 2, callbacks=callback("s2.ckpt", mode="max"))
+    L.series(tmp_path, 4, 6)
+    assert L.prune_all_it_may(tmp_path) == ["s2.ckpt", "s6.ckpt"]
+
+
+def test_a_best_that_a_cut_save_displaced_is_not_missed(tmp_path):
+    write(tmp_path, "last.ckpt", 2, callbacks=callback(top={"s2.ckpt": 0.5}, last="last.ckpt"))
+    write(tmp_path, "s4.ckpt", 4)
+    h.cut(tmp_path / "s4.ckpt")
+    assert L.codes(tmp_path) == ["broken-save"]

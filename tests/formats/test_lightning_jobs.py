@@ -145,3 +145,33 @@ def test_versions_of_two_experiments_are_not_one_job(tmp_path):
     write(tmp_path / "a/version_0/checkpoints", "s.ckpt", 4)
     write(tmp_path / "b/version_1/checkpoints", "s.ckpt", 6)
     assert "holds 2 runs" in cli("latest", tmp_path, code=2).output
+
+
+def test_a_stale_last_file_that_was_copied_late_is_no_new_launch(tmp_path):
+    scored = callback(top={"s2.ckpt": 0.5}, last="last.ckpt")
+    write(tmp_path, "last.ckpt", 2, when=DAY, callbacks=scored)
+    write(tmp_path, "s2.ckpt", 2, callbacks=scored)
+    write(tmp_path, "s8.ckpt", 8, callbacks=scored | callback("s8.ckpt"))
+    assert L.latest(tmp_path) == "s8.ckpt"
+
+
+def test_other_files_of_a_jobs_step_are_that_jobs(tmp_path):
+    L.series(tmp_path, 2)
+    write(tmp_path, "tuned.ckpt", 2, hyper_parameters={"rate": 1}, without=["callbacks"])
+    write(tmp_path, "again.ckpt", 2, hyper_parameters={"rate": 2}, without=["callbacks"])
+    write(tmp_path, "ema.ckpt", 2, weights=b"mean", without=["callbacks", "optimizer_states"])
+    assert L.codes(tmp_path) == ["weights-only"]
+
+
+def test_a_name_that_another_job_has_taken_ties_nothing(tmp_path):
+    write(tmp_path, "s1.ckpt", 1, size=2, callbacks=callback(top={"s1.ckpt": 0.9}))
+    write(tmp_path, "s2.ckpt", 2, callbacks=callback(top={"s1.ckpt": 0.2, "s2.ckpt": 0.1}))
+    assert L.codes(tmp_path) == ["mixed-jobs"]
+
+
+def test_another_job_keeps_a_fallback_while_the_data_may_reject_its_last_save(tmp_path):
+    for step in 1, 2, 3:
+        write(tmp_path, f"epoch=0-step={step}.ckpt", step, size=2, without=["callbacks"])
+    L.series(tmp_path, 9)
+    stay = ["epoch=0-step=2.ckpt", "epoch=0-step=3.ckpt", "s9.ckpt"]
+    assert L.prune_all_it_may(tmp_path, "--check", "data") == stay

@@ -71,7 +71,11 @@ def _went_back(save: Ckpt, higher: Ckpt) -> bool:
     """A `last` file is rewritten as its job goes on, so no higher step of that job is older."""
     name = save.relative
     is_last = save.own and names.is_last(name) and not names.is_copy(name)
-    return is_last and higher.place > save.place and save.written > higher.written + LONG
+    if not (is_last and higher.place > save.place and save.written > higher.written + LONG):
+        return False
+    # A copy loses times. If its callback has not saved since, the file is only stale.
+    own = ((key, c) for key, c in save.callbacks.items() if c.last == name and c.monitor)
+    return not any(higher.callbacks.get(key) == callback for key, callback in own)
 
 
 def _names(later: Ckpt, save: Ckpt) -> bool:
