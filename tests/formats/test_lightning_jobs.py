@@ -175,3 +175,16 @@ def test_another_job_keeps_a_fallback_while_the_data_may_reject_its_last_save(tm
     L.series(tmp_path, 9)
     stay = ["epoch=0-step=2.ckpt", "epoch=0-step=3.ckpt", "s9.ckpt"]
     assert L.prune_all_it_may(tmp_path, "--check", "data") == stay
+
+
+def test_a_job_that_went_back_and_wrote_its_last_file_again(tmp_path):
+    def save(name, step, when, weights):
+        own = callback(name, last="last.ckpt")
+        write(tmp_path, name, step, when, weights, callbacks=own)
+        write(tmp_path, "last.ckpt", step, when, weights, callbacks=own)
+
+    for step in 2, 4, 6:
+        save(f"s{step}.ckpt", step, step, b"old%d" % step)
+    save("s4-v1.ckpt", 4, 9, b"new4")
+    assert (L.latest(tmp_path), L.codes(tmp_path)) == ("last.ckpt", ["mixed-jobs"])
+    assert L.prune_all_it_may(tmp_path) == ["last.ckpt", "s4-v1.ckpt", "s4.ckpt", "s6.ckpt"]

@@ -52,12 +52,10 @@ class Job:
         return max(save.written for save in own or self.saves)
 
     @property
-    def version(self) -> int:
-        return max(names.version(name) for name in self.lasts.values() or self._names)
-
-    @property
-    def _names(self) -> list[str]:
-        return [save.relative for save in self.saves]
+    def version(self) -> tuple[int, int]:
+        """Of its `last` file, and then of any other: one job's names can clash among themselves."""
+        others = (names.version(save.relative) for save in self.saves)
+        return max(map(names.version, self.lasts.values()), default=0), max(others)
 
 
 def _lasts(save: Ckpt) -> Iterator[tuple[str, str]]:
@@ -155,7 +153,7 @@ def _place(group: list[Ckpt], jobs: list[Job]) -> None:
     """Give out the saves of one step."""
     before, limit = len(jobs), jobs[0].lowest[0].written if jobs else 0.0
     group.sort(
-        key=lambda s: (s.own, names.is_last(s.relative), s.written <= limit, s.written),
+        key=lambda s: (s.own, s.written <= limit, names.is_last(s.relative), s.written),
         reverse=True,
     )
     for save in group:
@@ -167,8 +165,9 @@ def _place(group: list[Ckpt], jobs: list[Job]) -> None:
             if fits
             else jobs[-1]
         ).add(save)
-    if 0 < before < len(jobs) and not all(job.lasts for job in jobs):
-        for save in group:
+    if 0 < before < len(jobs):
+        told_apart = len({min(job.lasts.values()) for job in jobs if job.lasts}) == len(jobs)
+        for save in () if told_apart else group:
             save.keep("one job ended at this step, and nothing shows which")
 
 
@@ -180,14 +179,12 @@ def _by_age(jobs: list[Job], pointer: Ckpt | None) -> list[Job]:
 
     def rank(job: Job) -> tuple[bool | int, ...]:
         picked, resumes = pointer in job.saves, not all(s.weights_only for s in job.saves)
-        return picked and repaired, resumes, job.version, job.saves[0].step or 0, picked
+        return picked and repaired, resumes, *job.version, job.saves[0].step or 0, picked
 
     recent = [job for job in trained if job.written >= trained[-1].written - LONG]
-    top = max(recent, key=lambda job: job.saves[0].place)
     # A higher version began later, whatever its step. At one step, the trainer's own pick stands.
-    level = [job for job in recent if job.saves[0].place == top.saves[0].place]
-    picked = [job for job in level if pointer in job.saves] if level == recent else []
-    current = picked[0] if picked else max(recent, key=rank)
+    level = len({job.saves[0].place for job in recent}) == 1
+    current = max(recent, key=lambda job: (level and pointer in job.saves, rank(job)))
     return [*(job for job in jobs if job is not current), current]
 
 
