@@ -290,6 +290,19 @@ def test_sharded_saves_are_reported_and_never_deleted(tmp_path):
     assert "last.ckpt/meta.pt is truncated" in cli("latest", tmp_path, code=4).output
 
 
+def test_the_deepspeed_strategys_saves_are_one_run(tmp_path):
+    for name in "a.ckpt", "epoch=1-step=4.ckpt":
+        write(tmp_path, f"{name}/checkpoint/mp_rank_00_model_states.pt", 4)
+    (tmp_path / "a.ckpt/latest").write_text("checkpoint")
+    [run] = cli_json("audit", tmp_path, code=1)["runs"]
+    assert run["format"] == "lightning" and "unread" not in L.codes(tmp_path)
+
+
+def test_another_trainers_run_in_a_directory_named_like_a_save_is_still_found(tmp_path):
+    h.copy("hf-1rank", tmp_path).rename(tmp_path / "last.ckpt")
+    assert [run["format"] for run in cli_json("audit", tmp_path)["runs"]] == ["huggingface"]
+
+
 def test_one_file_can_be_verified_and_not_pruned(tmp_path):
     run = L.copy("every", tmp_path)
     [report] = cli_json("verify", run / "epoch=1-step=4.ckpt")["runs"]

@@ -11,7 +11,7 @@ from ckptctl.formats.lightning import jobs, keeps, launches, names, newest, poin
 from ckptctl.formats.lightning.saves import Ckpt
 from ckptctl.formats.singles.draft import Draft, FileSave
 from ckptctl.formats.singles.format import FileFormat
-from ckptctl.model import Checkpoint, Depth, Edit, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Depth, Edit, Repair, Role, Run, Save, Verdict
 from ckptctl.storage import Storage, Tree
 
 
@@ -20,7 +20,8 @@ def _checked(save: Save) -> Save:
     if not save.directories:
         return save
     files = tuple(file for file in save.files if file.path.endswith(".pt"))
-    return save._replace(files=files, roles=("resume",) * len(files))
+    role: Role = "resume"
+    return save._replace(files=files, roles=(role,) * len(files))
 
 
 class Lightning(FileFormat):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Literal
 
 from ckptctl import text
 from ckptctl.errors import StorageError
+from ckptctl.formats import known
 from ckptctl.formats.lightning import names, records
 from ckptctl.formats.lightning.records import Callback, Reading, Record
 from ckptctl.formats.singles.draft import FileSave
@@ -17,6 +19,7 @@ from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 SHARDED = "a sharded Lightning save"
 _SHARDED_NOTES = "meta.pt"  # all but the shards, as the FSDP strategy saves it
+_DEEPSPEED_TAG = "checkpoint"
 _SAMPLE = 8  # files that are read to tell whether a directory is Lightning's
 _MOST_SLASHES = 4
 
@@ -56,7 +59,7 @@ def files(tree: Tree, path: str) -> dict[str, Listing]:
     found = {name: top for name in top.files if _is_candidate(name)}
     below = [f"{path}/{n}" for n in top.dirs if names.ends_at_slash(n) and n not in top.links]
     for _ in range(_MOST_SLASHES):
-        listings, below = tree.storage.each(tree.list, below), []
+        listings, below = tree.storage.each(partial(_list_if_open, tree), below), []
         for listing in listings:
             own = (n for n in listing.files if _is_candidate(n) and names.follows_slash(n))
             found |= {f"{listing.path}/{name}"[len(path) + 1 :]: listing for name in own}
@@ -65,18 +68,31 @@ def files(tree: Tree, path: str) -> dict[str, Listing]:
     return found
 
 
+def _list_if_open(tree: Tree, path: str) -> Listing:
+    """The search for unread files reports a directory that is closed to this user."""
+    try:
+        return tree.list(path)
+    except StorageError as error:
+        if not is_denied(error):
+            raise
+        return Listing(path, {})
+
+
 def _is_candidate(name: str) -> bool:
     return name.endswith(names.SUFFIX) and not name.startswith(".")
 
 
 def directories(tree: Tree, path: str) -> list[str]:
-    """The saves of the FSDP and DeepSpeed strategies. Keras names SavedModels `.ckpt` too."""
+    """The saves of the FSDP and DeepSpeed strategies. Other trainers name directories `.ckpt` too."""
 
     def is_save(name: str) -> bool:
-        inside = tree.list(f"{path}/{name}")
-        if _SHARDED_NOTES in inside.files or "checkpoint" in inside.dirs:
+        inside = _list_if_open(tree, f"{path}/{name}")
+        pointed = any(n in inside.files for n in known.named("deepspeed").pointers)
+        tagged = _DEEPSPEED_TAG in inside.dirs
+        if _SHARDED_NOTES in inside.files or (tagged and pointed):
             return True
-        return names.is_typical(name) and not any(n.endswith(".pb") for n in inside.files)
+        empty = tree.has(inside.path) and not (inside.files or inside.dirs)
+        return names.is_typical(name) and (tagged or empty or known.named("dcp").shows_in(inside))
 
     found = sorted(filter(_is_candidate, tree.list(path).dirs))
     return [n for n, yes in zip(found, tree.storage.each(is_save, found), strict=True) if yes]
@@ -134,10 +150,10 @@ def from_files(
 
 
 def _recorded(found: Iterable[Record]) -> set[str | None]:
-    known: set[str | None] = set()
+    named: set[str | None] = set()
     for callback in (callback for record in found for callback in record.callbacks.values()):
-        known.update(callback.top, (callback.best, callback.last))
-    return known
+        named.update(callback.top, (callback.best, callback.last))
+    return named
 
 
 def _file_save(name: str, listing: Listing, reading: Reading) -> Ckpt:
