@@ -33,6 +33,9 @@ class Memory(LocalStorage):
     def __init__(self, data):
         self.data, self.file = data, File("file", len(data), 0.0, "")
 
+    def stat(self, path):
+        return self.file
+
     def read(self, path, start=0, end=None):
         return self.data[start:end]
 

@@ -83,7 +83,7 @@ def _is_candidate(name: str) -> bool:
 
 
 def directories(tree: Tree, path: str) -> list[str]:
-    """The saves of the FSDP and DeepSpeed strategies. Other trainers name directories `.ckpt` too."""
+    """The saves of the FSDP and DeepSpeed strategies. Others name directories `.ckpt` too."""
 
     def is_save(name: str) -> bool:
         inside = _list_if_open(tree, f"{path}/{name}")
