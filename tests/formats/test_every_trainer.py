@@ -51,7 +51,8 @@ def test_what_the_trainer_wrote_is_whole_and_all_read(one, tmp_path):
 def test_latest_falls_back_from_each_harmed_file_and_says_why(one, harm, tmp_path):
     run = one.copy(tmp_path / "run")
     *_, previous, newest = one.steps
-    assert (needed := one.needs(run, newest))
+    needed = one.needs(run, newest)
+    assert needed
     for file in needed:
         data, when = file.read_bytes(), file.stat().st_mtime
         harm(file)
