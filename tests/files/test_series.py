@@ -98,6 +98,7 @@ NO_SERIES = {
     "Lightning's": each("epoch{}.pt", (1, 2), state(**{"pytorch-lightning_version": "2"})),
     "the best of each fold": each("best_fold{}.pt", (0, 1, 2), WEIGHTS),
     "a starting point": {"mae_pretrained_epoch800.pt": WEIGHTS},
+    "the best of what is unread": dict.fromkeys(["best.pt", "100.pt", "200.pt"], WEIGHTS),
     "a model": {"model.pt": WEIGHTS, "pytorch_model.bin": WEIGHTS},
 }
 

@@ -8,6 +8,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.containers.signatures import SAVE_SUFFIXES
 from ckptctl.formats.files import names, pointer, saves, series, special, words
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.files.names import Reading
@@ -94,6 +95,10 @@ def find(directory: Directory) -> Jobs | None:
     own = [r for r in own if r.name not in listing.dirs or directory.recorded(r)]
     numbered = series.find(directory, (r for r in readings if r.place and not r.special))
     if _is_one_save(directory, numbered) or not (numbered or _are_one_job(directory, own)):
+        return None
+    # Numbered files that are not read may be later saves than the best.
+    unread = (r.name.endswith(SAVE_SUFFIXES) for r in readings if r.place and not r.special)
+    if not numbered and any(unread) and all("best" in reading.special for reading in own):
         return None
     return Jobs(directory, numbered, own, aliases)
 
