@@ -25,8 +25,8 @@ def train():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(TRAINER, env=ENV, **pipes) as process:
 
-        def job(path, until, layout):
-            line = json.dumps({"path": str(path), "until": until, "layout": layout})
+        def job(path, until, layout, **options):
+            line = json.dumps({"path": str(path), "until": until, "layout": layout} | options)
             print(line, file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
@@ -55,7 +55,7 @@ def test_orbax_trains_on_after_a_repair_and_a_prune(train, layout, tmp_path):
     assert train(run, 40, layout) == {"loaded": 20}
 
     (run / name(30) / "notes.txt").write_text("mine")
-    assert prune(run) == [30, 40]
+    assert prune(run) == [*[20] * (layout == "best"), 30, 40]
     assert train(run, 50, layout) == {"loaded": 40}
     assert latest(run, "--check", "data") == 50
 
@@ -67,7 +67,7 @@ def test_orbax_starts_again_once_unreadable_metrics_are_cleared(train, tmp_path)
     remove(run, "ckpt_000020/default/manifest.ocdbt", "ckpt_000020/metrics/metrics")
     assert "JSONDecodeError" in train(run, 40, "best")["error"]
     repair(run)
-    assert train(run, 40, "best") == {"loaded": 30}
+    assert train(run, 40, "best", max_to_keep=3) == {"loaded": 30}
 
 
 def test_a_job_that_is_killed_in_a_save(train, tmp_path):

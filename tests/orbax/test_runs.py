@@ -1,5 +1,6 @@
 """Which directories are an Orbax run, and what prune and repair do to one."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from unittest import mock
 import pytest
 
 from ckptctl.errors import StorageError
+from ckptctl.formats.orbax import policy
 from ckptctl.storage import LocalStorage
 from tests.changing.faults import failing
 from tests.formats.helpers import START, cut, date, files, remove
@@ -62,6 +64,7 @@ def test_names_of_steps(name, pattern, tmp_path):
         ("together", "seed_{}"),
         ("together", "fold{}"),
         ("together", "gpt{}"),
+        ("checkpointer", "20240110_0930{:02}"),
     ],
 )
 def test_numbered_saves_that_may_be_no_series_are_unread(name, pattern, tmp_path):
@@ -70,13 +73,38 @@ def test_numbered_saves_that_may_be_no_series_are_unread(name, pattern, tmp_path
     assert cli_json("latest", run, code=4)["unread"]
     cli("prune", tmp_path, "--formats", "all", "--keep-last", 1, "--apply", code=4)
     assert tree(run) == before
-    assert latest(run, "--step-pattern", r"(\d+)$") == 42
+    assert latest(run, "--step-pattern", r"(\d\d?)$") == 42
 
 
 def test_round_numbers_make_a_series_that_stays_on_a_guess(tmp_path):
     run = renamed("checkpointer", tmp_path, ["100", "200", "300"])
     assert prune(run) == [100, 200, 300]
     assert prune(run, "--include-doubtful") == [300]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "sign", "left"),
+    [
+        ("0 1 2", None, [0, 1, 2]),
+        ("0 10 42", None, [0, 10, 42]),
+        ("0 1 2", "metadata", [2]),
+        ("100 200 249", None, [249]),
+    ],
+)
+def test_saves_of_several_items_may_be_seeds(numbers, sign, left, tmp_path):
+    run = renamed("separate", tmp_path, [f"_{n}" for n in numbers.split()])
+    for save in steps(run):
+        save.rename(run / save.name[1:])
+    if not sign:
+        remove(run, "metadata")
+    assert prune(run) == left
+    assert prune(run, "--include-doubtful") == left[-1:]
+
+
+def test_a_save_stays_with_the_newest_of_another_name(tmp_path):
+    run = renamed("checkpointer", tmp_path, ["actor_step_1", "actor_step_2", "critic_step_1"])
+    prune(run)
+    assert (run / "actor_step_1").exists()
 
 
 def test_old_items_under_bare_numbers_need_a_sign_of_a_manager(tmp_path):
@@ -193,7 +221,45 @@ def test_repair_clears_metrics_that_would_stop_the_manager(tmp_path):
 
 @pytest.mark.parametrize(("by", "best"), [("val_loss", 20), ("train/accuracy:min", 10)])
 def test_keep_best_reads_the_metrics_that_orbax_stored(by, best, tmp_path):
-    assert prune(copy("best", tmp_path), "--keep-best", 1, "--by", by) == [best, 30]
+    run = copy("best", tmp_path)
+    assert prune(run, "--keep-best", 1, "--by", by, "--include-doubtful") == [best, 30]
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "left"),
+    [
+        ("val_loss", (9, 3, 4), [20, 30]),
+        ("val_loss", (3, 3, 4), [20, 30]),
+        ("eval/accuracy", (9, 3, 4), [10, 30]),
+        ("quality", (9, 3, 4), [10, 20, 30]),
+        ("neg_loss", (9, 3, 4), [10, 20, 30]),
+        ("step", (10, 20, 30), [30]),
+    ],
+)
+def test_what_may_be_the_managers_best_stays(metric, values, left, tmp_path):
+    run = copy("best", tmp_path)
+    for save, value in zip(steps(run), values, strict=True):
+        (save / "metrics/metrics").write_text(json.dumps({metric: value}))
+    assert prune(run) == left
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "warned"),
+    [
+        ("best", (1, 2, 3, 7, 8), False),
+        ("together", (0, 50, 100, 150, 170, 180, 190), False),
+        ("together", (10, 20, 30, 70, 80), True),
+    ],
+)
+def test_what_the_manager_removed_is_no_gap(name, numbers, warned, tmp_path):
+    for number in numbers:
+        shutil.copytree(steps(RUNS / name)[0], tmp_path / str(number))
+    assert bool({"gap", "off-cadence"} & {*findings(tmp_path)}) == warned
+
+
+def test_a_lost_multiple_of_the_period_is_a_gap():
+    assert policy.thinned([0, 70, 80, 90]) == 1
+    assert policy.thinned([50, 100, 170, 180]) == policy.thinned([10, 30, 40]) == 0
 
 
 def test_a_temporary_directory_is_a_leftover(tmp_path):

@@ -202,6 +202,8 @@ def test_a_save_that_lost_one_of_two_models_stays(tmp_path):
         {"model": "weights", "optimizer": "resume", "train_state": "mixed", "state": "mixed"},
         {"optimizer": "mixed", "ema": "weights"},  # an NNX optimizer holds the model
         {"opt_state": "mixed"},
+        {"model": "weights", "critic_optimizer": "mixed", "optimizer_state": "resume"},
+        {"optimizer_state": "mixed", "ema": "weights"},
         {"params": "weights", "model_and_optimizer": "mixed", "opt_125m": "mixed"},
     ],
 )
@@ -334,6 +336,17 @@ def test_an_item_of_yours_in_one_old_save_breaks_no_other_and_stays(tmp_path):
     prune(run)
     assert (run / "20/scores/metadata").exists()
     assert [path.name for path in (run / "10").iterdir()] == ["default.bak"]
+
+
+def test_an_old_item_may_end_in_a_number_unless_it_is_a_step(tmp_path):
+    run = copy("old-manager", tmp_path)
+    for save in steps(run):
+        for name in ("critic_2", "checkpoint_5", "5"):
+            shutil.copytree(save / "default", save / name)
+    data_file(run / "30/critic_2").unlink()
+    assert latest(run) == 20
+    prune(run)
+    assert sorted(path.name for path in (run / "10").iterdir()) == ["5", "checkpoint_5"]
 
 
 def test_what_a_save_lacks_may_be_behind_a_link(tmp_path):

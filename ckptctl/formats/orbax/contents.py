@@ -24,7 +24,12 @@ LISTED = "listed"  # the scope of a save that lists its items
 _TREE_HANDLER = re.compile(r"orbax\..*\.((Base)?PyTree|Standard|Array)(Checkpoint)?Handler")
 _JSON_HANDLER = re.compile(r"orbax\..*\.(Json|Metrics)(Checkpoint)?Handler")
 _KEY_HANDLER = re.compile(r"orbax\..*\.(Jax|Numpy)RandomKeyCheckpointHandler")
-_COPY = re.compile(r".*[._ -](bak|backup|copy|old|orig|[0-9]+)", re.IGNORECASE)
+# The user's copy of an item, or a step of a run further down. `critic_2` is an item.
+_NO_ITEM = re.compile(
+    r".*[._ -](bak|backup|copy|old|orig)[._ -]?[0-9]*"
+    r"|(.*([. ]|(step|checkpoint|ckpt|epoch)[-_=]?))?[0-9]+",
+    re.IGNORECASE,
+)
 _PER_PROCESS = re.compile(r"process_[0-9]{1,5}-of-([0-9]{1,5})\.json")  # Grain's iterators
 
 
@@ -45,7 +50,7 @@ def unlisted_items(tree: Tree, path: str) -> list[str]:
         return [""]
     found = []
     for name in sorted(top.dirs):
-        if name != ".ckptctl" and not (_COPY.fullmatch(name) or names.TEMPORARY.search(name)):
+        if name != ".ckptctl" and not (_NO_ITEM.fullmatch(name) or names.TEMPORARY.search(name)):
             inner = listing_if_open(tree, f"{path}/{name}")
             if names.is_tree(inner) or {*inner.files} - {COMMIT} in ({"metadata"}, {AGGREGATE}):
                 found.append(name)
@@ -173,7 +178,8 @@ class Contents(Layout):
         in_items = any(f"{item}/{COMMIT}" in folder.names for item in self._uses if item)
         needed = is_gcs(self._path) or ("://" in self._path and in_items)
         if COMMIT not in folder.names and (needed or (in_items and self.marker.begun_only)):
-            folder.fail(COMMIT, "is missing: the save was not finished", unfinished=True)
+            copied = "" if in_items or self.marker.begun_only else ", or was copied from a disk"
+            folder.fail(COMMIT, f"is missing: the save was not finished{copied}", unfinished=True)
 
     def _describe_item(self, folder: Folder, item: str, files: Sequence[str]) -> None:
         assert self._own is not None

@@ -28,6 +28,7 @@ _NO_SERIES = re.compile(
 )
 _DELETED = re.compile(r".*(delete|trash|removed|ttl=).*", re.IGNORECASE)
 _DATASET = re.compile(r"(.*[._-])?(data|datasets?)[._-]?[0-9]*")  # too large to list
+_DATE = re.compile(r"[0-9]{2}[-_.]?[0-9]{2}[-_.T ]$")
 _PADDED = 6  # digits, with a leading zero: nobody spells a seed so
 _PROBES = 3  # directories looked into at each end of a series
 _MOST_SPELLINGS = 4
@@ -38,7 +39,7 @@ class Found(NamedTuple):
     prefix: str = ""
     steps: Steps = ()
     temporary: Sequence[str] = ()  # directories of steps that were never renamed into place
-    guessed: bool = False  # only their round numbers suggest that they are steps
+    guessed: bool = False  # they may as well be seeds
 
 
 def _spellings(listing: Listing, options: Options) -> dict[str, list[tuple[int, str]]]:
@@ -92,6 +93,9 @@ def find(tree: Tree, path: str, options: Options) -> Found:
             kinds.add(kind := _kind(tree, f"{path}/{name}"))
             if kind == "managed" or (kind and told):
                 return Found(prefix, found[prefix], begun.get(prefix, ()))
+            if kind == "listed":
+                managed = _are_round(found[prefix]) or _has_root_metadata(tree, listing)
+                return Found(prefix, found[prefix], begun.get(prefix, ()), not managed)
         if any(kinds):
             managed = "items" in kinds and (prefix in begun or _has_root_metadata(tree, listing))
             if managed or (saves[1:] and not any(step % 10 for step, _ in found[prefix])):
@@ -108,20 +112,30 @@ def _says_step(prefix: str) -> bool:
 
 
 def _is_padded(name: str) -> bool:
-    digits = name[len(name.rstrip("0123456789")) :]
-    return len(digits) >= _PADDED and digits.startswith("0")
+    """Not a time of day, which follows a date."""
+    prefix = name.rstrip("0123456789")
+    digits = name[len(prefix) :]
+    return len(digits) >= _PADDED and digits.startswith("0") and not _DATE.search(prefix)
 
 
-def _kind(tree: Tree, path: str) -> Literal["managed", "items", "single"] | None:
-    """What wrote a save: a manager, something that saves items, or a plain Checkpointer.
+def _are_round(steps: Steps) -> bool:
+    """Most are: a job also saves when it is stopped, and at its end."""
+    numbers = [step for step, _ in steps if step]
+    return 2 * sum(step % 10 == 0 for step in numbers) > len(numbers)
 
-    The last two write wherever they are told to, so they say nothing of the number.
+
+def _kind(tree: Tree, path: str) -> Literal["managed", "listed", "items", "single"] | None:
+    """What wrote a save: a manager, anything that saves items, or a plain Checkpointer.
+
+    Items are `listed` in the save, or in older ones are not. Only a manager chooses the number.
     """
     listing = listing_if_open(tree, path)
     if names.is_tree(listing):
         return "single"
     if MARKER in listing.files:
-        return "managed" if _lists_items(tree, listing) else "single"
+        if not _lists_items(tree, listing):
+            return "single"
+        return "managed" if "default" in listing.dirs or _is_scored(tree, listing) else "listed"
     if len(listing.dirs) > _MOST_SUBDIRECTORIES:
         return None
     inner = {item: tree.list(f"{path}/{item}") for item in unlisted_items(tree, path)}
@@ -131,7 +145,14 @@ def _kind(tree: Tree, path: str) -> Literal["managed", "items", "single"] | None
         return None
     if any(MARKER in item.files for item in trees.values()):
         return "single"
-    return "managed" if "default" in trees or COMMIT in listing.files else "items"
+    if "default" in trees or _is_scored(tree, listing):
+        return "managed"
+    return "listed" if COMMIT in listing.files else "items"
+
+
+def _is_scored(tree: Tree, save: Listing) -> bool:
+    there = "metrics" in save.dirs
+    return there and "metrics" in listing_if_open(tree, f"{save.path}/metrics").files
 
 
 def _has_root_metadata(tree: Tree, listing: Listing) -> bool:
@@ -146,6 +167,14 @@ def _lists_items(tree: Tree, listing: Listing) -> bool:
         marker = notes.marker(notes.read(tree.storage, listing.files[MARKER]))
         return "" not in (marker.handlers or ())
     return True
+
+
+def ends_of_others(tree: Tree, path: str, run: Found, options: Options) -> dict[int, str]:
+    """The newest save under each other prefix: a job may save an actor and a critic apart."""
+    spellings = _spellings(tree.list(path), options)
+    ends = (steps[-1] for prefix, steps in spellings.items() if prefix != run.prefix)
+    own = {step for step, _ in run.steps}
+    return {step: name for step, name in ends if step in own and _kind(tree, f"{path}/{name}")}
 
 
 def rotated(tree: Tree, path: str, run: Found, options: Options) -> dict[str, list[int]]:

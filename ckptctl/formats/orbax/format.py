@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from ckptctl import text
 from ckptctl.containers.reading import Damage, TooLarge
 from ckptctl.formats.base import Options, Part, RunLocation
-from ckptctl.formats.orbax import checks, discovery, leftovers, names, notes
+from ckptctl.formats.orbax import checks, discovery, leftovers, names, notes, policy
 from ckptctl.formats.orbax.contents import ITEMS, LISTED, Contents, is_gcs, listing_if_open
 from ckptctl.formats.orbax.names import COMMIT, MARKER, METRICS
 from ckptctl.formats.stepdirs import neighbours
@@ -18,7 +18,19 @@ from ckptctl.formats.stepdirs.checks import Broken, Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
-from ckptctl.model import Checkpoint, Depth, Edit, Finding, Problem, Repair, Role, Run, Save
+from ckptctl.model import (
+    Checkpoint,
+    Cut,
+    Depth,
+    Edit,
+    Finding,
+    Moment,
+    Problem,
+    Repair,
+    Role,
+    Run,
+    Save,
+)
 from ckptctl.storage import Archived, Storage, Tree
 
 _MUCH_SMALLER = 0.75
@@ -65,6 +77,22 @@ class Orbax(StepFormat):
         steps = self.saves(tree, parent, options) if parent and not parent.endswith("/") else ()
         within = any(own == name for _, own in steps)
         return RunLocation(path, self.name, inside, part_of=parent if within else None)
+
+    def load(
+        self,
+        tree: Tree,
+        site: RunLocation,
+        options: Options,
+        cut: Mapping[str, Cut],
+        past: Sequence[Moment] = (),
+    ) -> Run:
+        """Where the manager removed saves itself, the steps that are left show no gap."""
+        run = super().load(tree, site, options, cut, past)
+        saved = run.checkpoints
+        ranked = any(checkpoint.metrics for checkpoint in saved)
+        last = len(saved) if ranked else policy.thinned([c.step or 0 for c in saved])
+        marked = (replace(c, irregular=0 < at <= last) for at, c in enumerate(saved))
+        return replace(run, checkpoints=tuple(marked))
 
     def role(self, name: str) -> Role | None:
         return None  # it depends on the save: see `folder`
@@ -116,7 +144,13 @@ class Orbax(StepFormat):
             return
         self._report_rotated(draft, found)
         for folder in draft.folders if found.guessed else ():
-            folder.keep("nothing but its round number shows that it is a step", guess=True)
+            folder.keep("nothing shows that its number is a step, and not a seed", guess=True)
+        partners = discovery.ends_of_others(draft.tree, draft.path, found, draft.options)
+        for folder in draft.folders:
+            if folder.step in partners:
+                partner = text.printable(partners[folder.step])
+                folder.keep(f"it may go with {partner}, the newest of that name", guess=True)
+        policy.keep_best(draft.folders)
         # One tree can hold everything. Then only its size shows that the optimizer is gone.
         largest_later = None
         for folder in reversed([f for f in draft.folders if f.finished and f.usable]):
@@ -206,7 +240,8 @@ def _read_metrics(draft: Draft) -> None:
         except (Archived, TooLarge):
             pass
         except Damage:
-            return Edit(file.path, raw, b"{}", "unreadable metrics -> none")
+            # Not `{}`, which the manager would hand to its `best_fn`.
+            return Edit(file.path, raw, b"null", "unreadable metrics -> none")
         return None
 
     scored = [f for f in draft.folders if METRICS in f.own]

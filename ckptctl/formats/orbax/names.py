@@ -30,8 +30,8 @@ IN_ARRAY = re.compile(r"\.zarray|zarr\.json|(?:c|[0-9]+)(?:[./][0-9]+)*")
 
 _MODEL = re.compile(r"(model_)?(params|parameters|weights|variables)|model(_state)?")
 _MORE_WEIGHTS = re.compile(r"(.*_)?(params|weights|ema|batch_stats)")
-_OPTIMIZER_STATE = re.compile(r"(.*_)?(opt|optim|optimi[sz]er)_?states?")
-_OPTIMIZER = re.compile(r"(.*_)?(opt|optim|optimi[sz]ers?)")
+_OPTIMIZER_STATE = re.compile(r"(.*_)?opt_?states?")  # Optax's, which holds no model
+_OPTIMIZER = re.compile(r"(opt|optim|optimi[sz]er)(_?state)?")
 _TRAIN_STATE = re.compile(r"train(ing)?_state")
 _RANDOM = re.compile(r"(.*_)?(p?rngs?|random)(_(keys?|state))?")
 _POSITION = re.compile(r"(.*_)?(data(set|loader)?|loader|iter(ator)?)(_state)?")
@@ -50,9 +50,8 @@ def uses(trees: Collection[str], others: Collection[str]) -> dict[str, Use]:
     def of_tree(name: str) -> Use:
         if _MODEL.fullmatch(name) or _MORE_WEIGHTS.fullmatch(name):
             return Use("weights", model=True)
-        # An NNX optimizer can hold the model, and a train state can hold anything.
-        joined = "and" in name.split("_")
-        if is_optimizer_state(name) or (named_model and _OPTIMIZER.fullmatch(name) and not joined):
+        # An NNX optimizer can hold its model, and a train state can hold anything.
+        if is_optimizer_state(name) or (named_model and _OPTIMIZER.fullmatch(name)):
             return Use("resume", optimizer=True)
         if named_model and _TRAIN_STATE.fullmatch(name):
             return Use("mixed", optimizer=True)
