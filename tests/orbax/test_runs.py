@@ -262,6 +262,14 @@ def test_a_lost_multiple_of_the_period_is_a_gap():
     assert policy.thinned([50, 100, 170, 180]) == policy.thinned([10, 30, 40]) == 0
 
 
+def test_an_old_save_under_any_name_is_no_tensorflow_run(tmp_path):
+    run = copy("old-flax", tmp_path)
+    shutil.copytree(run / "checkpoint_10", run / "best")
+    assert [*findings(run)] == ["unread"]
+    remove(run, "checkpoint_*", "best/_METADATA")
+    assert cli_json("latest", run, code=4)["unread"]
+
+
 def test_a_temporary_directory_is_a_leftover(tmp_path):
     run = copy("killed", tmp_path)
     (run / TEMPORARY / "notes.txt").write_text("mine")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from ckptctl.containers import signatures
@@ -11,6 +12,8 @@ from ckptctl.storage import Archived, Listing, Missing, Storage
 
 # A MetaGraphDef opens with its first or second field, in binary or as text.
 _GRAPH_STARTS = (b"\x0a", b"\x12", b"meta_info_def", b"graph_def")
+# A MessagePack map and its first key, as Flax saves. No text starts so.
+_MESSAGE_PACK = re.compile(rb"(?:[\x81-\x8f]|\xde\0.)[\xa1-\xbf\xd9]", re.DOTALL)
 
 
 def is_save(storage: Storage, listing: Listing, prefix: str, suffixes: Collection[str]) -> bool:
@@ -40,7 +43,8 @@ def is_series(storage: Storage, listing: Listing) -> bool:
             return True
         # Some jobs give the state file's name to a save of their own.
         head = storage.read(f"{listing.path}/{names.STATE}", 0, signatures.HEAD_BYTES)
-        if lfs.is_pointer(head) or not signatures.may_hold_tensors(head):
+        a_save = signatures.may_hold_tensors(head) or _MESSAGE_PACK.match(head)
+        if lfs.is_pointer(head) or not a_save:
             return True
     elif names.STATE in listing.links and names.STATE not in listing.dirs:
         return True
