@@ -8,16 +8,15 @@ from datetime import timedelta
 from typing import Any, NamedTuple, Unpack
 
 from ckptctl import text, units
+from ckptctl.changes.fates import Fate
 from ckptctl.changes.policies import Policies, PolicySource
-from ckptctl.changes.prune import Outcome
-from ckptctl.changes.pruner import Pruner
+from ckptctl.changes.prune import Removal
+from ckptctl.changes.pruner import Done, Pruner
 from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.lineage.selection import Selection
 from ckptctl.model import Depth
-from ckptctl.retention.gate import PrunePlan
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan.discover import nothing_in
-from ckptctl.scan.load import Scan
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
 from ckptctl.survey import passed_over, survey
 
@@ -83,7 +82,8 @@ class Prune:
         }
 
 
-def _describe(scan: Scan, plan: PrunePlan, outcome: Outcome) -> RunPrune:
+def describe(done: Done) -> RunPrune:
+    scan, plan, sizes, outcome = done
     checkpoints, changed, notes = scan.run.checkpoints, outcome.changed, [*outcome.notes]
     late = [n for n in plan.remove if plan.going(n).saves[0].path in changed]
     keep = {**plan.keep, **dict.fromkeys(late, ("its files changed after the plan was made",))}
@@ -98,15 +98,18 @@ def _describe(scan: Scan, plan: PrunePlan, outcome: Outcome) -> RunPrune:
         path=scan.run.path,
         checked=scan.depth.name,
         keep=tuple(Kept(c.step, reasons, c.bytes, c.phase) for c, reasons in kept),
-        remove=tuple(Removed(c.step, c.bytes, c.phase) for c in going),
+        remove=tuple(Removed(c.step, sum(sizes[s.path] for s in c.saves), c.phase) for c in going),
         leftovers={
-            item.path: sum(file.size for file in item.files)
-            for item in plan.leftovers
-            if item.path not in changed
+            item.path: sizes[item.path] for item in plan.leftovers if item.path not in changed
         },
         notes=tuple(notes),
         _fates="".join("k" if n in keep else "r" for n in sorted({*keep, *plan.remove})),
     )
+
+
+def grace_seconds(grace: str | timedelta) -> float:
+    none = str(grace).strip().rstrip("smhd") == "0" or grace == timedelta(0)
+    return 0 if none else units.seconds(grace, "--grace")
 
 
 def prune(
@@ -128,46 +131,58 @@ def prune(
     `policy` is a Policy, the path of a TOML policy, or several of these: each only keeps.
     With one run a refusal is raised; in a folder it goes to `failures` and the others go on.
     """
-    no_grace = str(grace).strip().rstrip("smhd") == "0" or grace == timedelta(0)
     allowed = Permissions(
         unlisted=include_unlisted,
         abandoned=include_abandoned,
         doubtful=include_doubtful,
         leftovers=leftovers,
-        grace=0 if no_grace else units.seconds(grace, "--grace"),
+        grace=grace_seconds(grace),
     )
     with Session(settings, for_prune=True) as session:
-        if apply and session.options.depth is Depth.state:
-            raise InputError("--check state has not looked at any file, so it can only preview.")
         policies = Policies(session, policy)
-        session.exclude += policies.exclude
-        finders = [session.finder(path) for path in as_list(paths)]
-        if not finders:
-            raise InputError("No path was given. Name a run or a folder of runs.")
-        pruner = Pruner(session, finders, policies, allowed)
-        targets = pruner.targets()
-        if not targets and session.failures:
-            raise StorageError(session.failures[0].message)
-        if not targets and not pruner.consent.note():
-            raise nothing_in(finders)
-        for finding in passed_over.outside_runs(session):
-            session.observer.warn(finding.message)
-        selection, found = Selection(session, where), len(targets)
-        targets = [target for target in targets if selection.accepts(*target)]
-        selection.close()
-        if found and not targets:
-            session.observer.warn(survey.none_selected(found))
-        policies.check_against([site.path for _, site in targets])
-        runs = []
-        for storage, site in targets:
-            try:
-                runs.append(_describe(*pruner.run(storage, site, apply, trash)))
-            except CkptctlError as error:
-                failure = Failure.of(site.path, error)
-                if failure.refused and pruner.neighbours.excludes(site.path):
-                    continue
-                if found == 1 or isinstance(error.__context__, KeyboardInterrupt):
-                    raise
-                session.failures.append(failure)
-        pruner.warn_of_blind_rules()
-        return Prune(apply, tuple(runs), tuple(session.failures))
+        return meet(session, paths, Removal(trash), policies, allowed, where, apply)
+
+
+def meet(
+    session: Session,
+    paths: Paths,
+    fate: Fate,
+    policies: Policies,
+    allowed: Permissions,
+    where: Sequence[str],
+    apply: bool,
+) -> Prune:
+    """Have each run under `paths` meet `fate`: all that prune, strip and archive share."""
+    if apply and session.options.depth is Depth.state:
+        raise InputError("--check state has not looked at any file, so it can only preview.")
+    session.exclude += policies.exclude
+    finders = [session.finder(path) for path in as_list(paths)]
+    if not finders:
+        raise InputError("No path was given. Name a run or a folder of runs.")
+    pruner = Pruner(session, finders, policies, allowed, fate)
+    targets = pruner.targets()
+    if not targets and session.failures:
+        raise StorageError(session.failures[0].message)
+    if not targets and not pruner.consent.note():
+        raise nothing_in(finders)
+    for finding in passed_over.outside_runs(session):
+        session.observer.warn(finding.message)
+    selection, found = Selection(session, where), len(targets)
+    targets = [target for target in targets if selection.accepts(*target)]
+    selection.close()
+    if found and not targets:
+        session.observer.warn(survey.none_selected(found))
+    policies.check_against([site.path for _, site in targets])
+    runs = []
+    for storage, site in targets:
+        try:
+            runs.append(describe(pruner.run(storage, site, apply)))
+        except CkptctlError as error:
+            failure = Failure.of(site.path, error)
+            if failure.refused and pruner.neighbours.excludes(site.path):
+                continue
+            if found == 1 or isinstance(error.__context__, KeyboardInterrupt):
+                raise
+            session.failures.append(failure)
+    pruner.warn_of_blind_rules()
+    return Prune(apply, tuple(runs), tuple(session.failures))

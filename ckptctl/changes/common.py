@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ckptctl.analysis import timeline
 from ckptctl.changes import obstacles
@@ -28,6 +28,7 @@ class LockedRun:
     lock: Lock
     author: Author
     progress: Callable[[int], None]
+    freed: Mapping[str, int] = field(default_factory=dict)  # by each save and leftover that goes
 
     @property
     def root(self) -> str:

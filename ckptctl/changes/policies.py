@@ -6,25 +6,43 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ckptctl import text
 from ckptctl.errors import InputError, in_memory
 from ckptctl.formats.known import ALL
 from ckptctl.model import Run
 from ckptctl.retention import metrics
-from ckptctl.retention.policy import Policy, PolicyFile, parse
+from ckptctl.retention.policy import Policy, PolicyFile, Section, parse
 from ckptctl.session import Path, Session
 
 PolicySource = Policy | Path
 
 _POLICY_LIMIT = 1 << 20
 _METRICS_LIMIT = 256 << 20
-_NO_RULE = "so it would delete nearly everything. Add one, such as --keep-last 3."
+
+
+class NoRule(InputError):
+    """The policy says nothing of this fate, or of this run."""
+
+
+def _beside(file: PolicyFile, path: str) -> str:
+    """In a policy file, a relative path starts from that file: cron's directory is arbitrary."""
+    relative = "://" not in path and not path.startswith("~")
+    return posixpath.join(posixpath.dirname(file.name), path) if relative else path
 
 
 class Policies:
-    def __init__(self, session: Session, given: PolicySource | Sequence[PolicySource]) -> None:
-        self._session = session
+    """One fate's rules. A `Policy` is for whichever fate asks; a file has a section for each."""
+
+    def __init__(
+        self,
+        session: Session,
+        given: PolicySource | Sequence[PolicySource],
+        fate: Section = "prune",
+        rules_needed: bool = True,
+    ) -> None:
+        self._session, self._fate = session, fate
         sources = [given] if isinstance(given, Policy | str | os.PathLike) else given
         self._files = [self._load(source) for source in sources]
         self.exclude = [pattern for file in self._files for pattern in file.exclude]
@@ -34,22 +52,44 @@ class Policies:
             others = frozenset([ALL]) if self.formats is None else self.formats
             # Each policy only keeps, so a format goes only if none leaves it out.
             self.formats = own if ALL in others else others if ALL in own else own & others
-        if not any(file.base.has_rule or file.overrides for file in self._files):
-            raise InputError(f"The policy has no keep rule, {_NO_RULE}")
+        if rules_needed and not any(file.base.has_rule or file.overrides for file in self._files):
+            raise self._no_rule()
+
+    def _no_rule(self, scope: str = "") -> NoRule:
+        verb = "delete" if self._fate == "prune" else self._fate
+        return NoRule(
+            f"The policy has no keep rule{scope}, so it would {verb} nearly everything. "
+            "Add one, such as --keep-last 3."
+        )
+
+    def destination(self) -> tuple[str | None, Mapping[str, Any]]:
+        """The `to` and `to-options` of [archive]."""
+        found = [
+            (file.to and _beside(file, file.to), file.to_options)
+            for file in self._files
+            if file.to or file.to_options
+        ]
+        if any(other != found[0] for other in found):
+            raise InputError("The policy files disagree on where to archive. Leave one `to`.")
+        return found[0] if found else (None, {})
 
     def _load(self, source: PolicySource) -> PolicyFile:
         if isinstance(source, Policy):
             return PolicyFile("", source)
         content = self._session.read_text(source, "policy", _POLICY_LIMIT)
-        return parse(content, self._session.open(source)[1])
+        file = parse(content, self._session.open(source)[1])
+        if self._fate == "prune":
+            return file
+        # Even beside flags: whoever names the file expects its rules to keep something.
+        if self._fate not in file.sections:
+            raise NoRule(
+                f"{file.name} has no [{self._fate}] section, and its top level is for prune. "
+                f"Add [{self._fate}], with a rule such as keep-last = 3 under it."
+            )
+        return file.sections[self._fate]
 
     def _metrics_path(self, file: PolicyFile, policy: Policy, run: str) -> str | None:
-        if not policy.metrics:
-            return None
-        path = policy.metrics.replace("{run}", run)
-        # In a policy file, a relative path starts from that file: cron's directory is arbitrary.
-        relative = "://" not in path and not path.startswith("~")
-        return posixpath.join(posixpath.dirname(file.name), path) if relative else path
+        return _beside(file, policy.metrics.replace("{run}", run)) if policy.metrics else None
 
     def check_against(self, runs: Sequence[str]) -> None:
         """What can be told to be a mistake before any run is touched."""
@@ -70,7 +110,7 @@ class Policies:
         """The policies that apply, each with the values of its metrics file."""
         chosen = [(file, file.for_run(run.path)) for file in self._files]
         if not any(policy.has_rule for _, policy in chosen):
-            raise InputError(f"The policy has no keep rule for {run.path}, {_NO_RULE}")
+            raise self._no_rule(f" for {run.path}")
         flag = any(not file.name and policy.file_times for file, policy in chosen)
         return [
             (replace(policy, file_times=True) if flag else policy, self._values(file, policy, run))

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ckptctl import text
 from ckptctl.changes.common import LockedRun, begun, remove_directories
+from ckptctl.changes.fates import Fate, Outcome
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.formats import registry
 from ckptctl.model import Edit, File, Leftover, Save
 from ckptctl.records import journal
 from ckptctl.records.journal import Change
 from ckptctl.retention import gate
-from ckptctl.storage import Conflict, DiskFull, Missing
+from ckptctl.retention.protections import Stops
+from ckptctl.scan.load import Scan
+from ckptctl.session import Session
+from ckptctl.storage import Conflict, DiskFull, Missing, Storage
 
 Unit = Sequence[Save | Leftover]  # what goes together or not at all
 
 
-@dataclass
-class Outcome:
-    gone: set[str] = field(default_factory=set)  # paths of the saves and leftovers removed
-    changed: set[str] = field(default_factory=set)  # and of those that stay for having changed
-    notes: list[str] = field(default_factory=list)
+@dataclass(frozen=True)
+class Removal(Fate):
+    name = "prune"
+    doing = "Pruning"
+    trash: bool = False
+
+    def plan(
+        self, session: Session, storage: Storage, scan: Scan, grounds: gate.Grounds
+    ) -> gate.PrunePlan:
+        return gate.prune(*grounds)
+
+    def carry_out(self, job: LockedRun, plan: gate.PrunePlan, live: bool) -> Outcome:
+        return carry_out(job, plan, self.trash, live)
 
 
 class _Remover:
@@ -88,7 +100,7 @@ def _batches(units: Sequence[Unit], most: int) -> Iterator[Sequence[Unit]]:
 
 
 def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> Outcome:
-    gate.require(plan, job.scan.run)
+    gate.require(plan, job.scan.run, Stops.PRUNE)
     run = job.scan.run
     units: list[Unit] = [plan.going(n).saves for n in plan.remove]
     units += [(leftover,) for leftover in plan.leftovers]
@@ -111,8 +123,7 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
     saves += [c.saves[0] for c in run.checkpoints if c.saves[0].path in rotation_remnants]
     adopted = change
     change = job.with_saves(change, [job.entry(save, moved=trash) for save in saves])
-    sizes = {item.path: sum(file.size for file in item.files) for unit in units for item in unit}
-    change = job.signed(change, sizes)
+    change = job.signed(change, job.freed)
     units = _record_making_room(job, change, units, remover)
     with begun("prune", job.root):
         for batch in _batches(units, 2000 if job.storage.remote else 20000):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,25 +11,43 @@ from ckptctl import text
 from ckptctl.cli import options
 from ckptctl.cli.shell import calling, finish, print_json, say
 
+if TYPE_CHECKING:
+    from ckptctl.api.prune import Prune
+    from ckptctl.views.terminal.changes import Verbs
+
+_SHARED = ("apply", "where", "grace", "include_unlisted", "include_abandoned", "include_doubtful")
+
+
+def run_fate(
+    function: Callable[..., Prune],
+    paths: Sequence[str],
+    given: dict[str, Any],
+    own: Sequence[str],
+    verbs: Verbs,
+) -> None:
+    """The body of prune, strip and archive. `own` names the options that only this one has."""
+    from ckptctl.changes import refusals
+    from ckptctl.views.terminal import changes
+
+    policies, show_all = options.take_policies(given), given.pop("show_all")
+    flags = {name: given.pop(name) for name in (*_SHARED, *own) if name in given}
+    with calling(given, lambda _: {"applied": False, "runs": []}) as settings:
+        result = function(paths, policies, **flags, **settings)
+    if given["as_json"]:
+        print_json(result.to_json())
+    else:
+        changes.show_fate(result, verbs, show_all)
+    for line in refusals.lines(result.failures):
+        say(f"error: {line}")
+    finish(result.exit_code)
+
 
 @click.command()
 @options.stack(options.paths, options.keep_rules, options.where, options.apply)
-@click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
-@click.option("--include-unlisted", is_flag=True, help="Also remove saves no state file lists.")
-@click.option(
-    "--include-abandoned", is_flag=True, help="Also remove abandoned saves above the latest."
-)
-@click.option("--include-doubtful", is_flag=True, help="Also remove saves kept only on a guess.")
+@options.stack(options.trash, options.riskier)
 @click.option("--leftovers", is_flag=True, help="Remove what interrupted saves left.")
-@click.option(
-    "--grace",
-    metavar="DURATION",
-    default="1h",
-    show_default=True,
-    help="Unlisted or unfinished saves and leftovers stay until this old.",
-)
-@options.stack(options.show_all, options.check, options.stopped, options.scheduler, options.writing)
-def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
+@options.stack(options.grace, options.fate)
+def prune(paths: tuple[str, ...], **given: Any) -> None:
     """Show what a policy removes, and with --apply remove it.
 
     Rules only keep, and one is enough. The latest checkpoint, anything newer, and pinned
@@ -38,22 +57,10 @@ def prune(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     Example: ckptctl prune runs/ --keep-last 3 --keep-every 10000 --apply
     """
     from ckptctl.api.prune import prune
-    from ckptctl.changes import refusals
-    from ckptctl.views.terminal import changes
+    from ckptctl.views.terminal.changes import REMOVING, TRASHING
 
-    policies = options.take_policies(given)
-    own = ["apply", "trash", "leftovers", "grace", "where"]
-    own += ["include_unlisted", "include_abandoned", "include_doubtful"]
-    flags = {name: given.pop(name) for name in own}
-    with calling(given, lambda _: {"applied": False, "runs": []}) as settings:
-        result = prune(paths, policies, **flags, **settings)
-    if given["as_json"]:
-        print_json(result.to_json())
-    else:
-        changes.show_prune(result, flags["trash"], show_all)
-    for line in refusals.lines(result.failures):
-        say(f"error: {line}")
-    finish(result.exit_code)
+    verbs = TRASHING if given["trash"] else REMOVING
+    run_fate(prune, paths, given, ["trash", "leftovers"], verbs)
 
 
 @click.command()

@@ -114,6 +114,25 @@ run_formats = click.option(
 )
 writing = stack(run_formats, lock_wait, common)  # for the commands that take a run's lock
 
+trash = click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
+riskier = stack(
+    click.option("--include-unlisted", is_flag=True, help="Also remove saves no state file lists."),
+    click.option(
+        "--include-abandoned", is_flag=True, help="Also remove abandoned saves above the latest."
+    ),
+    click.option(
+        "--include-doubtful", is_flag=True, help="Also remove saves kept only on a guess."
+    ),
+)
+grace = click.option(
+    "--grace",
+    metavar="DURATION",
+    default="1h",
+    show_default=True,
+    help="Unlisted or unfinished saves and leftovers stay until this old.",
+)
+fate = stack(show_all, check, stopped, scheduler, writing)  # of prune, strip and archive
+
 
 def _count(name: str, help: str, metavar: str = "N") -> Callable[[F], F]:
     return click.option(name, type=int, metavar=metavar, multiple=True, callback=_once, help=help)

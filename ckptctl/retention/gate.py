@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass, replace
+from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.errors import NoUsableCheckpoint
@@ -22,8 +23,22 @@ from ckptctl.retention.protections import (
 
 Reasons = dict[int | str, dict[str, None]]  # by subject: each reason once, in order
 Policies = Sequence[tuple[Policy, Mapping[int, float] | None]]  # each with its metrics file
+Further = Callable[[Facts], Iterable[Protection]]  # a fate's own reasons to keep
 
 _SEAL = object()
+
+
+class Grounds(NamedTuple):
+    """What a fate is decided on.
+
+    What verify found only ever keeps more, so the rules also see the run in two other ways.
+    """
+
+    facts: Facts
+    policies: Policies
+    allowed: Permissions
+    verified: Facts | None = None  # with the damage that only the index remembers
+    unverified: Facts | None = None  # with none of verify's
 
 
 @dataclass(frozen=True)
@@ -38,10 +53,12 @@ class Plan:
             raise TypeError("only the gate makes a plan")
 
 
-def require(plan: object, run: Run) -> None:
+def require(plan: object, run: Run, fate: Stops | None = None) -> None:
     """The first line of whatever deletes or moves a save."""
     if not isinstance(plan, Plan) or plan.run is not run:
         raise TypeError("not a plan that the gate made from this look at the run")
+    if fate and not (isinstance(plan, PrunePlan) and plan.fate in fate):
+        raise TypeError("a plan for another fate")
 
 
 @dataclass(frozen=True)
@@ -52,10 +69,17 @@ class PrunePlan(Plan):
     remove: tuple[int, ...]
     leftovers: tuple[Leftover, ...]
     blind: tuple[str, ...]  # the time rules that could judge nothing, and so kept everything
+    fate: Stops = Stops.PRUNE
 
     def going(self, position: int) -> Checkpoint:
         """What is removed of a checkpoint in `remove`."""
         return _in_reach(self.run.checkpoints[position])
+
+    def files(self) -> dict[str, Sequence[File]]:
+        """All that goes, by the path of its save or leftover."""
+        saves = (save for n in self.remove for save in self.going(n).saves)
+        items: list[Save | Leftover] = [*saves, *self.leftovers]
+        return {item.path: item.files for item in items}
 
 
 @dataclass(frozen=True)
@@ -90,39 +114,48 @@ def prune(
     verified: Facts | None = None,
     unverified: Facts | None = None,
 ) -> PrunePlan:
-    """What verify found only ever keeps more, so the rules also see the run in two other ways.
+    return decide(Grounds(facts, policies, allowed, verified, unverified), Stops.PRUNE)
 
-    `verified` has the damage that only the index remembers. `unverified` has none of verify's.
-    """
-    run, reasons = facts.run, _kept(facts, policies, allowed)
-    for n in _kept(verified, policies, allowed) if verified else ():
+
+def decide(grounds: Grounds, fate: Stops, further: Further = lambda _: ()) -> PrunePlan:
+    """What meets `fate`. Whatever stops a prune stops it too, unless it is RETIRE."""
+    facts, policies, allowed, verified, unverified = grounds
+    by_rules = fate is not Stops.RETIRE
+
+    def kept(facts: Facts) -> Reasons:
+        found = [*protections(facts, allowed), *further(facts)]
+        if not by_rules:
+            return _against(found, fate)
+        view = _candidates(facts)
+        for policy, metrics in policies:
+            found += [Protection(n, reason) for n, reason in rules.apply(policy, view, metrics)]
+        return _against(found, fate | Stops.PRUNE)
+
+    run, reasons = facts.run, kept(facts)
+    for n in kept(verified) if verified else ():
         reasons.setdefault(n, {"stands in for a save that verify found corrupt": None})
-    for n in _kept(unverified, policies, allowed) if unverified else ():
+    for n in kept(unverified) if unverified else ():
         reasons.setdefault(n, {"it would stay if verify had found no damage": None})
     for follow in (_witnesses, _sharing_files):
         for n, reason in list(follow(run, reasons)):
             reasons[n] = {reason: None}
-    assert facts.latest is not None
-    view = rules.Candidates(run, facts.latest, facts.now)
     reachable = enumerate(map(_in_reach, run.checkpoints))
     there = [n for n, c in reachable if not c.gone or _has_remains(c)]
+    blind = (rules.blind(policy, _candidates(facts)) for policy, _ in policies if by_rules)
     return PrunePlan(
         _SEAL,
         run,
         keep={n: tuple(reasons[n]) for n in there if n in reasons},
         remove=tuple(n for n in there if n not in reasons),
-        leftovers=tuple(item for item in run.leftovers if item.path not in reasons),
-        blind=tuple({rule: 0 for policy, _ in policies for rule in rules.blind(policy, view)}),
+        leftovers=tuple(i for i in run.leftovers if fate is Stops.PRUNE and i.path not in reasons),
+        blind=tuple({rule: 0 for own in blind for rule in own}),
+        fate=fate,
     )
 
 
-def _kept(facts: Facts, policies: Policies, allowed: Permissions) -> Reasons:
+def _candidates(facts: Facts) -> rules.Candidates:
     assert facts.latest is not None, "a run with no resume point is never pruned"
-    found = list(protections(facts, allowed))
-    view = rules.Candidates(facts.run, facts.latest, facts.now, facts.sizes_known)
-    for policy, metrics in policies:
-        found += [Protection(n, reason) for n, reason in rules.apply(policy, view, metrics)]
-    return _against(found, Stops.PRUNE)
+    return rules.Candidates(facts.run, facts.latest, facts.now, facts.sizes_known)
 
 
 def _in_reach(checkpoint: Checkpoint) -> Checkpoint:

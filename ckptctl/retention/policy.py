@@ -5,15 +5,19 @@ from __future__ import annotations
 import difflib
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from ckptctl import units
 from ckptctl.errors import InputError
 
+Section = Literal["prune", "strip", "archive"]  # a file's top level is prune's
+
+# Sections need no new version: the first release refuses a file that has one, as an unknown key.
 VERSION = 1
+_SECTIONS: tuple[Section, ...] = ("strip", "archive")
 _COUNTS = ("keep_last", "keep_every", "keep_hourly", "keep_daily", "keep_weekly", "keep_best")
 _LISTS = {
     "exclude": 'patterns, as in exclude = ["old-*"]',
@@ -72,7 +76,7 @@ class Policy:
     def words(self) -> list[str]:
         """Each setting as its flag is spelled: `keep-last 3`."""
         words = []
-        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
+        for name, value in ((f.name, getattr(self, f.name)) for f in fields(self)):
             for one in value if name == "keep_step" else [value] if value else ():
                 words.append(_flag(name) if one is True else f"{_flag(name)} {one}")
         return words
@@ -93,6 +97,9 @@ class PolicyFile:
     overrides: tuple[tuple[str, Mapping[str, Any]], ...] = ()
     exclude: tuple[str, ...] = ()
     formats: tuple[str, ...] = ()
+    sections: Mapping[Section, PolicyFile] = field(default_factory=dict)
+    to: str | None = None  # of [archive]
+    to_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold secrets
 
     def matching(self, run: str) -> list[str]:
         return [pattern for pattern, _ in self.overrides if _matches(pattern, run)]
@@ -112,12 +119,19 @@ def _matches(pattern: str, run: str) -> bool:
 
 
 def _values(table: Mapping[str, Any], where: str) -> dict[str, Any]:
-    known = [field.name for field in fields(Policy)]
+    known = [f.name for f in fields(Policy)]
     values = {}
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in known:
-            close = difflib.get_close_matches(name, [*known, "override", "version", *_LISTS], 1)
+            if name in ("to", "to_options"):
+                raise InputError(f"{where} cannot have {key}. Move it directly under [archive].")
+            if name == "prune":
+                raise InputError(f"{where}: prune's rules go at the top, with no [prune] above.")
+            others = ["override", "version", *_LISTS, *_SECTIONS]
+            close = difflib.get_close_matches(name, [*known, *others], 1)
+            if close == [name]:
+                raise InputError(f"{where} cannot have {key}. Move it to the top level.")
             guess = f"Did you mean {_flag(close[0])}?" if close else "See docs/retention.md."
             raise InputError(f"{where}: unknown key {key!r}. {guess}")
         if name in values:
@@ -160,20 +174,46 @@ def parse(content: str, name: str) -> PolicyFile:
             f"{name} has format version {version!r}, and this ckptctl reads {VERSION}. "
             "Upgrade ckptctl, or correct the version."
         )
+    tables = {section: table.pop(section) for section in _SECTIONS if section in table}
+    top = _rules(table, name, name, "override")
+    sections = {section: _section(section, own, top) for section, own in tables.items()}
+    return replace(top, sections=sections)
+
+
+def _section(section: Section, table: object, top: PolicyFile) -> PolicyFile:
+    """It shares no rule with the top level, only what says which runs are touched at all."""
+    where = f"{top.name}, [{section}]"
+    if not isinstance(table, dict):
+        raise InputError(f"{top.name}: start the rules of {section} with [{section}].")
+    if "formats" in table:
+        raise InputError(f"{where} cannot have formats. Move it to the top level.")
+    to, options = None, {}
+    if section == "archive":
+        to, options = table.pop("to", None), table.pop("to-options", {})
+        if to is not None and not (isinstance(to, str) and to):
+            raise InputError(f'{where}: to must be a path or a URL, as in to = "s3://cold/runs".')
+        if not isinstance(options, dict):
+            raise InputError(f'{where}: to-options must be a table, as in {{ profile = "cold" }}.')
+    own = _rules(table, top.name, where, f"{section}.override")
+    exclude = top.exclude + own.exclude
+    return replace(own, exclude=exclude, formats=top.formats, to=to, to_options=options)
+
+
+def _rules(table: dict[str, Any], name: str, where: str, heading: str) -> PolicyFile:
     tables = table.pop("override", [])
     if table.get("formats") == []:
-        raise InputError(f"{name}: formats is empty, so nothing could go. Name one, or remove it.")
-    exclude, formats = (_list(table.pop(key, []), key, name) for key in _LISTS)
-    base = _apply(Policy(), _values(table, name), name)
+        raise InputError(f"{where}: formats is empty, so nothing could go. Name one, or remove it.")
+    exclude, formats = (_list(table.pop(key, []), key, where) for key in _LISTS)
+    base = _apply(Policy(), _values(table, where), where)
     if not isinstance(tables, list) or not all(isinstance(item, dict) for item in tables):
-        raise InputError(f"{name}: start each override with [[override]], in double brackets.")
+        raise InputError(f"{name}: start each override with [[{heading}]], in double brackets.")
     overrides = []
     for number, override in enumerate(tables, 1):
-        where, pattern = f"{name}, override {number}", override.pop("runs", None)
+        where, pattern = f"{name}, {heading} {number}", override.pop("runs", None)
         if not isinstance(pattern, str) or not pattern.strip("/"):
             raise InputError(f'{where} does not say which runs it is for. Add runs = "PATTERN".')
         for key in (key for key in _LISTS if key in override):
-            raise InputError(f"{where} cannot have {key}. Move it above the first [[override]].")
+            raise InputError(f"{where} cannot have {key}. Move it above the first [[{heading}]].")
         values = _values(override, where)
         _apply(base, values, where)
         overrides.append((pattern, values))

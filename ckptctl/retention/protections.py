@@ -18,7 +18,10 @@ from ckptctl.retention import rules
 class Stops(Flag):
     """What a protection stands in the way of."""
 
-    PRUNE = auto()
+    PRUNE = auto()  # and every other fate that goes by keep rules
+    STRIP = auto()
+    ARCHIVE = auto()
+    RETIRE = auto()  # the archiving of a whole run, which takes its latest too
     EMPTYING = auto()
     MOVE = auto()  # unless the job is known to have stopped
     UNASKED_MOVE = auto()  # unless the user named the step to go back to
@@ -93,7 +96,8 @@ class Facts:
 
 
 TOO_YOUNG = "it is too recent for --older-than"
-_NEEDED = Stops.PRUNE | Stops.EMPTYING | Stops.SILENT_MOVE
+_LEAVING = Stops.PRUNE | Stops.RETIRE
+_NEEDED = _LEAVING | Stops.EMPTYING | Stops.SILENT_MOVE
 
 
 def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
@@ -213,7 +217,7 @@ def _of_save(
         yield Protection(subject, f"{save.hold} (see --include-doubtful)")
     yield from _not_opted_in(subject, save.opt_in, allowed)
     if save.outside:
-        yield Protection(subject, "belongs to another directory")
+        yield Protection(subject, "belongs to another directory", _LEAVING)
     if facts.claims.steps or facts.claims.paths:
         yield from _claimed(subject, facts.claims, [save.step], paths_of(save))
     if save.problem and save.problem.unfinished:
@@ -223,11 +227,11 @@ def _of_save(
             yield Protection(subject, "empty, and the job may be about to fill it (see --stopped)")
         elif written is not None and facts.now - written < allowed.grace:
             reason = f"unfinished, and {_recent(allowed)}"
-            yield Protection(subject, reason, Stops.PRUNE | Stops.MOVE)
+            yield Protection(subject, reason, _LEAVING | Stops.MOVE)
 
 
 def _not_opted_in(
-    subject: int | str, opt_in: str | None, allowed: Permissions, stops: Stops = Stops.PRUNE
+    subject: int | str, opt_in: str | None, allowed: Permissions, stops: Stops = _LEAVING
 ) -> Iterator[Protection]:
     if opt_in and allowed.formats is not None and opt_in not in allowed.formats:
         reason = f"in a folder of runs it goes only if --formats has {opt_in}, or is all"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis import overview
@@ -19,27 +20,39 @@ _NOTES = 5
 _REASONS = 10
 
 
-def _headline(runs: Sequence[RunPrune], applied: bool, trash: bool) -> list[Piece]:
+class Verbs(NamedTuple):
+    """How a fate is spoken of."""
+
+    label: str  # beside the steps, in seven letters at most: "remove"
+    would: str  # after "Would"
+    did: str
+    kept: str = ""  # after the number that is kept: " as they are"
+
+
+REMOVING = Verbs("remove", "remove", "Removed")
+TRASHING = Verbs("remove", "trash", "Trashed")
+
+
+def _headline(runs: Sequence[RunPrune], applied: bool, verbs: Verbs) -> list[Piece]:
     removed, kept = sum(len(run.remove) for run in runs), sum(len(run.keep) for run in runs)
     leftovers = sum(len(run.leftovers) for run in runs)
     where = f" in {text.count(len(runs), 'run')}" if len(runs) != 1 else ""
     if not removed and not leftovers:
-        return [("Nothing to remove", "bold"), f"{where}: {text.count(kept, 'checkpoint')} kept."]
+        return [
+            (f"Nothing to {verbs.label}", "bold"),
+            f"{where}: {text.count(kept, 'checkpoint')} kept.",
+        ]
     what = text.count(removed, "checkpoint")
     what += f" and {text.count(leftovers, 'leftover')}" if leftovers else ""
     size = "" if runs[0].checked == "state" else f" ({text.size(sum(run.bytes for run in runs))})"
-    verb = (
-        ("Trashed" if trash else "Removed")
-        if applied
-        else f"Would {'trash' if trash else 'remove'}"
-    )
+    verb = verbs.did if applied else f"Would {verbs.would}"
     return [
         (f"{verb} {what}{size}", "bold"),
-        f"{where} and {'kept' if applied else 'keep'} {kept:,}.",
+        f"{where} and {'kept' if applied else 'keep'} {kept:,}{verbs.kept}.",
     ]
 
 
-def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
+def _detail(screen: Screen, run: RunPrune, verbs: Verbs, show_all: bool) -> None:
     screen.line(f"  {run.path}", (f"  {words.checked(run.checked)}", "dim"))
     screen.line()
     if run.remove:
@@ -63,7 +76,7 @@ def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
     if len(shown) < len(by_reason):
         screen.line((f"          {len(by_reason) - len(shown):,} more reasons: --all", "dim"))
     if run.remove:
-        screen.item([("  remove  ", "red")], words.step_list(going, staying, show_all))
+        screen.item([(f"  {verbs.label:8}", "red")], words.step_list(going, staying, show_all))
     if run.leftovers:
         names = [path.removeprefix(f"{run.path}/") for path in run.leftovers]
         screen.item([("  remove  ", "red")], text.some(names, len(names) if show_all else 3))
@@ -71,21 +84,21 @@ def _detail(screen: Screen, run: RunPrune, show_all: bool) -> None:
         screen.line(("  note    ", "yellow"), note)
 
 
-def show_prune(result: Prune, trash: bool, show_all: bool) -> None:
+def show_fate(result: Prune, verbs: Verbs, show_all: bool) -> None:
     screen, runs = Screen(), result.runs
     fates = Counter("refused" if one.refused else "did not finish" for one in result.failures)
     failed = "".join(f" {text.count(number, 'run')} {fate}." for fate, number in fates.items())
-    screen.line(*_headline(runs, result.applied, trash), (failed, "bold red"))
+    screen.line(*_headline(runs, result.applied, verbs), (failed, "bold red"))
     if len(runs) == 1 or show_all:
         for run in runs:
-            _detail(screen, run, show_all)
+            _detail(screen, run, verbs, show_all)
     elif runs:
         largest = sorted(runs, key=lambda run: -run.bytes)[:_RUNS]
         rows = [
             (r.path, f"{len(r.keep):,}", f"{len(r.remove):,}", text.size(r.bytes)) for r in largest
         ]
         screen.line()
-        screen.table([("run", "keep", "remove", "size"), *rows], right=(1, 2, 3))
+        screen.table([("run", "keep", verbs.label, "size"), *rows], right=(1, 2, 3))
         more = f"{len(runs) - _RUNS:,} more runs, and the" if len(runs) > _RUNS else "The"
         screen.line((f"  {more} reasons: --all", "dim"))
         notes = [*dict.fromkeys(note for run in runs for note in run.notes)]
