@@ -8,18 +8,21 @@ from typing import ClassVar
 
 from ckptctl import text
 from ckptctl.changes.common import LockedRun
+from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import StorageError
 from ckptctl.formats.known import FIRST_READ
+from ckptctl.records.journal import Kind
 from ckptctl.retention import gate
 from ckptctl.retention.policy import Section
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
+from ckptctl.survey import survey
 
 
 @dataclass
 class Outcome:
-    gone: set[str] = field(default_factory=set)  # paths of the saves and leftovers removed
+    gone: set[str] = field(default_factory=set)  # paths of the saves and leftovers dealt with
     changed: set[str] = field(default_factory=set)  # and of those that stay for having changed
     notes: list[str] = field(default_factory=list)
 
@@ -40,11 +43,21 @@ class Fate(ABC):
     def carry_out(self, job: LockedRun, plan: gate.PrunePlan, live: bool) -> Outcome:
         """Under the lock. `live`: the job may be running."""
 
+    def remember(
+        self, session: Session, storage: Storage, scan: Scan, memory: IndexedRun, outcome: Outcome
+    ) -> None:
+        """Tell the index, once the lock is given back."""
+        survey.remember_removal(session, storage, scan, memory, outcome.gone)
+
+    def stopped_by(self, kind: Kind) -> bool:
+        """Whether to delete nothing while such a change is half-way into the trash."""
+        return kind.removes_saves
+
     def require_ready(self, scan: Scan) -> None:
         """Raises if an unfinished change stands in the way."""
         root = scan.run.path
         for change in () if self.trash else scan.changes:
-            if change.kind.removes_saves and change.kind.can_be_undone and change.unfinished:
+            if self.stopped_by(change.kind) and change.kind.can_be_undone and change.unfinished:
                 raise StorageError(
                     f"A {change.kind.command} of {root} did not finish, so nothing is deleted for "
                     f"good. {change.ways_out(root)}"

@@ -37,14 +37,14 @@ class Removal(Fate):
         return carry_out(job, plan, self.trash, live)
 
 
-class _Remover:
+class Remover:
     def __init__(self, job: LockedRun, trash: str | None) -> None:
         self.job, self.trash = job, trash
         self.outcome = Outcome()
         self.failed: dict[str, str] = {}
         self.touched = False
 
-    def _take(self, files: Sequence[File]) -> None:
+    def take(self, files: Sequence[File]) -> None:
         job = self.job
         job.lock.confirm()
         if self.trash is None:
@@ -77,17 +77,26 @@ class _Remover:
             else:
                 items += unit
         # Markers first, so that a kill leaves nothing that looks whole and is not.
-        self._take([item.files[0] for item in items if item.files])
+        self.take([item.files[0] for item in items if item.files])
         items = [item for item in items if not item.files or item.files[0].path not in self.failed]
-        self._take([file for item in items for file in item.files[1:]])
+        self.take([file for item in items for file in item.files[1:]])
         for item in items:
             if not self.failed or not any(file.path in self.failed for file in item.files):
                 remove_directories(job, item.directories)
                 self.outcome.gone.add(item.path)
 
+    def require_all_went(self, begun_before: bool) -> None:
+        for path, cause in self.failed.items():
+            error = Unfinished if self.touched or begun_before else StorageError
+            raise error(
+                f"{text.count(len(self.failed), 'file')} could not be removed, such as {path}: "
+                f"{cause.rstrip('.')}. Fix that, then run the same command again."
+            )
 
-def _batches(units: Sequence[Unit], most: int) -> Iterator[Sequence[Unit]]:
+
+def batches(job: LockedRun, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
     """Oldest first. They start small, so that an early kill or refusal touches little."""
+    most = 2000 if job.storage.remote else 20000
     batch, files, limit = list[Unit](), 0, 1
     for unit in units:
         batch.append(unit)
@@ -112,7 +121,7 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
     stale -= {series.pointer for series in run.series}
     unfinished = [c for c in journal.removals(job.scan.changes) if c.stage == "started"]
     change = job.open_change(journal.PRUNE_TO_TRASH if trash else journal.PRUNE)
-    remover = _Remover(job, change.trash(job.root) if trash else None)
+    remover = Remover(job, change.trash(job.root) if trash else None)
     outcome = remover.outcome
     if not units and not unfinished:
         _rewrite(job, _edits(job, stale, live, outcome), outcome)
@@ -124,9 +133,9 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
     adopted = change
     change = job.with_saves(change, [job.entry(save, moved=trash) for save in saves])
     change = job.signed(change, job.freed)
-    units = _record_making_room(job, change, units, remover)
+    units = record_making_room(job, change, units, remover)
     with begun("prune", job.root):
-        for batch in _batches(units, 2000 if job.storage.remote else 20000):
+        for batch in batches(job, units):
             remover.remove(batch)
         if remover.failed and not remover.touched and not adopted.saves:
             journal.discard(job.storage, job.root, change)
@@ -138,18 +147,12 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
             _rewrite(job, edits, outcome)
             if not remover.failed:
                 _finish(job, change, unfinished, outcome)
-    if remover.failed:
-        path, cause = next(iter(remover.failed.items()))
-        error = Unfinished if remover.touched or adopted.saves else StorageError
-        raise error(
-            f"{text.count(len(remover.failed), 'file')} could not be removed, such as {path}: "
-            f"{cause.rstrip('.')}. Fix that, then run the same command again."
-        )
+    remover.require_all_went(begun_before=bool(adopted.saves))
     return outcome
 
 
-def _record_making_room(
-    job: LockedRun, change: Change, units: list[Unit], remover: _Remover
+def record_making_room(
+    job: LockedRun, change: Change, units: list[Unit], remover: Remover
 ) -> list[Unit]:
     """On a full disk the oldest planned checkpoints go first. Returns the units still to go."""
     for taken in range(len(units) + 1):
@@ -160,7 +163,7 @@ def _record_making_room(
             can_free = isinstance(error, DiskFull) and not remover.trash and taken < len(units)
             if not can_free and not remover.touched:
                 raise
-            with begun("prune", job.root):
+            with begun(change.kind.command.split()[0], job.root):
                 if not can_free:
                     raise
                 remover.remove([units[taken]])

@@ -26,7 +26,7 @@ from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage, Tree
-from ckptctl.survey import resolving, survey
+from ckptctl.survey import resolving
 
 
 class Done(NamedTuple):
@@ -132,6 +132,6 @@ class Pruner:
             author = authors.current(session, [*self.policies.rules(root), *self.allowed.words()])
             job = LockedRun(storage, scan, lock, author, session.observer.advance, sizes)
             outcome = fate.carry_out(job, plan, locking.may_be_live(session, scan))
-        survey.remember_removal(session, storage, scan, memory, outcome.gone)
+        fate.remember(session, storage, scan, memory, outcome)
         outcome.notes[:0] = notes
         return Done(scan, plan, sizes, outcome)

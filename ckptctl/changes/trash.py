@@ -28,6 +28,7 @@ from ckptctl.survey import resolving
 def _holds_saves(change: Change) -> bool:
     """Whether an undo would bring back what is in its trash."""
     moved = change.kind.removes_saves or change.kind.starts_afresh or bool(change.directories)
+    moved |= change.kind.strips_saves
     return change.kind.can_be_undone and moved and change.stage in ("started", "finished")
 
 
@@ -149,9 +150,10 @@ def carry_out(job: LockedRun, plan: gate.TrashPlan) -> None:
     def close() -> None:
         while held:
             change = held[0]
-            # What a killed `prune --trash` left in the run is now the remains of a plain prune.
+            # What a killed `--trash` left in the run is now the remains of a plain prune or strip.
             if change.stage == "started":
-                job.record(replace(change, kind=journal.PRUNE, edits=()))
+                plain = journal.STRIP if change.kind.strips_saves else journal.PRUNE
+                job.record(replace(change, kind=plain, edits=()))
             else:
                 job.record(replace(change, stage="emptied", edits=()))
             held.pop(0)

@@ -99,7 +99,7 @@ def repair(path: str, to: int | None, allow_fresh_start: bool, apply: bool, **gi
 @click.option("--include-doubtful", is_flag=True, help="Trust saves that changed after the repair.")
 @options.stack(options.apply, options.stopped, options.writing)
 def undo(path: str, **given: Any) -> None:
-    """Take back the last repair or prune --trash.
+    """Take back the last repair, prune --trash or strip --trash.
 
     An undo that could not finish, or that the trainer has overtaken, is refused before it starts.
     """
@@ -122,7 +122,7 @@ def undo(path: str, **given: Any) -> None:
 def empty_trash(
     path: str, all_runs: bool, older_than: str | None, dry_run: bool, **given: Any
 ) -> None:
-    """Delete for good what prune --trash and repair set aside."""
+    """Delete for good what --trash and repair set aside."""
     from ckptctl.api.repair import empty_trash
     from ckptctl.views.terminal import changes
 
@@ -173,7 +173,7 @@ def unpin(path: str, step: int, **given: Any) -> None:
 def log(paths: tuple[str, ...], since: str | None, show_all: bool, **given: Any) -> None:
     """Show what was changed, when, by whom and why.
 
-    Each prune, repair, undo, pin, unpin and emptied trash, oldest first. It changes no run.
+    Each prune, strip, repair, undo, pin, unpin and emptied trash, oldest first. It changes no run.
 
     \b
     Example: ckptctl log runs/ --since 1d

@@ -116,13 +116,11 @@ writing = stack(run_formats, lock_wait, common)  # for the commands that take a 
 
 trash = click.option("--trash", is_flag=True, help="Move into the run's trash instead of deleting.")
 riskier = stack(
-    click.option("--include-unlisted", is_flag=True, help="Also remove saves no state file lists."),
+    click.option("--include-unlisted", is_flag=True, help="Also take saves no state file lists."),
     click.option(
-        "--include-abandoned", is_flag=True, help="Also remove abandoned saves above the latest."
+        "--include-abandoned", is_flag=True, help="Also take abandoned saves above the latest."
     ),
-    click.option(
-        "--include-doubtful", is_flag=True, help="Also remove saves kept only on a guess."
-    ),
+    click.option("--include-doubtful", is_flag=True, help="Also take saves kept only on a guess."),
 )
 grace = click.option(
     "--grace",

@@ -1,4 +1,4 @@
-"""One record for each prune or repair: written before it starts, and again when it ends."""
+"""One record for each prune, strip or repair: written before it starts, and again when it ends."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Kind:
     can_be_undone: bool  # it keeps the old state files, and what it takes goes to the trash
     sets_resume_point: bool  # its edits and moves only make sense together, with the job stopped
     starts_afresh: bool = False  # its trash holds no finished save, and it leaves no save behind
+    strips_saves: bool = False  # its saves stay, without their resume state
     # Version 1 is for what the first release reads rightly. It changes no run that has another.
     version: int = VERSION
 
@@ -68,7 +69,17 @@ FRESH_START = Kind(
     sets_resume_point=True,
     starts_afresh=True,
 )
+STRIP = Kind(
+    name="strip",
+    command="strip",
+    removes_saves=False,
+    can_be_undone=False,
+    sets_resume_point=False,
+    strips_saves=True,
+)
+STRIP_TO_TRASH = replace(STRIP, name="strip-trash", command="strip --trash", can_be_undone=True)
 _KINDS = {kind.name: kind for kind in (PRUNE, PRUNE_TO_TRASH, REPAIR, FRESH_START)}
+_KINDS |= {kind.name: kind for kind in (STRIP, STRIP_TO_TRASH)}
 
 
 class Entry(NamedTuple):
@@ -78,7 +89,7 @@ class Entry(NamedTuple):
     step: int | None
     timestamp: float | None
     mtime: float | None
-    marker: str | None = None  # of a save that was moved: the file that goes back last
+    marker: str | None = None  # of a save that was moved or stripped: the file that goes back last
     target: str | None = None  # of a save that was cut off: where its series now points
     target_mtime: float | None = None
 

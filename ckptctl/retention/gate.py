@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.errors import NoUsableCheckpoint
-from ckptctl.model import Checkpoint, File, Leftover, Repair, Run, Save
-from ckptctl.retention import rules
+from ckptctl.model import Checkpoint, File, Leftover, Repair, Role, Run, Save
+from ckptctl.retention import rules, stripping
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import (
     TOO_YOUNG,
@@ -82,6 +82,26 @@ class PrunePlan(Plan):
         return {item.path: item.files for item in items}
 
 
+@dataclass(frozen=True, kw_only=True)
+class StripPlan(PrunePlan):
+    state: Mapping[str, Sequence[File]]  # what goes of each save, by its path, in order
+
+    def going(self, position: int) -> Checkpoint:
+        checkpoint = super().going(position)
+        return replace(checkpoint, saves=tuple(map(self._state_of, checkpoint.saves)))
+
+    def _state_of(self, save: Save) -> Save:
+        files = tuple(self.state[save.path])
+        above = {path for file in files for path in text.ancestry(file.path)} - {save.path}
+        role: Role = "resume"
+        return save._replace(
+            files=files,
+            roles=(role,) * len(files),
+            directories=tuple(path for path in save.directories if path in above),
+            user_files=(),
+        )
+
+
 @dataclass(frozen=True)
 class RepairPlan(Plan):
     target: Checkpoint | None  # None: the trainer starts afresh
@@ -151,6 +171,26 @@ def decide(grounds: Grounds, fate: Stops, further: Further = lambda _: ()) -> Pr
         blind=tuple({rule: 0 for own in blind for rule in own}),
         fate=fate,
     )
+
+
+def strip(
+    chosen: PrunePlan, state: Mapping[str, Sequence[File]], views: Sequence[Run]
+) -> StripPlan:
+    """Of what `decide` chose, those whose weights are whole without `state`.
+
+    `views` are the same run with what further checks have found.
+    """
+    run, keep = chosen.run, dict(chosen.keep)
+    require(chosen, run, Stops.STRIP)
+    for n in chosen.remove:
+        for save in run.checkpoints[n].saves:
+            if not {*stripping.with_role(save, "resume")}.issuperset(state[save.path]):
+                raise TypeError("the gate lets a strip take only resume state")
+        reasons = (stripping.obstacle(view.checkpoints[n], state) for view in (run, *views))
+        if reason := next(filter(None, reasons), None):
+            keep[n] = (reason,)
+    remove = tuple(n for n in chosen.remove if n not in keep)
+    return StripPlan(_SEAL, run, keep, remove, (), chosen.blind, chosen.fate, state=state)
 
 
 def _candidates(facts: Facts) -> rules.Candidates:
