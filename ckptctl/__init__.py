@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckptctl.api.repair import repair as repair
     from ckptctl.api.repair import undo as undo
     from ckptctl.api.report import report as report
+    from ckptctl.api.strip import strip as strip
     from ckptctl.errors import CkptctlError as CkptctlError
     from ckptctl.errors import InputError as InputError
     from ckptctl.errors import NothingSaved as NothingSaved
@@ -41,6 +42,7 @@ _HOMES = {
     "api.prune": ("prune",),
     "api.repair": ("empty_trash", "repair", "undo"),
     "api.report": ("report",),
+    "api.strip": ("strip",),
     "errors": (
         "CkptctlError",
         "InputError",

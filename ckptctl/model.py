@@ -82,6 +82,7 @@ class Save(NamedTuple):
     also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
     job: int | None = None  # which one wrote it, where several share the directory
     opt_in: str | None = None  # the first release left such saves; `--formats` must name this
+    stripped: bool = False  # `weights_only` by a strip, which a kill may have left unfinished
 
     @property
     def whole(self) -> bool:
@@ -99,6 +100,12 @@ class Save(NamedTuple):
         for file in self.files:  # several times faster than `sum` for two files
             total += file.size
         return total
+
+    def as_stripped(self) -> Save:
+        """Without the resume state that a strip has yet to take."""
+        left = [n for n, role in enumerate(self.roles) if role != "resume"]
+        files, roles = (self.files[n] for n in left), (self.roles[n] for n in left)
+        return self._replace(files=tuple(files), roles=tuple(roles)) if left else self
 
     @property
     def checked_bytes(self) -> int:

@@ -126,12 +126,26 @@ def in_the_way(scan: Scan, trash: Trash) -> Iterator[Obstacle]:
     for path, there in trash.clashes():
         yield Obstacle(path, f"{there} is in the way of {trash.path}/{path}")
     yield from _closed(trash)
+    if change.kind.strips_saves:
+        yield from _not_for_its_save(scan, trash, present)
     if change.kind.removes_saves:
         yield from _overtaken(scan, trash)
         yield from _given_up(scan, trash)
         for path, entry in trash.entries.items() if change.stage == "finished" else ():
             if entry.marker and entry.marker not in trash.files and path not in present:
                 yield Obstacle(path, f"{trash.path}/{entry.marker} is gone")
+
+
+def _not_for_its_save(scan: Scan, trash: Trash, present: dict[str, Save]) -> Iterator[Obstacle]:
+    """Resume state goes back only to the weights that it was taken from."""
+    for path, entry in trash.entries.items():
+        save = f"{trash.root}/{path}"
+        if path not in present:
+            yield Obstacle(path, f"{save} has left the run")
+        elif save in scan.cuts and trash.storage.remote:  # its new times would pass for a new save
+            yield Obstacle(path, f"{scan.cuts[save].change} has abandoned {save} (undo that first)")
+        elif trash.change.stage == "finished" and entry.marker not in trash.files:
+            yield Obstacle(path, f"{trash.path}/{entry.marker} is gone")
 
 
 def _closed(trash: Trash) -> Iterator[Obstacle]:

@@ -43,7 +43,7 @@ class Undoing:
     notes: tuple[str, ...] = ()
     staying: frozenset[Entry] = frozenset()  # in the trash, after a partial undo
     repairs: tuple[Change, ...] = ()  # later ones, which now cover the saves that come back
-    copies: tuple[File, ...] = ()  # that a repair made, and that go again
+    copies: tuple[File, ...] = ()  # that the change made, and that go again
 
     @property
     def steps(self) -> tuple[int | None, ...]:
@@ -52,6 +52,10 @@ class Undoing:
 
 def _open_to_undo(change: Change) -> bool:
     return change.kind.can_be_undone and change.stage not in ("undone", "emptied")
+
+
+def _took_files(change: Change) -> bool:
+    return change.kind.removes_saves or change.kind.strips_saves
 
 
 def _others(scan: Scan, change: Change | None) -> str:
@@ -81,7 +85,7 @@ def _choose(scan: Scan, id: str | None) -> Change:
     undoable = [c for c in reversed(scan.changes) if c.kind.can_be_undone]
     last = next(iter(undoable), None)
     if last and last.stage == "emptied":  # a trash that was spared can be older
-        last = next((c for c in undoable if _open_to_undo(c) and c.kind.removes_saves), last)
+        last = next((c for c in undoable if _open_to_undo(c) and _took_files(c)), last)
     change = (halfway or last) if id is None else _named(scan, id)
     if change is not halfway:
         locking.require_records(scan)
@@ -141,8 +145,9 @@ def _require_not_overtaken(scan: Scan, change: Change, rewritten: Sequence[str])
         if _open_to_undo(later):
             why = f"{later.name} has taken {root}/{entry.path} since"
             raise _refusal(scan, change, why, f"Undo that first: {later.undo_command(root)}")
-        if entry.target and later.kind.removes_saves:
-            why = f"{root}/{entry.path} has been pruned since, and the old state needs it"
+        if entry.target and _took_files(later):
+            how = "stripped" if later.kind.strips_saves else "pruned"
+            why = f"{root}/{entry.path} has been {how} since, and the old state needs it"
             raise _refusal(scan, change, why, _way_back(scan, change))
     if repairs and rewritten:
         why = f"{rewritten[0]} has been written since, and undoing would lose its entries"
@@ -246,6 +251,9 @@ def prepare(
     require_movable(storage, [file.path for path in back if (file := trash.files[path])])
     size = sum(file.size for path in back if (file := trash.files[path]))
     copies = _spare_copies(storage, scan, change, notes)
+    if change.kind.strips_saves and (mark := registry.get(scan.run.format).stripped_mark()):
+        marks = [f"{root}/{entry.path}/{mark}" for entry in change.saves if entry not in staying]
+        copies = tuple(filter(None, storage.each(storage.stat, marks)))
     undoing = Undoing(change, moves, tuple(edits), size, (), staying, copies=copies)
     if change.kind.removes_saves and registry.loads_highest(scan.run):
         top = max((step or 0 for step in undoing.steps), default=-1)

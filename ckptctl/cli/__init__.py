@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from ckptctl import __version__
-from ckptctl.cli import changing, lineage, reading, report
+from ckptctl.cli import changing, lineage, reading, report, strip
 from ckptctl.cli.shell import Commands
 
 _EXIT_CODES = """\b
@@ -35,3 +35,4 @@ def main() -> None:
 
 for _command in (*reading.COMMANDS, *changing.COMMANDS, lineage.lineage, report.report):
     main.add_command(_command)
+main.add_command(strip.strip)

@@ -8,7 +8,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import (
+    Checkpoint,
+    Cut,
+    Depth,
+    Edit,
+    File,
+    Moment,
+    Problem,
+    Repair,
+    Run,
+    Save,
+    Verdict,
+)
 from ckptctl.storage import Listing, Storage, Tree
 
 if TYPE_CHECKING:
@@ -149,6 +161,18 @@ class Format(ABC):
     def may_hold_model(self, storage: Storage, checkpoint: Checkpoint) -> bool:
         """False for a whole checkpoint that has only such things as positions in the data."""
         return True
+
+    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
+        """Whether a file whose role is `resume` must outlast a strip all the same."""
+        return False
+
+    def has_master_weights(self, path: str) -> bool:
+        """Whether in mixed precision such a `resume` file has the weights in fp32."""
+        return False
+
+    def stripped_mark(self) -> str | None:
+        """The name of the file that a strip is to leave in a save's directory."""
+        return None
 
     def start_afresh(self, run: Run) -> Sequence[Edit] | None:
         """What makes the trainer forget these saves. None if it is known to have got past them."""

@@ -24,7 +24,13 @@ class Trainer(NamedTuple):
     loose_names: str = ""  # it is asked where a name fits this, and no other format has a run
 
     def shows_in(self, save: Listing) -> bool:
-        return any(name in save.files or name in save.dirs for name in self.signs)
+        signs = (*self.signs, self.stripped_mark)
+        return any(name in save.files or name in save.dirs for name in signs)
+
+    @property
+    def stripped_mark(self) -> str:
+        """The file that `strip` leaves in a save, whose other signs it may have taken."""
+        return f".ckptctl-stripped-{self.name}"
 
 
 _ITERATION = "latest_checkpointed_iteration.txt"

@@ -15,7 +15,7 @@ from ckptctl.model import Cut, Depth, Moment, Problem, Run, Save, Verdict
 from ckptctl.records import Records, journal
 from ckptctl.records.damage import Damage
 from ckptctl.records.pins import Pin
-from ckptctl.scan import cuts, homes, tiers
+from ckptctl.scan import cuts, homes, stripped, tiers
 from ckptctl.scan.cuts import Cuts
 from ckptctl.scan.discover import Found
 from ckptctl.scan.homes import Home
@@ -126,6 +126,7 @@ def scan(found: Found, options: Options) -> Scan:
     if held and any(save.path in held for c in run.checkpoints for save in c.saves):
         run = load({path: Cut(c.entry.timestamp, c.target) for path, c in held.items()}, past)
     run = with_saves(run, _pruned(run, root, changes, options.depth))
+    run = with_saves(run, stripped.recorded(run, root, changes))
     return replace(
         result,
         run=tiers.marked(run, tree, ask=options.for_prune),

@@ -16,8 +16,8 @@ from ckptctl.formats.stepdirs.engine import state
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.formats.stepdirs.layout import numbered
-from ckptctl.model import Depth, Role, Save
-from ckptctl.storage import Listing, Tree
+from ckptctl.model import Depth, File, Role, Save
+from ckptctl.storage import Listing, Storage, Tree
 
 _PROBED = 5  # saves from each end: if none of them is Accelerate's, the run is not
 
@@ -42,7 +42,12 @@ class Spelling(StepFormat):
         return numbered(listing, self._prefix) if self._prefix else []
 
     def recognises(self, tree: Tree, path: str) -> bool:
-        return any(map(names.is_rng, tree.list(path).files))
+        files = tree.list(path).files
+        return self.trainer.stripped_mark in files or any(map(names.is_rng, files))
+
+    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
+        """Whatever the job registered for checkpointing, which is often an average of weights."""
+        return text.name(file.path).startswith("custom_checkpoint_")
 
     def is_lone_save(self, tree: Tree, path: str) -> bool:
         hosts = map(known.named, self.trainer.yields_to)

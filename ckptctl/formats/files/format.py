@@ -8,11 +8,11 @@ from dataclasses import replace
 from ckptctl import text
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, Part, RunLocation
-from ckptctl.formats.files import backups, checking, jobs, saved_models
+from ckptctl.formats.files import backups, checking, jobs, recorded, saved_models
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.singles.draft import Draft
 from ckptctl.formats.singles.format import FileFormat
-from ckptctl.model import Checkpoint, Depth, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Run, Save, Verdict
 from ckptctl.storage import Storage, Tree
 
 _NO_CHECKSUMS = (".safetensors", ".h5", ".hdf5", ".h5.bkp")
@@ -32,6 +32,11 @@ class Files(FileFormat):
             backups.gather(draft)
         elif found := jobs.find(Directory(draft.tree, draft.path, draft.options.step_pattern)):
             found.gather(draft)
+
+    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
+        """Its role comes from its name and one sample of the series, so each file is asked."""
+        found = recorded.read(storage, file)
+        return found is None or found.model or found == recorded.Recorded()
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         return checking.inspect(storage, save)[1]

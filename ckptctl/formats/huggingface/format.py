@@ -84,6 +84,8 @@ class HuggingFace(StepFormat):
     def is_lone_save(self, tree: Tree, path: str) -> bool:
         # Many jobs end by writing their model and state to the output directory. That is no save.
         files = tree.list(path).files
+        if self.trainer.stripped_mark in files:
+            return True
         if names.rng_ranks(files) or any(name in files for name in names.ARCHIVES):
             return True
         return bool(records.read_arguments(tree.storage, files.get(names.ARGUMENTS)).model_only)

@@ -112,6 +112,9 @@ class Megatron(PointerFormat):
             folder.keep("it is the release, which jobs start from")
             folder.timed = False  # a converter wrote it, at any time
 
+    def has_master_weights(self, path: str) -> bool:
+        return "optim" in text.name(path)
+
     def point(self, draft: Draft, steps: Steps) -> None:
         super().point(draft, steps)
         if file := draft.tree.list(draft.path).files.get(STATE_POINTER):

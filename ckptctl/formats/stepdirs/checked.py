@@ -26,7 +26,7 @@ class Checked(Format):
         """Read the indexes and headers of those of the trainer's files that are there."""
 
     def _inspected(self, storage: Storage, save: Save) -> tuple[Inspection, Verdict]:
-        inspection = self.inspection(storage, save)
+        inspection = self.inspection(storage, save.as_stripped() if save.stripped else save)
         try:
             self.inspect(inspection)
             # A save that has lost files is still known by the fingerprint that it had.

@@ -55,6 +55,7 @@ class Folder:
         self.optimizer: bool | None = None  # whether it has any such state, where that is known
         self.optimizer_expected = False
         self.weights_only = False
+        self.stripped = False  # it has the mark of a strip, and no optimizer
         self.unjudged: str | None = None
         self.ranks: tuple[int, ...] = ()
         self.pieces: set[Piece] = set()
@@ -102,6 +103,9 @@ class Folder:
         if name not in self._files:
             self._files[name] = self.names[name].files[text.name(name)]
         return self._files[name]
+
+    def backdate(self, name: str, time: float) -> None:
+        self._files[name] = self.file(name)._replace(mtime=time)
 
     def holds_model(self, name: str) -> bool:
         role = self.roles.get(name)
@@ -242,6 +246,7 @@ class Folder:
             also_checked=tuple(self.file(name) for name in sorted({*self.also_checked})),
             job=self.job,
             opt_in=self.opt_in,
+            stripped=self.stripped and self.weights_only,
         )
 
     def _user_file(self, name: str, sized: bool) -> File:

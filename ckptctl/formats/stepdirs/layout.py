@@ -13,7 +13,7 @@ from functools import cached_property
 from ckptctl import text
 from ckptctl.formats import known
 from ckptctl.formats.base import Options
-from ckptctl.formats.stepdirs import distributed, neighbours
+from ckptctl.formats.stepdirs import distributed, neighbours, stripped
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.folder import Folder
@@ -107,7 +107,10 @@ class Layout(ABC):
 
     def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
         folder = Folder(tree, path, step, self)
+        marked = folder.names.pop(self.trainer.stripped_mark, None)
         self.describe(folder, tree, options)
+        if marked:
+            stripped.adopt(folder, self.trainer.stripped_mark, marked)
         for name in folder.dangling:
             if self.resume_reads(folder, name):
                 folder.fail_for_link(name)

@@ -37,6 +37,8 @@ def _is_peer(folder: Folder, piece: Piece) -> bool:
     if piece in folder.pieces:
         # An unfinished save may be a larger world's, but it does show that optimizers are saved.
         return folder.finished or piece.optimizer
+    if folder.stripped and not piece.weights:
+        return False  # it shows nothing of what the job saved
     return folder.finished and piece.scope in folder.scopes and not folder.problem
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from ckptctl import text
 from ckptctl.formats.base import Options
-from ckptctl.formats.stepdirs import extras, neighbours, times
+from ckptctl.formats.stepdirs import extras, neighbours, stripped, times
 from ckptctl.formats.stepdirs.draft import Draft, Notes, Steps
 from ckptctl.formats.stepdirs.folder import Folder
 from ckptctl.formats.stepdirs.layout import Layout
@@ -78,7 +78,9 @@ def load_lone(layout: Layout, tree: Tree, path: str, options: Options) -> Run:
     if step is None:
         named = re.search(r"(?:step|checkpoint|ckpt)[-_=]?([0-9]{1,18})\b", text.name(path))
         step = int(named[1]) if named else None
-    return _single(layout, Draft(tree, path, options, [layout.folder(tree, path, step, options)]))
+    folders = [layout.folder(tree, path, step, options)]
+    stripped.accept(folders)
+    return _single(layout, Draft(tree, path, options, folders))
 
 
 def _single(layout: Layout, draft: Draft) -> Run:
@@ -106,6 +108,7 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
     )
     layout.judge(draft)
     neighbours.mark_weights_only(draft.folders, None if draft.named else draft.pointer)
+    stripped.accept(draft.folders)
     draft.findings += extras.compare(draft.folders)
 
 

@@ -17,7 +17,7 @@ from ckptctl.formats.stepdirs.pointer import PointerFormat, number
 from ckptctl.formats.verl import backends, fsdp, names
 from ckptctl.formats.verl.megatron_backend import UNKNOWN
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import Depth, Finding, Leftover, Role, Save, Verdict
+from ckptctl.model import Depth, File, Finding, Leftover, Role, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 _EXPORTS = (*(f"{directory}/" for directory in names.EXPORTS), names.EXPORT)
@@ -55,6 +55,8 @@ class Verl(PointerFormat):
 
     def recognises(self, tree: Tree, path: str) -> bool:
         listing = tree.list(path)
+        if self.trainer.stripped_mark in listing.files:
+            return True
         places = [listing, *(tree.list(f"{path}/{r}") for r in names.ROLES if r in listing.dirs)]
         if any(names.SHARD.fullmatch(name) for place in places for name in place.files):
             return True
@@ -152,6 +154,13 @@ class Verl(PointerFormat):
         # The Megatron backend may have put its only weights there.
         return bool(folder.opt_in and folder.weights_harmed)
 
+    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
+        """Only its keys' names said that this part has no model, and an adapter's may differ."""
+        return names.split(file.path[len(save.path) + 1 :])[1].startswith("model/")
+
+    def has_master_weights(self, path: str) -> bool:
+        return path.endswith(".distcp") or text.name(path).startswith("distrib_optim")
+
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         """An export is a second copy of the weights, which may be whole when the shards are not."""
         verdict = super().check_index(storage, save)
@@ -198,9 +207,10 @@ def _need_data(folder: Folder) -> None:
 
 
 def _is_rotated_away(folder: Folder) -> bool:
+    own = folder.own[folder.stripped :]  # less the mark
     return (
-        names.MARKER in folder.own
-        and all(map(names.is_data, folder.own))
+        (names.MARKER in own or folder.stripped)
+        and all(map(names.is_data, own))
         and not any(role in folder.directories for role in names.ROLES)
         and not (folder.hold or folder.unjudged)
     )

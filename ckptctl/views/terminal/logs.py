@@ -35,6 +35,8 @@ def _what(entry: LogEntry, show_all: bool) -> str:
         case "prune":
             what = steps or ("leftovers" if entry.bytes else "no checkpoint")
             return f"{'trashed' if entry.trash else 'removed'} {what}{size}"
+        case "strip":
+            return f"stripped {steps or 'no checkpoint'}{size}{' into the trash' * entry.trash}"
         case "repair" if entry.id.endswith(journal.FRESH_START.name):
             return f"started afresh, setting aside {steps or 'an unfinished save'}{size}"
         case "repair":
