@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.containers.reading import JSON_LIMIT, Damage, Reader, json_object, read_whole
 from ckptctl.errors import InputError
-from ckptctl.formats import registry
+from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.described import directory, parts
 from ckptctl.formats.described.description import Description
@@ -106,6 +106,9 @@ class Described(Checked):
             tuple(save for one in each for save in one.cut),
             tuple(sorted((s for one in each for s in one.aside), key=lambda s: s.step or 0)),
         )
+
+    def stripped_mark(self) -> str | None:
+        return known.Trainer(self.name).stripped_mark
 
     def inspection(self, storage: Storage, save: Save) -> Inspection:
         names = (file.path[len(save.path) + 1 :] for file in save.files)

@@ -57,6 +57,9 @@ class Checked(Format):
             return part.spec
         return checks.check_part(storage, save, part.spec, progress)
 
+    def has_master_weights(self, path: str) -> bool:
+        return "zero_pp_rank_" in path and path.endswith("optim_states.pt")
+
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.unjudged:
             return (

@@ -90,9 +90,6 @@ class StepFormat(Layout, Checked):
     def inspection(self, storage: Storage, save: Save) -> Inspection:
         return Inspection(storage, save, self.holds_model)
 
-    def has_master_weights(self, path: str) -> bool:
-        return "zero_pp_rank_" in path and path.endswith("optim_states.pt")
-
     def stripped_mark(self) -> str | None:
         return self.trainer.stripped_mark
 
