@@ -25,7 +25,7 @@ from ckptctl.storage import Storage
 from ckptctl.survey import passed_over, resolving
 from ckptctl.survey.summary import RunAudit, max_age_limit, summarise
 from ckptctl.survey.survey import AnalysedRun, surveys
-from ckptctl.views import html
+from ckptctl.views import html, words
 from ckptctl.views.html import retention, sections
 
 
@@ -93,7 +93,8 @@ class _Previewer:
             [policy] if isinstance(policy, str) or not isinstance(policy, Sequence) else policy
         )
         self.options = " ".join(
-            retention.options(s if isinstance(s, Policy) else session.open(s)[1]) for s in sources
+            words.policy_options(s if isinstance(s, Policy) else session.open(s)[1])
+            for s in sources
         ).strip()
         finders = [session.finder(path) for path in paths]
         self.pruner = Pruner(session, finders, self.policies, Permissions())

@@ -4,13 +4,51 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ckptctl import text
 from ckptctl.model import File
-from ckptctl.storage import Storage
+from ckptctl.storage import Storage, sizes
 
 
 class Freed:
-    """One for each command. Ask it before the files go."""
+    """One for each command. Ask it before the files go.
+
+    A file with several hard links counts once, with the last of them, and only if all go.
+    """
+
+    def __init__(self) -> None:
+        self._going: dict[tuple[int, int], set[str]] = {}  # the names that go, of each inode
+        self.held = 0  # of the last count, the bytes that other links keep on the disk
 
     def count(self, storage: Storage, going: Mapping[str, Sequence[File]]) -> dict[str, int]:
         """For each of the things that go, by its path."""
-        return {path: sum(file.size for file in files) for path, files in going.items()}
+        local, seen = sizes.has_hard_links(storage), set[str]()
+        counts = dict.fromkeys(going, 0)
+        linked: dict[sizes.Inode, tuple[str, File]] = {}
+        for path, files in going.items():
+            for file in files:
+                if file.path in seen:
+                    continue
+                seen.add(file.path)
+                inode = sizes.inode(file.path) if local else None
+                if inode and inode.links > 1:
+                    directory, _, name = file.path.rpartition("/")
+                    real = f"{storage.real(directory)}/{name}"
+                    self._going.setdefault(inode[:2], set()).add(real)
+                    linked[inode] = path, file
+                elif inode or not local:
+                    counts[path] += file.size
+        self.held = 0
+        for inode, (path, file) in linked.items():
+            # An earlier run's names are still there in a preview, and gone in a real change.
+            names = self._going[inode[:2]]
+            if len(names) >= inode.links and [*map(sizes.inode, names)].count(inode) == inode.links:
+                counts[path] += file.size
+            else:
+                self.held += file.size
+        return counts
+
+    def notes(self) -> list[str]:
+        """On the last count."""
+        if not self.held:
+            return []
+        return [f"{text.size(self.held)} more is not counted, since other hard links hold it."]

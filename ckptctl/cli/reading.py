@@ -10,6 +10,7 @@ import click
 
 from ckptctl import text
 from ckptctl.cli import options
+from ckptctl.cli.du import du
 from ckptctl.cli.shell import calling, finish, print_json, say, say_skipped
 from ckptctl.errors import CkptctlError, InputError
 
@@ -205,4 +206,4 @@ def verify(paths: tuple[str, ...], step: int | None, show_all: bool, **given: An
     _judge(result, "error")
 
 
-COMMANDS = (audit, latest, drift, ls, index, verify)
+COMMANDS = (du, audit, latest, drift, ls, index, verify)

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from ckptctl import units
 from ckptctl.errors import InputError
 from ckptctl.lineage import values
 
@@ -19,6 +20,9 @@ _ORDER: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
 }
+
+# What ckptctl itself knows of any run.
+RUN_KEYS = ("run.idle", "run.size", "run.owner", "run.format", "run.path")
 
 
 def _ordered(cell: str) -> Decimal | datetime | None:
@@ -41,6 +45,8 @@ class Condition(NamedTuple):
         """None when the cell has a value that cannot be compared with this one."""
         if values.is_empty(cell):
             return False
+        if self.key == "run.path" and self.sign != "~":  # two directories can differ in case alone
+            return (cell == self.value) == (self.sign == "=")
         if self.sign == "~":
             return values.folded(self.value) in values.folded(cell)
         ours, theirs = _ordered(self.value), _ordered(cell)
@@ -67,6 +73,15 @@ def parse(given: str) -> Condition:
             f"--where {given!r} has no value to compare with, and empty or nan cells are never "
             "selected. Check the variable that it came from, or select by another key."
         )
+    key = values.plain(form[1])
+    if key in ("run.idle", "run.size"):
+        if sign not in _ORDER:
+            example = "run.idle>90d" if key == "run.idle" else "run.size>500GB"
+            raise InputError(f"--where {given!r}: {key} takes < or >, as in '{example}'.")
+        read = units.seconds if key == "run.idle" else units.size
+        value = str(read(value, f"--where {key}"))
+    elif key in RUN_KEYS and sign in _ORDER:
+        raise InputError(f"--where {given!r}: {key} takes =, != or ~.")
     if sign in _ORDER and _ordered(value) is None:
         raise InputError(f"--where {given!r}: {sign} needs a number (0.5) or a date (2026-07-17).")
-    return Condition(given, values.plain(form[1]), sign, value)
+    return Condition(given, key, sign, value)

@@ -1,22 +1,25 @@
-"""`--where`: pick runs by their manifests and trial rows. What is in doubt is not picked."""
+"""`--where`: pick runs by their directories, manifests and trial rows. Doubt picks nothing."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ckptctl import text
 from ckptctl.errors import InputError, StorageError
+from ckptctl.formats import registry
 from ckptctl.formats.base import RunLocation
 from ckptctl.lineage import conditions, indexed_trials, manifests, values
 from ckptctl.lineage.conditions import Condition
 from ckptctl.lineage.joins import RowMatch
 from ckptctl.model import Finding
 from ckptctl.records import manifest
+from ckptctl.scan import footprint
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import Storage
+from ckptctl.storage import Storage, sizes
 
 
 def manifest_findings(scan: Scan) -> list[Finding]:
@@ -30,9 +33,40 @@ class Filter:
     def __init__(self, session: Session, where: Sequence[str]) -> None:
         self._session = session
         given = [where] if isinstance(where, str) else where
-        self.conditions = [conditions.parse(condition) for condition in given]
-        self._keys: set[str] = set()
+        self.conditions = [self._checked(conditions.parse(condition)) for condition in given]
+        self.run_keys = {c.key for c in self.conditions}.intersection(conditions.RUN_KEYS)
+        self._keys = {*self.run_keys}
         self._doubts: dict[str, list[str]] = {}
+
+    def _checked(self, condition: Condition) -> Condition:
+        if condition.sign == "~":
+            return condition
+        if condition.key == "run.path":
+            return condition._replace(value=self._session.open(condition.value)[1])
+        if condition.key == "run.format":  # with !=, a misspelling would select every run
+            names = sorted(registry.names(self._session.options))
+            if values.folded(condition.value) not in names:
+                raise InputError(
+                    f"--where {condition.given!r}: that is no format. "
+                    f"Choose from {', '.join(names)}."
+                )
+        return condition
+
+    def of_run(self, storage: Storage, path: str, format: str) -> dict[str, object]:
+        """The `run.…` keys that were asked for. One that is not known is left out, with a word."""
+        found: dict[str, object] = {"run.format": format, "run.path": path}
+        if "run.owner" in self.run_keys:
+            found["run.owner"] = sizes.owner(storage, path)
+        if not self.run_keys.isdisjoint(("run.idle", "run.size")):
+            exclusion = self._session.exclusion(RunLocation(path, format))
+            with suppress(StorageError):
+                size, written = footprint.measure(storage, path, exclusion)
+                if written is not None:
+                    found |= {"run.size": size, "run.idle": max(0, self._session.now() - written)}
+        for key in sorted(key for key in self.run_keys if found.get(key) is None):
+            why = "the store tells no owner" if key == "run.owner" else "its files cannot be listed"
+            self.doubt(path, f"{key} is not known where {why}")
+        return {key: found[key] for key in self.run_keys if found.get(key) is not None}
 
     def doubt(self, name: str, why: str) -> None:
         self._doubts.setdefault(why, []).append(name)
@@ -64,7 +98,8 @@ class Filter:
         for why, names in self._doubts.items():
             self._session.observer.warn(f"Not selected, since {why}: {text.some(names, 3)}.")
         for key in (c.key for c in self.conditions if c.key not in self._keys):
-            near = difflib.get_close_matches(key, self._keys)
+            own = conditions.RUN_KEYS if key.startswith("run.") else ()
+            near = difflib.get_close_matches(key, self._keys | {*own})
             if near:
                 advice = f"Did you mean {' or '.join(near)}?"
             elif self._keys:
@@ -80,17 +115,18 @@ class Selection:
     def __init__(self, session: Session, where: Sequence[str]) -> None:
         self._session = session
         self._filter = Filter(session, where)
-        self._matcher = indexed_trials.matcher(session.index()) if self._filter.conditions else None
+        recorded = any(c.key not in conditions.RUN_KEYS for c in self._filter.conditions)
+        self._matcher = indexed_trials.matcher(session.index()) if recorded else None
         self._directories: dict[tuple[str, int], set[str]] = {}  # that each row names
         self._selected: dict[tuple[str, int], list[str]] = {}
         self._seen = 0
 
     def accepts(self, storage: Storage, site: RunLocation) -> bool:
-        if self._matcher is None:
+        if not self._filter.conditions:
             return True
         self._seen += 1
         root = site.part_of or site.path
-        hits = self._matcher.hits(root, storage.real(root))
+        hits = self._matcher.hits(root, storage.real(root)) if self._matcher else []
         for hit in hits:
             self._directories.setdefault(hit[:2], set()).add(storage.real(hit.directory))
         try:
@@ -98,7 +134,8 @@ class Selection:
         except StorageError as error:
             self._session.observer.warn(f"{root} was not selected. {error}")
             return False
-        if not self._filter.accepts(root, [attached, *map(self._cells, hits)]):
+        own = self._filter.of_run(storage, root, site.format)
+        if not self._filter.accepts(root, [own, attached, *map(self._cells, hits)]):
             return False
         for hit in hits:
             self._selected.setdefault(hit[:2], []).append(root)

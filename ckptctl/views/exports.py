@@ -34,10 +34,10 @@ _METRICS = {
 }
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
-_Sample = tuple[str, float | None, dict[str, str]]
+Sample = tuple[str, float | None, dict[str, str]]
 
 
-def _samples(run: RunAudit, now: float) -> Iterator[_Sample]:
+def _samples(run: RunAudit, now: float) -> Iterator[Sample]:
     """What is unknown is None and is left out, since an alert would believe a zero."""
     yield "resumable", run.latest is not None, {}
     if run.latest:
@@ -56,35 +56,44 @@ def _samples(run: RunAudit, now: float) -> Iterator[_Sample]:
     yield "live", run.live, {}
 
 
+def run_labels(path: str, format: str, seen: set[tuple[str, str]]) -> dict[str, str]:
+    """One duplicate series spoils the whole file, and two state files can share a directory."""
+    label, copy = text.printable(path), 1
+    while (label, format) in seen:
+        copy += 1
+        label = f"{text.printable(path)} ({copy})"
+    seen.add((label, format))
+    return {"run": label, "format": format}
+
+
+def _audit_samples(result: Audit) -> Iterator[Sample]:
+    now, seen = time.time(), set[tuple[str, str]]()
+    for run in result.runs:
+        own = run_labels(run.path, run.format, seen)
+        for name, value, labels in _samples(run, now):
+            yield name, value, own | labels
+    unreadable = dict.fromkeys(text.printable(failure.path) for failure in result.failures)
+    for label in unreadable:
+        yield "unreadable", 1, {"run": label}
+    yield "unreadable_runs", len(unreadable), {}
+    yield "unread_bytes", sum(item.bytes for item in result.unread), {}
+    yield "audit_timestamp_seconds", round(now, 3), {}
+
+
 def prometheus(result: Audit) -> str:
+    return gauges(_METRICS, _audit_samples(result))
+
+
+def gauges(metrics: Mapping[str, str], samples: Iterable[Sample]) -> str:
     """The text format, with no sample timestamps: the text-file collector refuses those."""
     from prometheus_client import CollectorRegistry, generate_latest
     from prometheus_client.core import GaugeMetricFamily
     from prometheus_client.registry import Collector
 
-    now = time.time()
-    families = {name: GaugeMetricFamily(f"ckptctl_{name}", doc) for name, doc in _METRICS.items()}
-
-    def add(name: str, value: float | None, labels: dict[str, str]) -> None:
+    families = {name: GaugeMetricFamily(f"ckptctl_{name}", doc) for name, doc in metrics.items()}
+    for name, value, labels in samples:
         if value is not None:
             families[name].add_sample(f"ckptctl_{name}", labels, float(value))
-
-    seen: set[tuple[str, str]] = set()
-    for run in result.runs:
-        # One duplicate series spoils the whole file, and two state files can share a directory.
-        label, copy = text.printable(run.path), 1
-        while (label, run.format) in seen:
-            copy += 1
-            label = f"{text.printable(run.path)} ({copy})"
-        seen.add((label, run.format))
-        for name, value, labels in _samples(run, now):
-            add(name, value, {"run": label, "format": run.format, **labels})
-    unreadable = dict.fromkeys(text.printable(failure.path) for failure in result.failures)
-    for label in unreadable:
-        add("unreadable", 1, {"run": label})
-    add("unreadable_runs", len(unreadable), {})
-    add("unread_bytes", sum(item.bytes for item in result.unread), {})
-    add("audit_timestamp_seconds", round(now, 3), {})
 
     class Results(Collector):
         def collect(self) -> list[GaugeMetricFamily]:
@@ -110,7 +119,7 @@ def _cell(value: object) -> object:
     return ";".join([head, *parts])
 
 
-def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
+def table(header: str, rows: Iterable[Sequence[object]]) -> str:
     """Text that a spreadsheet would run as a formula gains a leading apostrophe."""
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
@@ -142,13 +151,13 @@ def ls_csv(result: Listing) -> str:
         for run in result.runs
         for c in run.checkpoints
     )
-    return _csv(header, rows)
+    return table(header, rows)
 
 
 def indexed_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     """One row for each run of `indexed_runs`."""
     plain = "bytes errors warnings step_interval seconds_per_step stalled_seconds"
-    table = (
+    lines = (
         (
             *(row["path"], row["format"], row["checked"], len(row["ranks"]), row["latest_step"]),
             _utc(row["latest_time"]),
@@ -157,7 +166,7 @@ def indexed_csv(rows: Iterable[Mapping[str, Any]]) -> str:
         )
         for row in rows
     )
-    return _csv(f"run format checked ranks latest_step latest_utc checkpoints {plain}", table)
+    return table(f"run format checked ranks latest_step latest_utc checkpoints {plain}", lines)
 
 
 def drift_csv(result: Drift) -> str:
@@ -180,4 +189,4 @@ def drift_csv(result: Drift) -> str:
                     beat.new_interval,
                 )
 
-    return _csv(header, rows())
+    return table(header, rows())

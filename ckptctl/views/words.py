@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from datetime import timedelta
 
 from ckptctl import text
 from ckptctl.analysis import overview
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.retention.policy import Policy
 
 # In the order of a legend.
 CELLS = {
@@ -140,3 +143,20 @@ def skew(cadence: Cadence) -> str:
         return ""
     worst = text.duration(max(own.max_seconds for own in cadence.skew))
     return f"No rank is usually late with its save; the longest lag was {worst}."
+
+
+def policy_options(policy: Policy | str) -> str:
+    """A policy, or the path of its file, as `prune` takes it."""
+    if isinstance(policy, str):
+        return f"--policy {text.quote(policy)}"
+    parts = []
+    for field in fields(policy):
+        flag, given = f"--{field.name.replace('_', '-')}", getattr(policy, field.name)
+        if isinstance(given, timedelta):
+            given = f"{given.total_seconds():.0f}s"
+        if given is True:
+            parts.append(flag)
+        elif given:
+            values = given if isinstance(given, list | tuple) else [given]
+            parts += [f"{flag} {text.quote(str(value))}" for value in values]
+    return " ".join(parts)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
-from datetime import timedelta
+from dataclasses import dataclass
 from itertools import groupby
 
 from ckptctl import text
 from ckptctl.model import Run
 from ckptctl.retention.gate import PrunePlan
-from ckptctl.retention.policy import Policy
 from ckptctl.views import words
 from ckptctl.views.html import maps
 
@@ -30,23 +28,6 @@ class Timeline:
     more_reasons: int
     notes: Sequence[str]
     command: str
-
-
-def options(policy: Policy | str) -> str:
-    """A policy, or the path of its file, as `prune` takes it."""
-    if isinstance(policy, str):
-        return f"--policy {text.quote(policy)}"
-    parts = []
-    for field in fields(policy):
-        flag, given = f"--{field.name.replace('_', '-')}", getattr(policy, field.name)
-        if isinstance(given, timedelta):
-            given = f"{given.total_seconds():.0f}s"
-        if given is True:
-            parts.append(flag)
-        elif given:
-            values = given if isinstance(given, list | tuple) else [given]
-            parts += [f"{flag} {text.quote(str(value))}" for value in values]
-    return " ".join(parts)
 
 
 def _steps(run: Run, chosen: Collection[int]) -> str:

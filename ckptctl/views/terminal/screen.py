@@ -15,7 +15,7 @@ from ckptctl import text
 Piece = str | tuple[str, str]  # text, or text and style
 
 SEVERITY = {"error": "bold red", "warning": "yellow", "info": "dim"}
-_ASCII = str.maketrans("✓✗■▪□·▲○▁▂▃▄▅▆▇█│├└─", "+X#w_.^o__--==##|++-")
+_ASCII = str.maketrans("✓✗■▪□·▲○▁▂▃▄▅▆▇█│├└─▒▓░", "+X#w_.^o__--==##|++-+=.")
 
 
 def ago(time: float | None, estimated: bool = False) -> str:
@@ -41,7 +41,7 @@ def short(message: str) -> str:
     if here == "/":
         return message
     # Not before a dash or a tilde, where the rest would read as an option or a home directory.
-    return re.sub(rf"(?<![^\s'(]){re.escape(here)}/(?![-~])", "", message)
+    return re.sub(rf"(?<![^\s'(=]){re.escape(here)}/(?![-~])", "", message)
 
 
 class Screen:
