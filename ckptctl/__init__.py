@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckptctl.api.audit import audit as audit
     from ckptctl.api.audit import index as index
     from ckptctl.api.audit import verify as verify
+    from ckptctl.api.du import du as du
     from ckptctl.api.latest import latest as latest
     from ckptctl.api.listing import drift as drift
     from ckptctl.api.listing import ls as ls
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "api.audit": ("audit", "index", "verify"),
+    "api.du": ("du",),
     "api.latest": ("latest",),
     "api.listing": ("drift", "ls"),
     "api.log": ("log",),

@@ -260,7 +260,10 @@ def forget_trials(file: Path, **settings: Unpack[Settings]) -> int:
 
 
 def trials(*, where: Sequence[str] = (), **settings: Unpack[Settings]) -> Trials:
-    """Each imported row, with its runs as their last scan saw them. Reads no run."""
+    """Each imported row, with its runs as their last scan saw them.
+
+    It reads no run, unless `where` asks for a run's size, owner or idle time.
+    """
     with Session(settings) as session:
         wanted, index = Filter(session, where), session.index()
         joined, every = (
@@ -269,9 +272,11 @@ def trials(*, where: Sequence[str] = (), **settings: Unpack[Settings]) -> Trials
         )
         rows = []
         for trial in every:
-            if wanted.conditions and not wanted.accepts(trial.name, [trial.cells]):
-                continue
             runs = [run for run, _ in joined.get((trial.source, trial.line), ())]
+            places = ((run["path"], run["format"]) for run in runs if wanted.run_keys)
+            own = (wanted.of_run(session.open(path)[0], path, name) for path, name in places)
+            if wanted.conditions and not wanted.accepts(trial.name, [trial.cells, *own]):
+                continue
             rows.append(
                 TrialRow(
                     name=trial.name,
@@ -284,5 +289,5 @@ def trials(*, where: Sequence[str] = (), **settings: Unpack[Settings]) -> Trials
                 )
             )
         wanted.close("trial")
-        asked = dict.fromkeys(values.plain(condition.key) for condition in wanted.conditions)
+        asked = {values.plain(c.key): 0 for c in wanted.conditions if c.key not in wanted.run_keys}
         return Trials(tuple(rows), len(every), tuple(asked))
