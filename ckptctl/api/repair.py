@@ -12,6 +12,7 @@ from ckptctl.changes import repair as repairing
 from ckptctl.changes import undo as undoing
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.consent import Consent
+from ckptctl.changes.freed import Freed
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError, Unfinished
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
@@ -190,7 +191,7 @@ def empty_trash(
         if only:
             session.failures.clear()  # they are no part of that run
         emptied: list[trash.Emptied] = []
-        consent = Consent(neighbours.runs, session.options)
+        consent, freed = Consent(neighbours.runs, session.options), Freed()
         for site in [only] if only else [site for _, site in neighbours.runs]:
             discover.require_whole(site)
             root, found = site.path, Found(site, Tree(storage))
@@ -200,7 +201,7 @@ def empty_trash(
                 if not (only or consent.allows(site)):
                     continue
                 formats = None if only else consent.opted_in(site)
-                plan, own = trash.run(session, found, neighbours, not dry_run, age, formats)
+                plan, own = trash.run(session, found, neighbours, not dry_run, age, formats, freed)
             except (StorageError, Unfinished) as error:
                 if only or isinstance(error.__context__, KeyboardInterrupt):
                     raise

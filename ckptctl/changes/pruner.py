@@ -124,7 +124,10 @@ class Pruner:
             fate.require_ready(scan)
             notes = self.policies.notes(scan.run)
             notes += fate.notes(storage, scan, plan, several=len(self.neighbours.runs) > 1)
-            sizes = self.freed.count(storage, plan.files())
+            # Only a preview must suppose that the earlier runs' hard links have gone.
+            freed = Freed() if lock else self.freed
+            sizes = freed.count(storage, plan.files())
+            notes += freed.notes()
             if lock is None:
                 return Done(scan, plan, sizes, Outcome(notes=notes))
 

@@ -11,6 +11,7 @@ from ckptctl import text
 from ckptctl.changes import authors, facts, locking, logbook
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
+from ckptctl.changes.freed import Freed
 from ckptctl.errors import StorageError, Unfinished
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY, files, journal
@@ -88,14 +89,17 @@ class Emptied(NamedTuple):
     bytes: int
 
 
-def _emptied(scan: Scan, trash: Sequence[Trashed], plan: gate.TrashPlan) -> Iterator[Emptied]:
-    root, going = scan.run.path, {file.path for file in plan.files}
+def _emptied(
+    storage: Storage, scan: Scan, trash: Sequence[Trashed], plan: gate.TrashPlan, freed: Freed
+) -> Iterator[Emptied]:
+    root, planned = scan.run.path, {file.path for file in plan.files}
     saves = {change.trash(root): change.saves for change in scan.records.changes}
-    for trashed in trash:
-        if sizes := [file.size for file in trashed.files if file.path in going]:
+    going = {one.path: [file for file in one.files if file.path in planned] for one in trash}
+    for path, size in freed.count(storage, going).items():
+        if going[path]:
             # What a repair only cut off its list was never moved.
-            steps = {entry.step: 0 for entry in saves.get(trashed.path, ()) if entry.target is None}
-            yield Emptied(root, text.name(trashed.path), (*steps,), len(sizes), sum(sizes))
+            steps = {entry.step: 0 for entry in saves.get(path, ()) if entry.target is None}
+            yield Emptied(root, text.name(path), (*steps,), len(going[path]), size)
 
 
 def run(
@@ -105,7 +109,9 @@ def run(
     apply: bool,
     older_than: float | None,
     formats: frozenset[str] | None,
+    freed: Freed | None = None,
 ) -> tuple[gate.TrashPlan, list[Emptied]]:
+    """A preview of several runs passes one `freed`, for the hard links between them."""
     storage = found.tree.storage
     with locking.locked(session, found, apply) as (found, lock):
         if storage.list(files.path(found.site.path, journal.TRASH)).dirs:
@@ -118,7 +124,10 @@ def run(
         known = facts.gather(session, storage, scan, latest, neighbours if trash else None, trash)
         verified = facts.as_verified(known, scan, session.recall(scan.site)) if trash else None
         plan = gate.empty_trash(known, verified, older_than, formats)
-        emptied = list(_emptied(scan, trash, plan))
+        freed = Freed() if lock or freed is None else freed
+        emptied = list(_emptied(storage, scan, trash, plan, freed))
+        for note in freed.notes():
+            session.observer.warn(note)
         if lock:
             job = LockedRun(storage, scan, lock, authors.current(session), session.observer.advance)
             steps = tuple(dict.fromkeys(step for one in emptied for step in one.steps))

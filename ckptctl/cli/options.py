@@ -49,7 +49,8 @@ where = click.option(
     "--where",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Only runs whose provenance matches; also !=, ~, < and >. Repeatable.",
+    help="Only runs that match, by provenance or by run.idle, run.size, run.owner, run.format or"
+    " run.path; also !=, ~, < and >. Repeatable.",
 )
 
 
