@@ -28,7 +28,6 @@ FP32_NOTE = (
     "The optimizer's files hold the only fp32 weights, and 16-bit ones stay. To keep the fp32 "
     "weights, export them first (DeepSpeed has zero_to_fp32.py), or use ckptctl archive."
 )
-_MARK = b"ckptctl strip removed the resume state here. The weights load; training cannot resume.\n"
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ class _Stripper(prune.Remover):
             path = f"{save.path}/{self.mark}"
             try:
                 if self.mark and all(file.path != path for file in self.whole[save.path].files):
-                    job.storage.mark(job.root, path, _MARK)
+                    job.storage.mark(job.root, path, b"")
             except DiskFull:
                 if room_needed:
                     raise
@@ -190,18 +189,15 @@ def _with_plan(job: LockedRun, change: Change, plan: gate.PrunePlan, stripper: _
 
 def _finish(job: LockedRun, change: Change, stripper: _Stripper) -> None:
     """A finished record holds only what was really stripped: a newer pin may have spared some."""
-    entries, earlier = [], []
+    entries, stripped = [], {}
     for entry in change.saves:
         save = stripper.whole.get(f"{job.root}/{entry.path}")
-        if save and save.path not in stripper.outcome.gone:
-            if any(job.relative(file.path) == entry.marker for file in save.files):
-                continue
-            earlier += [save] if save.stripped else []
-        entries.append(entry)
+        done = save is None or save.path in stripper.outcome.gone
+        if done or not (save and any(job.relative(f.path) == entry.marker for f in save.files)):
+            entries.append(entry)
+            stripped |= {entry.path: save} if save and save.stripped else {}
     # A kill may have come between a save's last file and the rest of the work on it.
-    stripper.leave_marks(earlier)
-    emptied = {*change.directories}
-    remove_directories(
-        job, [d for s in earlier for d in s.directories if job.relative(d) in emptied]
-    )
+    stripper.leave_marks([s for s in stripped.values() if s.path not in stripper.outcome.gone])
+    emptied = (d for d in change.directories if not stripped.keys().isdisjoint(text.ancestry(d)))
+    remove_directories(job, [f"{job.root}/{path}" for path in sorted(emptied, reverse=True)])
     job.record(replace(change.only(entries), stage="finished"))

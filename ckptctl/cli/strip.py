@@ -26,4 +26,4 @@ def strip(paths: tuple[str, ...], **given: Any) -> None:
     from ckptctl.api.strip import strip
     from ckptctl.views.terminal.changes import Verbs
 
-    run_fate(strip, paths, given, ["trash"], Verbs("strip", "strip", "Stripped", " as they are"))
+    run_fate(strip, paths, given, ["trash"], Verbs("strip", "strip", "Stripped", " unchanged"))

@@ -88,7 +88,8 @@ class StripPlan(PrunePlan):
 
     def going(self, position: int) -> Checkpoint:
         checkpoint = super().going(position)
-        return replace(checkpoint, saves=tuple(map(self._state_of, checkpoint.saves)))
+        saves = (s for s in checkpoint.saves if not stripping.of_save(s, self.state[s.path]))
+        return replace(checkpoint, saves=tuple(map(self._state_of, saves)))
 
     def _state_of(self, save: Save) -> Save:
         files = tuple(self.state[save.path])

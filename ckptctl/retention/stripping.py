@@ -9,7 +9,8 @@ from ckptctl import text
 from ckptctl.model import Checkpoint, File, Save
 from ckptctl.retention.protections import Facts, Protection, Stops
 
-ALREADY = "weights-only already"
+_ALREADY = "weights-only already"
+_NO_OPTIMIZER = "it has no optimizer state"
 SHARED_FILES = "its weights and any optimizer state share files (see ckptctl archive)"
 ONLY_WEIGHTS = "its optimizer files hold the only weights (see ckptctl archive)"
 
@@ -51,16 +52,19 @@ def obstacle(checkpoint: Checkpoint, state: Mapping[str, Sequence[File]]) -> str
         if save.problem or not save.has_model:
             whole = checkpoint.weights_whole
             return f"{'it is damaged' if whole else 'its weights are not whole'} (see ckptctl ls)"
-        if reason := _of_save(save, state[save.path]):
-            return reason
-    return None if checkpoint.weights_whole else "its weights are not whole (see ckptctl ls)"
+    if not checkpoint.weights_whole:
+        return "its weights are not whole (see ckptctl ls)"
+    # A part with nothing to lose holds no other back, as after a kill between two parts.
+    reasons = [of_save(save, state[save.path]) for save in checkpoint.saves]
+    firm = (reason for reason in reasons if reason not in (None, _ALREADY, _NO_OPTIMIZER))
+    return next(firm, reasons[0] if all(reasons) else None)
 
 
-def _of_save(save: Save, state: Sequence[File]) -> str | None:
+def of_save(save: Save, state: Sequence[File]) -> str | None:
     if save.weights_only:
-        return None if save.stripped and state else ALREADY  # a killed strip leaves some state
+        return None if save.stripped and state else _ALREADY  # a killed strip leaves some state
     if save.no_optimizer:
-        return "it has no optimizer state"
+        return _NO_OPTIMIZER
     mixed = with_role(save, "mixed")
     if any(is_optimizer(save, file) for file in state) or (state and not mixed):
         return None

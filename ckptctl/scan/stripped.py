@@ -12,21 +12,18 @@ from ckptctl.records.journal import Change
 
 
 def recorded(run: Run, root: str, changes: Sequence[Change]) -> dict[str, Save]:
-    entries = {
-        f"{root}/{entry.path}": (entry, change.stage == "undoing")
-        for change in changes
-        if change.kind.strips_saves
-        for entry in change.saves
-    }
+    strips = [change for change in changes if change.kind.strips_saves]
+    saves = {s.path: s for c in run.checkpoints for s in c.saves} if strips else {}
     found = {}
-    for save in (save for c in run.checkpoints if entries for save in c.saves):
-        if save.path not in entries or not save.weights_whole or save.unjudged:
-            continue
-        entry, undoing = entries[save.path]
-        # The entry's marker is the first file to go and the last to come back.
-        begun = all(file.path != f"{root}/{entry.marker}" for file in save.files)
-        # A store dates a file by its last move. Otherwise a newer file is the trainer's next save.
-        same = undoing or (save.mtime or 0) <= (entry.mtime or 0)
-        if begun and same and not (save.problem and save.problem.unreachable):
-            found[save.path] = save._replace(problem=None, weights_only=True, stripped=True)
+    for change in strips:
+        for entry in change.saves:
+            save = saves.get(f"{root}/{entry.path}")
+            if save is None or not save.weights_whole or save.unjudged:
+                continue
+            # The entry's marker is the first file to go and the last to come back.
+            begun = all(file.path != f"{root}/{entry.marker}" for file in save.files)
+            # A store dates a file by its last move. Any other new file is of a new save.
+            same = change.stage == "undoing" or (save.mtime or 0) <= (entry.mtime or 0)
+            if begun and same and not (save.problem and save.problem.unreachable):
+                found[save.path] = save._replace(problem=None, weights_only=True, stripped=True)
     return found

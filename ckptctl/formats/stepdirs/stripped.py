@@ -1,6 +1,6 @@
 """The mark that `strip` leaves in a save's directory, so that it needs no neighbour and no record.
 
-Only its name counts: a full disk may leave it empty. A trainer that saves the step again does not
+It is an empty file, which a full disk has room for. A trainer that saves the step again does not
 remove it, so beside optimizer state it says nothing.
 """
 
@@ -14,10 +14,7 @@ from ckptctl.storage import Listing
 
 def adopt(folder: Folder, mark: str, listing: Listing) -> None:
     """Make the mark one of the files of a described folder, so that it goes where they go."""
-    times = [folder.file(name).mtime for name in folder.own]
     folder.names[mark], folder.roles[mark] = listing, "side"
-    if times:  # it must not make the save look new, or the job live
-        folder.backdate(mark, min(times))
     lacking = folder.optimizer is False or (folder.optimizer is None and bool(folder.problem))
     folder.stripped = lacking and not folder.unjudged
     # First, so that what a killed prune leaves is not vouched for.

@@ -26,7 +26,7 @@ class Verbs(NamedTuple):
     label: str  # beside the steps, in seven letters at most: "remove"
     would: str  # after "Would"
     did: str
-    kept: str = ""  # after the number that is kept: " as they are"
+    kept: str = ""  # after the number that is kept: " unchanged"
 
 
 REMOVING = Verbs("remove", "remove", "Removed")
