@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ckptctl import lineage as lineage
+    from ckptctl.api.archive import archive as archive
+    from ckptctl.api.archive import restore as restore
     from ckptctl.api.audit import audit as audit
     from ckptctl.api.audit import index as index
     from ckptctl.api.audit import verify as verify
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "api.archive": ("archive", "restore"),
     "api.audit": ("audit", "index", "verify"),
     "api.du": ("du",),
     "api.latest": ("latest",),

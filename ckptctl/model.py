@@ -260,6 +260,16 @@ class Edit:
     summary: str = ""  # for the preview: "pointer 4000 -> 3500"
 
 
+class Listed(NamedTuple):
+    """A save's entry in a state file, which travels with it to an archive and back."""
+
+    state: str  # the file
+    save: str
+    entry: str  # as it is spelled there
+    timestamp: float | None
+    origin: float  # as in `Run`, or 0
+
+
 class Copy(NamedTuple):
     """A second file of a save, for a trainer that loads the newest file of some name."""
 

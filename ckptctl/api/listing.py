@@ -14,6 +14,7 @@ from ckptctl.errors import InputError
 from ckptctl.formats.base import RunLocation
 from ckptctl.lineage.selection import Selection
 from ckptctl.model import File
+from ckptctl.scan import archived
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Paths, Session, Settings
 from ckptctl.survey import passed_over
@@ -43,6 +44,7 @@ class CheckpointRow:
     pinned: bool
     reason: str | None  # why a resume would pass it over
     saves: tuple[SaveRow, ...]
+    archive: str | None = None  # the run's directory in the archive that has it
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,30 @@ class Drift:
         return {"runs": [run.to_json() for run in self.runs], "failures": failures}
 
 
+def _archived(survey: AnalysedRun, one: archived.Away) -> CheckpointRow:
+    what, root = one.what, survey.scan.run.path
+    return CheckpointRow(
+        step=what.step,
+        status=archived.STATUS,
+        bytes=what.bytes,
+        time=what.time,
+        estimated=what.estimated,
+        phase=what.phase,
+        latest=False,
+        pinned=what.step in survey.scan.pins,
+        reason=f"in {one.place}",
+        saves=(SaveRow(None, f"{root}/{what.path}", None, None, what.bytes, True, None),),
+        archive=one.place,
+    )
+
+
 def _listing(survey: AnalysedRun) -> RunListing:
     run, rows = survey.scan.run, []
-    for position, c in enumerate(run.checkpoints):
+    for position in archived.merged(survey.scan):
+        if isinstance(position, archived.Away):
+            rows.append(_archived(survey, position))
+            continue
+        c = run.checkpoints[position]
         passed_by = c.abandoned or c.barred or (c.unjudged and position != survey.latest)
         usable = c.consistent and not passed_by
         status = resume.status(c)

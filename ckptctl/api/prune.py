@@ -16,6 +16,7 @@ from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.lineage.selection import Selection
 from ckptctl.model import Depth
 from ckptctl.retention.protections import Permissions
+from ckptctl.scan.archived import Retired
 from ckptctl.scan.discover import nothing_in
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
 from ckptctl.survey import passed_over, survey
@@ -178,6 +179,8 @@ def meet(
         try:
             runs.append(describe(pruner.run(storage, site, apply)))
         except CkptctlError as error:
+            if isinstance(error, Retired) and found > 1:
+                continue
             failure = Failure.of(site.path, error)
             if failure.refused and pruner.neighbours.excludes(site.path):
                 continue

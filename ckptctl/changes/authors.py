@@ -16,6 +16,7 @@ from ckptctl.session import Session
 
 # `prune runs/*` would otherwise write every run's name into every run.
 _COMMAND_LIMIT = 2000
+_STORE_OPTIONS = ("--storage-option", "--to-option", "--from-option")
 
 
 def current(session: Session, rules: Iterable[str] = ()) -> Author:
@@ -42,9 +43,9 @@ def _masked(words: Sequence[str]) -> Iterator[str]:
     for before, word, usual in zip(["", *words], words, secrets.masked([*words]), strict=False):
         name, equals, value = word.partition("=")
         # Each filesystem has its own names for its credentials, so no value is trusted.
-        if before == "--storage-option":
+        if before in _STORE_OPTIONS:
             yield f"{name}={secrets.MASK}" if equals else secrets.MASK
-        elif name == "--storage-option" and equals:
+        elif name in _STORE_OPTIONS and equals:
             yield f"{name}={value.partition('=')[0]}={secrets.MASK}"
         elif usual != secrets.MASK and re.fullmatch(r"[\w.+-]+", name):
             yield f"{name}={secrets.MASK}" if secrets.is_secret(name, value) else usual

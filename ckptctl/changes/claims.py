@@ -60,6 +60,8 @@ class Neighbours:
             for path in (*own, *homes.inside(tree, site), *outer):
                 parents = (r for r in lineage.read(tree.storage, path) if r.role == "parent")
                 self.declared += evidence.declared_edges(tree.storage, path, parents)
+        if site.basis == "records":
+            return
         try:
             run = registry.get(site.format).load(
                 tree, site, replace(session.options, depth=Depth.state), {}

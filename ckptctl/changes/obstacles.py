@@ -38,7 +38,7 @@ def taken_since(scan: Scan, change: Change) -> Iterator[tuple[Change, Entry]]:
     """The later changes that took a save which this one cut off, or the rest of one it moved."""
     own = {entry.path: entry for entry in change.saves}
     for later in reversed(scan.changes[scan.changes.index(change) + 1 :]):
-        for entry in later.saves:
+        for entry in () if later.kind.brings_back else later.saves:
             old = own.get(entry.path)
             if old and entry.target and not old.target and change.kind.removes_saves:
                 continue  # a cut takes no file, and an earlier try at this undo may have made it

@@ -124,7 +124,7 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
     remover = Remover(job, change.trash(job.root) if trash else None)
     outcome = remover.outcome
     if not units and not unfinished:
-        _rewrite(job, _edits(job, stale, live, outcome), outcome)
+        rewrite(job, state_edits(job, stale, live, outcome), outcome)
         return outcome
 
     # What a trainer's rotation left of a step is a leftover, and the only trace of that step.
@@ -140,13 +140,13 @@ def carry_out(job: LockedRun, plan: gate.PrunePlan, trash: bool, live: bool) -> 
         if remover.failed and not remover.touched and not adopted.saves:
             journal.discard(job.storage, job.root, change)
         else:
-            edits = _edits(job, stale | outcome.gone, live, outcome)
+            edits = state_edits(job, stale | outcome.gone, live, outcome)
             if trash and edits:
                 change = job.with_edits(change, edits)
                 job.record(change)
-            _rewrite(job, edits, outcome)
+            rewrite(job, edits, outcome)
             if not remover.failed:
-                _finish(job, change, unfinished, outcome)
+                finish(job, change, unfinished, outcome)
     remover.require_all_went(begun_before=bool(adopted.saves))
     return outcome
 
@@ -170,7 +170,7 @@ def record_making_room(
     raise AssertionError("the last round returns or raises")
 
 
-def _edits(job: LockedRun, gone: set[str], live: bool, outcome: Outcome) -> list[Edit]:
+def state_edits(job: LockedRun, gone: set[str], live: bool, outcome: Outcome) -> list[Edit]:
     edits = registry.get(job.scan.run.format).after_prune(job.scan.run, gone)
     if edits and live and not job.storage.swaps:
         outcome.notes.append(
@@ -191,7 +191,7 @@ def _edits(job: LockedRun, gone: set[str], live: bool, outcome: Outcome) -> list
     return [edit for edit in edits if edit.path not in left]
 
 
-def _rewrite(job: LockedRun, edits: Sequence[Edit], outcome: Outcome) -> None:
+def rewrite(job: LockedRun, edits: Sequence[Edit], outcome: Outcome) -> None:
     def one(edit: Edit) -> bool:
         try:
             job.storage.replace(job.root, edit.path, edit.before, edit.after)
@@ -208,7 +208,7 @@ def _rewrite(job: LockedRun, edits: Sequence[Edit], outcome: Outcome) -> None:
             )
 
 
-def _finish(job: LockedRun, change: Change, unfinished: Sequence[Change], outcome: Outcome) -> None:
+def finish(job: LockedRun, change: Change, unfinished: Sequence[Change], outcome: Outcome) -> None:
     """A finished record holds only what really went: a newer pin may have spared some."""
     spared = {
         job.relative(save.path): (checkpoint.phase, checkpoint.step)

@@ -18,7 +18,7 @@ from ckptctl.model import Depth, Repair, Run
 from ckptctl.records import files, journal
 from ckptctl.records.lock import Lock
 from ckptctl.retention import gate
-from ckptctl.scan import checks
+from ckptctl.scan import archived, checks
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Path, Session
@@ -138,8 +138,9 @@ def run(
         fresh = None
         if to is None:
             fresh = fresh_start.plan(session, found, scan, position, allow_fresh_start)
+        named = to is not None
         scan, plan = fresh or _plan(
-            session, found, scan, resolving.require(session, scan, position), to is not None
+            session, found, scan, resolving.require(session, scan, position, named), named
         )
         _require_rights(session, storage, plan, apply)
         for warning in plan.warnings:
@@ -164,7 +165,7 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     for old in earlier:
         if old is not change:
             unfinished.close(job, old)
-    if repair == Repair() and change not in earlier:
+    if repair == Repair() and change not in earlier and not archived.retired(job.scan):
         return
     for path in [*(edit.path for edit in repair.edits), *(save.path for save in repair.aside)]:
         for link in text.ancestry(path):

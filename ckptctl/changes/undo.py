@@ -95,6 +95,10 @@ def _choose(scan: Scan, id: str | None) -> Change:
         return change
     elif not change.kind.can_be_undone:
         cause = f"{change.name} deleted for good."
+        if change.shelf:
+            cause = f"what {change.name} took comes back with `ckptctl restore`."
+        elif change.kind.brings_back:
+            cause = f"what {change.name} brought back goes again with `ckptctl archive`."
         cause += f" {change.ways_out(root)}." if change.unfinished else ""
     elif change.stage == "emptied":
         cause = f"the trash of {change.name} was emptied."

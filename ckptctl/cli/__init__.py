@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from ckptctl import __version__
-from ckptctl.cli import changing, lineage, reading, report, strip
+from ckptctl.cli import archiving, changing, lineage, reading, report, strip
 from ckptctl.cli.shell import Commands
 
 _EXIT_CODES = """\b
@@ -33,6 +33,12 @@ def main() -> None:
     """
 
 
-for _command in (*reading.COMMANDS, *changing.COMMANDS, lineage.lineage, report.report):
+for _command in (
+    *reading.COMMANDS,
+    *changing.COMMANDS,
+    *archiving.COMMANDS,
+    lineage.lineage,
+    report.report,
+):
     main.add_command(_command)
 main.add_command(strip.strip)

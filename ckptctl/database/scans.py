@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from ckptctl.analysis import resume, timeline
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.database.connection import Index
 from ckptctl.model import Depth, Finding, Moment, Problem, Verdict
-from ckptctl.scan import load
+from ckptctl.scan import archived, load
 from ckptctl.scan.data import Key
 from ckptctl.scan.load import Result, Scan
 
@@ -165,6 +165,15 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
     return list(rows.values())
 
 
+def _checkpoint_rows(scan: Scan, sizes: Sequence[int]) -> Iterator[Row]:
+    for one in archived.merged(scan):
+        if isinstance(one, archived.Away):
+            yield one.what.phase, one.what.step, one.what.time, archived.STATUS, 0, one.what.bytes
+        else:
+            c = scan.run.checkpoints[one]
+            yield c.phase, c.step, c.time, resume.status(c), len(c.saves), sizes[one]
+
+
 def store(
     index: Index,
     scan: Scan,
@@ -204,10 +213,7 @@ def store(
         old = memory.saves if fresh else _rows(index, "saves", run_id, run.path)
         _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
         tables: dict[str, Iterable[Row]] = {
-            "checkpoints": (
-                (c.phase, c.step, c.time, resume.status(c), len(c.saves), size)
-                for c, size in zip(run.checkpoints, sizes, strict=True)
-            ),
+            "checkpoints": _checkpoint_rows(scan, sizes),
             "history": cadence.moments,
             "findings": (
                 (f.code, f.severity, f.message, f.hint, json.dumps(f.ranks), json.dumps(f.steps))

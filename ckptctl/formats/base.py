@@ -14,6 +14,7 @@ from ckptctl.model import (
     Depth,
     Edit,
     File,
+    Listed,
     Moment,
     Problem,
     Repair,
@@ -55,7 +56,8 @@ class RunLocation:
     state_file: str | None = None  # the file that the user named
     part_of: str | None = None  # the larger run, when the user named one rank or one save
     # What shows that it is this trainer's: files that it wrote, saves' names, or only its pointer.
-    basis: Literal["files", "names", "pointer"] = field(default="files", compare=False)
+    # Or else our own records, once all of it has been archived.
+    basis: Literal["files", "names", "pointer", "records"] = field(default="files", compare=False)
     # Members that hold no saves of the run, and that the format reports itself: not `unread`.
     reported: tuple[str, ...] = field(default=(), compare=False)
     newly_found: bool = field(default=False, compare=False)  # the first release saw no run here
@@ -153,6 +155,14 @@ class Format(ABC):
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         """The state files without the saves at these paths."""
         return ()
+
+    def listed(self, run: Run, saves: Collection[str]) -> Sequence[Listed]:
+        """The entries that `after_prune` would drop for the saves at these paths."""
+        return ()
+
+    def relist(self, content: bytes | None, entries: Sequence[Listed], point: bool) -> bytes | None:
+        """One state file with these entries too. `point`: its pointer moves to the newest."""
+        return content
 
     def loads_highest(self, run: Run) -> bool:
         """`resumes_highest`, for formats in which it differs from run to run."""

@@ -10,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.model import Edit, Moment
-from ckptctl.records import author, cuts, files
+from ckptctl.records import author, cuts, files, shelf
 from ckptctl.records.author import Author
 from ckptctl.records.files import typed
+from ckptctl.records.shelf import Shelf
 from ckptctl.storage import Storage
 
 FOLDER = "changes"
@@ -33,6 +34,7 @@ class Kind:
     sets_resume_point: bool  # its edits and moves only make sense together, with the job stopped
     starts_afresh: bool = False  # its trash holds no finished save, and it leaves no save behind
     strips_saves: bool = False  # its saves stay, without their resume state
+    brings_back: bool = False  # its saves came from an archive, and it takes none
     # Version 1 is for what the first release reads rightly. It changes no run that has another.
     version: int = VERSION
 
@@ -78,8 +80,23 @@ STRIP = Kind(
     strips_saves=True,
 )
 STRIP_TO_TRASH = replace(STRIP, name="strip-trash", command="strip --trash", can_be_undone=True)
+ARCHIVE = Kind(
+    name="archive",
+    command="archive",
+    removes_saves=True,
+    can_be_undone=False,
+    sets_resume_point=False,
+)
+RESTORE = Kind(
+    name="restore",
+    command="restore",
+    removes_saves=False,
+    can_be_undone=False,
+    sets_resume_point=False,
+    brings_back=True,
+)
 _KINDS = {kind.name: kind for kind in (PRUNE, PRUNE_TO_TRASH, REPAIR, FRESH_START)}
-_KINDS |= {kind.name: kind for kind in (STRIP, STRIP_TO_TRASH)}
+_KINDS |= {kind.name: kind for kind in (STRIP, STRIP_TO_TRASH, ARCHIVE, RESTORE)}
 
 
 class Entry(NamedTuple):
@@ -119,6 +136,7 @@ class Change:
     # The series of each save, in a run that has several side by side.
     phases: Mapping[str, str] = field(default_factory=dict, hash=False)
     opt_in: tuple[str, ...] = ()  # of the saves that it moved, as in `Save`
+    shelf: Shelf | None = field(default=None, hash=False)  # where an archive put its saves
 
     @property
     def unfinished(self) -> str | None:
@@ -204,6 +222,8 @@ def write(storage: Storage, root: str, change: Change) -> None:
         "in_order": change.in_order,
         **({"copies": change.copies} if change.copies else {}),
     }
+    if change.shelf:
+        content["shelf"] = change.shelf._asdict()
     if change.opt_in:
         content["opt_in"] = change.opt_in
     if change.owners or change.phases:
@@ -257,6 +277,7 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         resume_step=typed(content.get("resume_step"), int, None),
         in_order=tuple((typed(p, str), typed(t, int)) for p, t in content.get("in_order", ())),
         copies=tuple((typed(new, str), typed(old, str)) for new, old in content.get("copies", ())),
+        shelf=shelf.decode(content["shelf"]) if "shelf" in content else None,
         opt_in=tuple(typed(name, str) for name in content.get("opt_in", ())),
         owners={path: typed(save, str) for path, save in content.get("owners", {}).items()},
         phases={path: typed(phase, str) for path, phase in content.get("phases", {}).items()},

@@ -34,6 +34,7 @@ class LogEntry:
     resume_step: int | None = None
     of: tuple[str, ...] = ()
     why: str = ""
+    to: str | None = None  # where an archive put it
     continued: tuple[Author, ...] = ()  # who went on with it after a kill
 
     @property
@@ -59,6 +60,7 @@ def _of_change(root: str, change: Change) -> LogEntry:
         bytes=sum(change.sizes.values()) if first and change.sizes is not None else None,
         trash=change.kind.can_be_undone,
         resume_step=change.resume_step,
+        to=change.shelf.place if change.shelf else None,
         continued=change.authors[len(first) :],
     )
 

@@ -13,7 +13,7 @@ from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import File
 from ckptctl.records import DIRECTORY, journal
-from ckptctl.scan import suspects, unread
+from ckptctl.scan import archived, suspects, unread
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.suspects import Owner
 from ckptctl.storage import Listing, Storage, Tree, is_denied
@@ -61,7 +61,7 @@ class Finder:
     def _look_at_top(self, options: Options) -> None:
         self.options = options
         self._named = named = self._resolve()
-        self.at_top = registry.detect(self._tree, self.path, options) if named is None else named
+        self.at_top = archived.detect(self._tree, self.path, options) if named is None else named
 
     def _resolve(self) -> list[RunLocation] | None:
         """The runs that the path names by itself. None for a directory that must be searched."""
@@ -143,7 +143,7 @@ class Finder:
     def _detect(self, tree: Tree, place: _Place) -> list[RunLocation]:
         if place.path == self.path:
             return self.at_top
-        return [] if place.scratch else registry.detect(tree, place.path, self.options)
+        return [] if place.scratch else archived.detect(tree, place.path, self.options)
 
     def _below(self, tree: Tree, listing: Listing, at: _Place, members: set[str]) -> list[_Place]:
         places = (
@@ -262,6 +262,8 @@ def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
                 f"{finder.path} has no checkpoint, but ckptctl's trash holds "
                 f"{unread.describe(trashed, finder.path)}. To bring saves back: ckptctl undo {root}"
             )
+        elif where := archived.taken_from(finder.storage, finder.path):
+            lines.append(where)
         elif root := next(filter(finder.had_checkpoints, finder.with_records), ""):
             lines.append(all_gone(root))
     if not lines:
@@ -289,6 +291,6 @@ def again(storage: Storage, site: RunLocation, options: Options) -> Found:
     """The same run as storage has it now: it may have gained a rank or a save."""
     tree = Tree(storage)
     if site.state_file is None and site.part_of is None:
-        fresh = registry.detect(tree, site.path, options)
+        fresh = archived.detect(tree, site.path, options)
         site = next((other for other in fresh if other.format == site.format), site)
     return Found(site, tree)

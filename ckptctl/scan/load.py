@@ -114,7 +114,7 @@ def scan(found: Found, options: Options) -> Scan:
     if in_order := frozenset((f"{root}/{p}", t) for c in changes for p, t in c.in_order):
         options = replace(options, in_order=in_order)
     load = partial(registry.get(site.format).load, tree, site, options)
-    run = load({}, past)
+    run = Run(root, site.format, (), ()) if site.basis == "records" else load({}, past)
     # After the load, which has listed the directories that may hold them.
     around = tuple[Home, ...]()
     try:

@@ -11,7 +11,7 @@ from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, Storage
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
-from ckptctl.scan import around, checks, corruption, load, tiers, unread
+from ckptctl.scan import archived, around, checks, corruption, load, tiers, unread
 from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found, all_gone
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -64,6 +64,8 @@ def shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
     if options.depth is Depth.data:  # listing is nothing beside reading the bytes twice
         return None
     try:
+        if archived.has_receipts(tree, site):  # the newest save here may not be the job's newest
+            return None
         run = registry.get(site.format).peek(tree, site, options)
         if run is None or not run.checkpoints:
             return None
@@ -115,11 +117,13 @@ def lacks_model(storage: Storage, scan: Scan, position: int) -> bool:
     return not registry.get(run.format).may_hold_model(storage, run.checkpoints[position])
 
 
-def require(session: Session, scan: Scan, position: int | None) -> int:
-    """The position, or the error that says why there is none to trust."""
+def require(session: Session, scan: Scan, position: int | None, named: bool = False) -> int:
+    """The position, or the error that says why there is none to trust. `named`: by the user."""
     run = scan.run
     if run.over_limit:
         raise InputError(run.over_limit)
+    if not named:
+        archived.require_not_retired(scan)
     if unsure := doubt(session, run):
         raise NoUsableCheckpoint(f"{run.path}: {unsure}")
     for checkpoint in run.checkpoints[(position or 0) :]:
@@ -137,6 +141,8 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
     others = passed_over.everything(session, scan.passed_over.unread)
     also = f" Not read: {unread.describe(others, run.path)}." if others else ""
     skipped = tuple(resume.skipped(run, None))
+    if not run.checkpoints and (hint := archived.hint(scan)):
+        raise NoUsableCheckpoint(f"{run.path} has no checkpoint.{also}{hint}")
     if not run.checkpoints and not any(f.code == "bad-state" for f in run.findings):
         if run.ranks or not run.leftovers:
             raise NoUsableCheckpoint(f"{run.path} has no save for this --world-size. Check it.")
@@ -156,7 +162,7 @@ def require(session: Session, scan: Scan, position: int | None) -> int:
         cause = f"There are no saves from {text.writers(run.absent_ranks)}; see --world-size."
     else:
         cause = f"For the causes: ckptctl audit {text.quote(run.path)}"
-    message = f"No checkpoint in {run.path} can be resumed from.{also} {cause}"
+    message = f"No checkpoint in {run.path} can be resumed from.{also} {cause}{archived.hint(scan)}"
     raise NoUsableCheckpoint(message, skipped, unread.sizes(others))
 
 

@@ -18,7 +18,7 @@ from ckptctl.lineage import evidence, secrets
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
 from ckptctl.records import log
-from ckptctl.scan import around, checks, corruption, data, load
+from ckptctl.scan import archived, around, checks, corruption, data, load
 from ckptctl.scan.discover import Found, nothing_in
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
@@ -133,6 +133,7 @@ def _about_the_scan(scan: Scan) -> Iterator[Finding]:
         if what := change.unfinished:
             message = f"A ckptctl {what} is under way here, or was interrupted."
             yield Finding("unfinished", "warning", message, change.ways_out(run.path))
+    yield from archived.findings(scan)
     yield from passed_over.findings(scan)
     yield from manifest_findings(scan)
     limits = (checks.unchecked(run.format, c, scan.depth) for c in run.checkpoints)
@@ -156,10 +157,14 @@ def analyse(
     live = not session.stopped and bool(timeline.is_live(run, line, now))
     doubt = resolving.doubt(session, run)
     given = findings.Circumstances(now, live, doubt, max_age, storage.free_bytes(run.path))
-    found = findings.ordered([*findings.collect(run, measured, given), *_about_the_scan(scan)])
-    latest = None if doubt else resume.latest(run)
+    retired = archived.retired(scan)
+    own = findings.collect(run, measured, given) if run.series else []
+    if retired:  # that it cannot resume is no fault, and nor is a pointer to what has gone
+        own = archived.about_what_stayed(scan, retired, own)
+    found = findings.ordered([*own, *_about_the_scan(scan)])
+    latest = None if doubt or retired else resume.latest(run)
     # A run with no checkpoints to show, as when its state file is unreadable, keeps its past.
-    if not scan.site.part_of and (run.checkpoints or not memory.saves):
+    if not scan.site.part_of and (run.checkpoints or retired or not memory.saves):
         session.try_index(scans.store, scan, latest, measured, found, memory, inherit)
         if scan.records.lineage:  # so that a link holds though its parent could not be written
             evidence.index_links(session, storage, run.path, scan.records.lineage)

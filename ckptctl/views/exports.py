@@ -161,7 +161,7 @@ def indexed_csv(rows: Iterable[Mapping[str, Any]]) -> str:
         (
             *(row["path"], row["format"], row["checked"], len(row["ranks"]), row["latest_step"]),
             _utc(row["latest_time"]),
-            sum(c["status"] not in ("pruned", "swept") for c in row["checkpoints"]),
+            sum(c["status"] not in ("pruned", "swept", "archived") for c in row["checkpoints"]),
             *(row[name] for name in plain.split()),
         )
         for row in rows

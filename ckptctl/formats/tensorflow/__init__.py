@@ -5,9 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ckptctl.formats.base import Format, Options, Part, RunLocation
-from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, tensors
+from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, relisting, tensors
 from ckptctl.formats.tensorflow.names import not_own
-from ckptctl.model import Checkpoint, Cut, Depth, Edit, Moment, Problem, Repair, Run, Save, Verdict
+from ckptctl.model import (
+    Checkpoint,
+    Cut,
+    Depth,
+    Edit,
+    Listed,
+    Moment,
+    Problem,
+    Repair,
+    Run,
+    Save,
+    Verdict,
+)
 from ckptctl.storage import Listing, Storage, Tree
 
 
@@ -62,6 +74,12 @@ class TensorFlow(Format):
 
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         return edits.after_prune(run, gone)
+
+    def listed(self, run: Run, saves: Collection[str]) -> Sequence[Listed]:
+        return relisting.listed(run, saves)
+
+    def relist(self, content: bytes | None, entries: Sequence[Listed], point: bool) -> bytes | None:
+        return relisting.relist(content, entries, point)
 
     def may_hold_model(self, storage: Storage, checkpoint: Checkpoint) -> bool:
         saves = checkpoint.saves

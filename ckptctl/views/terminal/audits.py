@@ -50,7 +50,7 @@ def show_findings(screen: Screen, findings: Sequence[Finding], show_all: bool) -
             head = [" " * (12 + width)]
         hint = group[0].hint
         advice = hint and severity == "error" and not hint.startswith("ckptctl ")
-        if hint and (show_all or advice or code in ("rollback", "unread")):
+        if hint and (show_all or advice or code in ("rollback", "unread", "archived")):
             screen.line(*head, (hint, "cyan"))
 
 
@@ -61,9 +61,16 @@ def _next(run: RunAudit) -> str | None:
     return findings[0].hint if findings else None
 
 
+def _is_retired(run: RunAudit) -> bool:
+    return not (run.latest or run.count("error")) and any(
+        f.code == "archived" for f in run.findings
+    )
+
+
 def _show_run(screen: Screen, run: RunAudit, show_all: bool) -> None:
     latest = run.latest
     verdict = words.verdict(words.checkpoint(latest.step, latest.path) if latest else None)
+    verdict = "Archived" if _is_retired(run) else verdict
     when = ago(latest.time, latest.estimated) if latest else ""
     screen.line(
         _mark(*_counts(run)),
@@ -115,6 +122,7 @@ def show(result: Audit, show_all: bool) -> None:
         codes = dict.fromkeys(f.code for f in run.findings if f.severity != "info")
         when = ago(run.latest.time, run.latest.estimated) if run.latest else ""
         resume = words.step_or_name(run.latest.step, run.latest.path) if run.latest else "none"
+        resume = "archived" if _is_retired(run) else resume
         size = "" if run.checked == "state" else text.size(run.bytes)
         rows.append((_mark(*_counts(run)), run.path, resume, when, size, text.some([*codes], 3)))
     screen.table(rows, right=(2, 4))

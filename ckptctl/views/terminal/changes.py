@@ -64,7 +64,7 @@ def _detail(screen: Screen, run: RunPrune, verbs: Verbs, show_all: bool) -> None
         ]
         screen.line(("  oldest  ", "dim"), *pieces, ("  newest", "dim"))
         screen.line()
-    by_reason: dict[str, list[int | None]] = {"latest": []}
+    by_reason: dict[str, list[int | None]] = {"latest": []} if run.keep else {}
     for kept in reversed(run.keep):
         for reason in kept.reasons:
             by_reason.setdefault(reason, []).insert(0, kept.step)

@@ -37,8 +37,9 @@ def show(result: Listing, show_all: bool) -> None:
         if number:
             screen.line()
         sized, rows = run.checked != "state", run.checkpoints
-        there = sum(row.status not in words.REMOVED_BY for row in rows)
-        facts = words.facts(run.format, run.ranks, there, sum(r.bytes for r in rows), run.checked)
+        there = [row for row in rows if row.status not in (*words.REMOVED_BY, "archived")]
+        size = sum(row.bytes for row in rows if row.status != "archived")
+        facts = words.facts(run.format, run.ranks, len(there), size, run.checked)
         screen.line((run.path, "bold"), (f"  {', '.join(facts)}", "dim"))
         # A pipe gets every row; a terminal the newest, and whatever stands out.
         older = 0 if show_all or not sys.stdout.isatty() else max(0, len(rows) - _ROWS)

@@ -42,6 +42,10 @@ def _what(entry: LogEntry, show_all: bool) -> str:
         case "repair":
             target = "" if entry.resume_step is None else f" to resume at step {entry.resume_step}"
             return f"repaired{target}{steps and f', giving up {steps}'}{size}"
+        case "archive":
+            return f"archived {steps or 'no checkpoint'}{size} to {entry.to}"
+        case "restore":
+            return f"restored {steps or 'no checkpoint'}{size}"
         case "undo":
             return f"took back {of}{steps and f': {steps}'}{size}"
         case "give-up":

@@ -18,6 +18,7 @@ STYLES = {
     "incomplete": "yellow",
     "broken": "bold red",
     "abandoned": "magenta",
+    "archived": "blue",
     "removed": "dim",
 }
 _MARKS = {
