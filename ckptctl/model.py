@@ -11,6 +11,7 @@ Severity = Literal["error", "warning", "info"]
 Presence = Literal["present", "swept", "pruned"]
 # The model; what only a resume needs; both, or not known; configuration and the trainer's notes.
 Role = Literal["weights", "resume", "mixed", "side"]
+STRIPPED = ".ckptctl-stripped-"  # and a format's name: the empty file that marks such a save
 ARCHIVED = "data in an archive tier"  # as `Save.unjudged`
 
 
@@ -113,7 +114,9 @@ class Save(NamedTuple):
 
     @property
     def mtime(self) -> float | None:
-        return max([file.mtime for file in self.files], default=None)
+        """Of the trainer's last write: a strip must not make a save look new."""
+        times = [file.mtime for file in self.files if file.size or STRIPPED not in file.path]
+        return max(times, default=None)
 
 
 @dataclass(frozen=True, slots=True)

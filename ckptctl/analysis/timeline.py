@@ -146,8 +146,9 @@ def save_interval(run: Run, line: Sequence[Moment]) -> float | None:
 def last_write(save: Save) -> float | None:
     """An unfinished save may be filling a temporary file, whose name no format knows."""
     unfinished = save.problem is not None and save.problem.unfinished
-    files = (*save.files, *save.user_files) if unfinished else save.files
-    return max([file.mtime for file in files], default=None)
+    if not unfinished:
+        return save.mtime
+    return max([file.mtime for file in (*save.files, *save.user_files)], default=None)
 
 
 def is_live(run: Run, line: Sequence[Moment], now: float) -> bool | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ckptctl.model import STRIPPED
 from ckptctl.storage import Listing
 
 
@@ -30,7 +31,7 @@ class Trainer(NamedTuple):
     @property
     def stripped_mark(self) -> str:
         """The file that `strip` leaves in a save, whose other signs it may have taken."""
-        return f".ckptctl-stripped-{self.name}"
+        return STRIPPED + self.name
 
 
 _ITERATION = "latest_checkpointed_iteration.txt"

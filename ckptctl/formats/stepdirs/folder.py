@@ -10,7 +10,7 @@ from ckptctl import text
 from ckptctl.containers.signatures import SAVE_SUFFIXES
 from ckptctl.errors import StorageError
 from ckptctl.formats.stepdirs.checks import problem
-from ckptctl.model import ARCHIVED, File, Finding, Problem, Role, Save
+from ckptctl.model import ARCHIVED, STRIPPED, File, Finding, Problem, Role, Save
 from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 
@@ -104,9 +104,6 @@ class Folder:
             self._files[name] = self.names[name].files[text.name(name)]
         return self._files[name]
 
-    def backdate(self, name: str, time: float) -> None:
-        self._files[name] = self.file(name)._replace(mtime=time)
-
     def holds_model(self, name: str) -> bool:
         role = self.roles.get(name)
         return role in ("weights", "mixed") if role else self._trainer.holds_model(name)
@@ -192,7 +189,8 @@ class Folder:
         """Only files that a resume reads count: people edit a config or add notes later."""
         if self.timestamp is not None or not self.timed:
             return self.timestamp
-        return max((self.file(name).mtime for name in self.needed or self.own), default=None)
+        names = self.needed or [name for name in self.own if not name.startswith(STRIPPED)]
+        return max((self.file(name).mtime for name in names), default=None)
 
     @property
     def user_files(self) -> list[str]:
