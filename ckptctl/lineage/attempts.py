@@ -11,7 +11,7 @@ from ckptctl.analysis import timeline
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.model import Moment, Run
 
-Start = Literal["start", "restart", "rollback", "phase"]
+Start = Literal["start", "restart", "rollback", "phase", "renumbered"]
 
 
 class Attempt(NamedTuple):
@@ -66,7 +66,10 @@ def life(run: Run, cadence: Cadence) -> Life:
     foreign = {(c.phase, c.step, c.time) for c in run.checkpoints if c.saves[0].outside}
     own = {(c.phase, c.step, c.time) for c in run.checkpoints if not c.saves[0].outside}
     foreign -= own
-    line = [m for m in cadence.moments if (m.phase, m.step, m.time) not in foreign]
+    # Where the numbers started again, a save that is gone has no known place among the rest.
+    renumbered = any(finding.code == "renumbered" for finding in run.findings)
+    known = timeline.whole_life(run) if renumbered else cadence.moments
+    line = [m for m in known if (m.phase, m.step, m.time) not in foreign]
     if not line:
         return Life()
     pauses = {(stall.after, stall.before): stall.excess_seconds for stall in cadence.stalls}
@@ -78,7 +81,9 @@ def life(run: Run, cadence: Cadence) -> Life:
         lost: list[Moment] = []
         while trunk and trunk[-1].phase == now.phase and trunk[-1].step >= now.step:
             lost.insert(0, trunk.pop())
-        if lost:
+        if lost and renumbered:
+            attempts.append(Attempt(now.step, now.step, now.phase, "renumbered"))
+        elif lost:
             rollbacks.append(_rollback(len(attempts) - 1, trunk, lost))
             attempts.append(Attempt(now.step, now.step, now.phase, "rollback"))
         elif now.phase != before.phase:

@@ -3,6 +3,7 @@
 With automatic naming, Accelerate takes every entry beside its saves for one, and its loader and
 its rotation fail on a name with no digits. Its run is the directory above, so this only stops a
 command that has no such directory to go to: for a link's target, a copy, or another run there.
+An empty `checkpoints` shows no trainer yet, so it counts as such a directory.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import re
 
 from ckptctl import text
 from ckptctl.errors import StorageError
-from ckptctl.records import files, journal
+from ckptctl.records import files
 from ckptctl.storage import Storage, is_denied
 
 _FOLDER, _PREFIX, _SIGN = "checkpoints", "checkpoint_", "random_states_"
@@ -22,27 +23,38 @@ _STRIDE = 50  # numbers that are all this far apart are a job's own steps, and n
 
 def require(storage: Storage, root: str) -> None:
     """Call before the first write in `root`."""
-    if not (_has_automatic_saves(storage, root) or _had_them(storage, root)):
+    real = storage.real(root)
+    has_saves = _has_automatic_saves(storage, root)
+    if not (has_saves or _FOLDER in (text.name(root), text.name(real))):
         return
     listing = storage.list(root)
+    names = {*listing.files, *listing.dirs, *listing.links} - {files.DIRECTORY}
+    if names and not has_saves:
+        return
     # Then it is no automatic folder, or one that fails already. A hidden name may be litter.
-    if any(re.fullmatch(r"[^.0-9][^0-9]*", name) for name in (*listing.files, *listing.dirs)):
+    if any(re.fullmatch(r"[^.0-9][^0-9]*", name) for name in names) and not _is_link(root, real):
         return
     if storage.list(files.path(root)).dirs:  # records from before, which must stay in reach
         return
-    real = storage.real(root)
     project = real.removesuffix(f"/{_FOLDER}")
     if project != real and project and not project.endswith("/"):
         way_out = f"Name its project instead: {text.quote(project)}."
     else:
-        way_out = (
-            f"Move the saves into {real}/{_FOLDER}, and point any link there. If no job with "
-            "automatic naming uses this directory, put a file such as README in it instead."
+        way_out = f"Use {real}/{_FOLDER} for the saves, and point any link there."
+    if project == real or not has_saves:
+        way_out += (
+            " If no job with automatic naming saves here, put a file such as README in "
+            f"{real}, and name that directory."
         )
     raise StorageError(
         f"ckptctl writes nothing in {root}: Accelerate's automatic naming would fail on its lock "
         f"and records there. {way_out}"
     )
+
+
+def _is_link(root: str, real: str) -> bool:
+    """A project's link to its saves, where a repair would swap one odd name for ours."""
+    return text.name(root) == _FOLDER != text.name(real)
 
 
 def _has_automatic_saves(storage: Storage, root: str) -> bool:
@@ -58,15 +70,3 @@ def _has_automatic_saves(storage: Storage, root: str) -> bool:
             if not is_denied(error):
                 raise
     return False
-
-
-def _had_them(storage: Storage, root: str) -> bool:
-    """A fresh start leaves the folder empty, and the job is about to save there again."""
-    project, _, name = storage.real(root).rpartition("/")
-    if name != _FOLDER or not project or project.endswith("/"):
-        return False
-    try:
-        changes = journal.read(storage, project)
-    except StorageError:  # the run above reports it
-        return False
-    return any(e.path.startswith(f"{_FOLDER}/{_PREFIX}") for c in changes for e in c.saves)

@@ -42,7 +42,7 @@ def test_a_registered_scheduler_counts_too(tmp_path):
     assert a.latest(run) == saves[-1]
 
 
-@pytest.mark.parametrize(("name", "reads"), [("auto", 2), ("resumed", 4)])
+@pytest.mark.parametrize(("name", "reads"), [("auto", 2), ("resumed", 8)])
 def test_latest_reads_only_the_ends_of_a_long_run_in_order(name, reads, monkeypatch):
     files, real = [], order.torch_files.read
     monkeypatch.setattr(order, "_FEW", 2)
@@ -172,3 +172,44 @@ def test_repair_says_what_to_do_with_a_link_that_the_loader_would_trip_on(tmp_pa
     run, saves = a.copy("auto", tmp_path)
     (run / "checkpoints/latest").symlink_to(saves[-1])
     assert f"a link. Move it into {run}," in cli("repair", run, *a.APPLY, code=5).stderr
+
+
+@pytest.mark.parametrize(("counts", "new"), [({2: 30, 3: 40}, 0), ({2: 30, 3: 40, 0: 50}, 1)])
+def test_a_save_that_a_resumed_job_has_just_begun_stays_under_a_pruned_name(counts, new, tmp_path):
+    project(tmp_path, {new: 30, 4: 40})
+    cli("prune", tmp_path, *a.PRUNE)
+    project(tmp_path, counts)
+    (begun := tmp_path / f"checkpoints/checkpoint_{new}").mkdir()
+    cli("prune", tmp_path, "--keep-last", 1, "--apply")
+    assert begun.exists()
+
+
+def test_a_new_scheduler_is_no_restart_while_the_optimizer_goes_on(tmp_path):
+    saves = project(tmp_path, {0: 50, 1: 60})
+    shutil.copy2(a.RUNS / "resumed/checkpoints/checkpoint_2/scheduler.bin", saves[1])
+    assert a.latest(tmp_path) == saves[1]
+
+
+@pytest.mark.parametrize(("apart", "newest"), [(600, 2), (-600, 1)])
+def test_a_job_that_went_back_and_numbered_on_is_no_restart(apart, newest, tmp_path):
+    saves = project(tmp_path, {2: 50, 3: 60, 4: 40})
+    for at, save in enumerate(saves):
+        h.date(save, h.START + apart * at)
+    assert a.latest(tmp_path) == saves[newest]
+
+
+def test_a_job_that_names_its_saves_by_step_may_keep_other_files_beside_them(tmp_path):
+    saves = project(tmp_path, {500: 50, 1000: 30})
+    (tmp_path / "checkpoints/train.log").touch()
+    for _ in range(2):
+        assert a.latest(tmp_path) == saves[1] and not a.findings(tmp_path)
+        cli("prune", tmp_path, *a.PRUNE)
+
+
+def test_lineage_shows_each_launch_and_no_lost_work(tmp_path):
+    project(tmp_path, {0: 30, 1: 30, 4: 30, 5: 40})
+    cli("prune", tmp_path, "--keep-last", 2, *a.APPLY)
+    project(tmp_path, {2: 50, 0: 60})
+    shown = cli("lineage", "show", tmp_path).stdout
+    assert "steps 4 to 5" in shown and "3  step 0" in shown
+    assert "abandoned" not in shown and "rollback" not in shown

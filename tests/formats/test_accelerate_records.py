@@ -187,3 +187,26 @@ def test_a_job_with_names_of_its_own_shows_by_numbers_that_are_steps(stride, cod
     cli("prune", tmp_path, *a.PRUNE, "--trash", code=code)
     if code == 0:  # one save is left, and now only the records show it
         cli("undo", tmp_path, *a.APPLY)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_an_empty_folder_gets_no_record_until_it_shows_another_trainer(linked, tmp_path):
+    (folder := tmp_path / "checkpoints").mkdir()
+    if linked:
+        folder.symlink_to(folder.rename(tmp_path / "disk"))
+    (manifest := tmp_path / "manifest.txt").write_text("seed=1\n")
+    parent = a.copy("steps", tmp_path)[0]
+    assert "README" in cli("lineage", "attach", folder, manifest, code=5).stderr
+    cli("lineage", "link", folder, f"{parent}@10", code=5)
+    assert not os.listdir(folder)
+    (folder / ".gitkeep").touch()
+    cli("lineage", "attach", folder, manifest)
+
+
+def test_a_stray_behind_a_link_makes_no_room_for_records(tmp_path):
+    run, _ = a.copy("auto", tmp_path)
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
+    (tmp_path / "disk/notes").touch()
+    assert "notes" in cli("repair", run).stdout  # and is not taken for another run's
+    cli("pin", run, 1, code=5)
+    assert not (tmp_path / "disk/.ckptctl").exists()

@@ -28,9 +28,11 @@ def with_strays(tree: Tree, run: Run, options: Options) -> Run:
     [series] = run.series
     listing = tree.list(series.path)
     saves = numbered(listing, names.AUTOMATIC)
+    if saves and names.are_steps([number for number, _ in saves]):
+        return run
     others = {*listing.files, *listing.dirs, *listing.links}.difference(name for _, name in saves)
     strays = [_stray(tree, listing, name) for name in sorted(others)]
-    if strays and registry.detect(tree, series.path, options):
+    if strays and any(s.format != run.format for s in registry.detect(tree, series.path, options)):
         strays = [stray._replace(unjudged="what may be another run's") for stray in strays]
     pick = max((s for s in strays if s.step is not None), key=lambda s: s.step or 0, default=None)
     if pick and saves and (pick.step or 0) >= saves[-1][0]:  # of two equals, either may be taken

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.engine import names as engine
@@ -48,6 +49,12 @@ def role(name: str) -> Role | None:
     if _RNG.fullmatch(name) or _NUMBERED.fullmatch(name) or _OTHER_STATE.fullmatch(name):
         return "resume"
     return "side" if pretrained.role(leaf) == "side" else None
+
+
+def are_steps(numbers: Sequence[int]) -> bool:
+    """Whether a job named its saves `checkpoint_N` itself: automatic numbers rise by 1, from 0."""
+    stride = math.gcd(*numbers)
+    return all(numbers) and (stride >= 50 if numbers[1:] else stride % 100 == 0)
 
 
 def is_sharded(directory: str) -> bool:

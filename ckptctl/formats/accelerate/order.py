@@ -47,15 +47,19 @@ class Progress:
     def is_known(self, folder: Folder) -> bool:
         return any(self._count(folder, name) for name in _SOURCES)
 
-    def compare(self, one: Folder, other: Folder) -> int | None:
-        """Positive if `one` had trained for longer, and None if nothing tells."""
+    def compare(self, lower: Folder, higher: Folder) -> int | None:
+        """Positive if the lower number had trained for longer, and None if nothing tells.
+
+        Any count that rises bears the numbers out: a job can begin a new scheduler and go on.
+        """
         answer = None
         for name in _SOURCES:
-            if (a := self._count(one, name)) is None or (b := self._count(other, name)) is None:
+            a, b = self._count(lower, name), self._count(higher, name)
+            if a is None or b is None:
                 continue
-            if a != b:
-                return 1 if a > b else -1
-            answer = 0
+            if a < b:
+                return -1
+            answer = answer or int(a > b)
         return answer
 
     def rises(self, lowest: Folder, highest: Folder) -> bool:
@@ -94,13 +98,26 @@ def arrange(draft: Draft) -> None:
         if progress.compare(before, folder) == 1 and not accepted:
             launches.append([])
         launches[-1].append(folder)
-    if all(progress.compare(low[0], high[-1]) in (0, 1) for low, high in pairwise(launches)):
+    if all(_went_on(progress, low, high) for low, high in pairwise(launches)):
         if launches[1:]:
             draft.folders = _reversed(folders, launches)
             draft.findings.append(_renumbered(draft, launches))
     else:
         draft.findings.append(_overlapping(launches))
     _keep_newest_files(draft, {*folders} - {*counted})
+    # After a long wait in a queue, no file is recent enough to show that the job is live.
+    for folder in folders:
+        if not folder.names and folder.step in (0, (draft.folders[-1].step or 0) + 1):
+            folder.keep("it is empty, and a resumed job may be about to fill it", guess=True)
+
+
+def _went_on(progress: Progress, low: Sequence[Folder], high: Sequence[Folder]) -> bool:
+    """Whether the low numbers are a later launch, which resumed from the high ones."""
+    # Once rotation has taken the early saves, a job that went back to one has the same counts.
+    unbroken = low[0].step and (low[-1].step or 0) + 1 == high[0].step
+    if unbroken and (high[0].time or 0) - (low[-1].time or 0) > LONG:
+        return False
+    return progress.compare(low[0], high[-1]) in (0, 1)
 
 
 def _reversed(folders: Sequence[Folder], launches: Sequence[Sequence[Folder]]) -> list[Folder]:
