@@ -275,6 +275,22 @@ def test_a_model_added_to_several_saves_shows_by_its_time(tmp_path):
     assert a.latest(run) == saves[3] and h.files(saves[1]) == h.files(saves[1] / "vae") != []
 
 
+@pytest.mark.parametrize(("which", "later"), [(slice(2, 3), 0), (slice(2, 4), 86400)])
+def test_a_prune_does_not_make_an_added_model_the_jobs(which, later, tmp_path):
+    run, saves = a.copy("diffusers", tmp_path)
+    for save in saves[which]:
+        add(save, "vae/diffusion_pytorch_model.safetensors")
+        if later:
+            h.date(save / "vae", h.START + later)
+    cli("prune", run, "--keep-last", 2, *a.APPLY)
+    assert a.latest(run) == saves[3]
+    for _ in range(2):
+        cli("prune", run, *a.PRUNE)
+    assert (
+        a.statuses(run) == ["consistent"] and h.files(saves[2]) == h.files(saves[2] / "vae") != []
+    )
+
+
 def test_under_zero_3_the_optimizers_files_are_the_weights_and_a_conversion_is_yours(tmp_path):
     run, saves = a.copy("deepspeed", tmp_path)
     add(saves[0], "model.safetensors")

@@ -68,12 +68,17 @@ def disown_additions(draft: Draft) -> None:
     usual = max(count.values(), default=0)
 
     def is_jobs(part: str) -> bool:
-        # Of two saves, the one that lacks it may as well have lost it.
-        return count[part] == usual or (part in on_time and (count[part] > 1 or usual < 3))
+        if part not in on_time:  # if every model came late, the times say nothing
+            return not on_time and count[part] == usual
+        return count[part] > 1 or usual < 3  # of two saves, one may as well have lost it
 
     for folder in draft.folders:
         added = {part for part in _models(folder) if not is_jobs(part)}
         theirs = {n for n in folder.own if contents.is_hooks(n) and contents.part(n) in added}
+        if not on_time.isdisjoint(map(contents.part, theirs)):
+            # With fewer of these, they would seem to have lost it, or it would pass for the job's.
+            for other in [other for other in models if other is not folder and models[other]][-2:]:
+                other.keep(f"it shows that you added a model to {folder.name}", guess=True)
         if theirs and not folder.dangling:
             folder.own = [name for name in folder.own if name not in theirs]
             folder.problem, folder.weights_harmed = None, False
