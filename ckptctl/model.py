@@ -82,6 +82,7 @@ class Save(NamedTuple):
     also_checked: tuple[File, ...] = ()  # state that a check reads, though the trainer does not
     job: int | None = None  # which one wrote it, where several share the directory
     opt_in: str | None = None  # the first release left such saves; `--formats` must name this
+    by_repair: bool = False  # a repair's `Copy`, so its time shows nothing of the job
 
     @property
     def whole(self) -> bool:

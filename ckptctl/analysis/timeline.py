@@ -145,6 +145,8 @@ def save_interval(run: Run, line: Sequence[Moment]) -> float | None:
 
 def last_write(save: Save) -> float | None:
     """An unfinished save may be filling a temporary file, whose name no format knows."""
+    if save.by_repair:
+        return None
     unfinished = save.problem is not None and save.problem.unfinished
     files = (*save.files, *save.user_files) if unfinished else save.files
     return max([file.mtime for file in files], default=None)
