@@ -49,6 +49,11 @@ def pin(path: Path, step: int, *, why: str = "", **settings: Unpack[Settings]) -
             "Only ckptctl obeys a pin. It cannot stop the trainer's own rotation (max_to_keep, "
             "save_total_limit): copy the checkpoint elsewhere if the job will go on."
         )
+        if len(run.series) == 1 and (folder := saves[0].rpartition("/")[0]):
+            session.observer.warn(
+                f"The pin is kept in {run.path}. If you move or copy {folder}/ without the rest, "
+                "pin the step again there."
+            )
         return run.path
 
 

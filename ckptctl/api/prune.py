@@ -149,6 +149,8 @@ def prune(
         if not targets and session.failures:
             raise StorageError(session.failures[0].message)
         if not targets and not pruner.consent.note():
+            if pruner.neighbours.runs:  # something was saved, so this is no fresh start
+                raise InputError("Nothing was pruned: every run found is behind a symbolic link.")
             raise nothing_in(finders)
         for finding in passed_over.outside_runs(session):
             session.observer.warn(finding.message)

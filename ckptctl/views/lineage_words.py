@@ -41,6 +41,8 @@ def began(attempt: Attempt, life: Life) -> str:
         parts.append(f"after a pause of {pause}, probably a restart")
     elif attempt.began == "rollback":
         parts.append("after a rollback")
+    elif attempt.began == "renumbered":
+        parts.append("after a resume, with numbers that started again")
     return ", ".join(parts)
 
 

@@ -211,5 +211,5 @@ def test_lineage_shows_each_launch_and_no_lost_work(tmp_path):
     cli("prune", tmp_path, "--keep-last", 2, *a.APPLY)
     project(tmp_path, {2: 50, 0: 60})
     shown = cli("lineage", "show", tmp_path).stdout
-    assert "steps 4 to 5" in shown and "3  step 0" in shown
+    assert "steps 4 to 5" in shown and shown.count("numbers that started again") == 2
     assert "abandoned" not in shown and "rollback" not in shown

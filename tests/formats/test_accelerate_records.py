@@ -210,3 +210,15 @@ def test_a_stray_behind_a_link_makes_no_room_for_records(tmp_path):
     assert "notes" in cli("repair", run).stdout  # and is not taken for another run's
     cli("pin", run, 1, code=5)
     assert not (tmp_path / "disk/.ckptctl").exists()
+
+
+def test_pin_says_that_it_does_not_move_with_the_saves_alone(tmp_path):
+    run, _ = a.copy("auto", tmp_path)
+    assert f"kept in {run}." in cli("pin", run / "checkpoints", 1).stderr
+    assert "kept in" not in cli("pin", a.copy("steps", tmp_path)[0], 10).stderr
+
+
+def test_prune_does_not_call_a_project_empty_whose_saves_are_behind_a_link(tmp_path):
+    run, _ = a.copy("auto", tmp_path)
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
+    assert "Nothing has been saved" not in cli("prune", run, *a.PRUNE, code=2).stderr
