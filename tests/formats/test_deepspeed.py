@@ -263,7 +263,9 @@ def renamed(tmp_path, *tags):
         ("best_2 best_4 best_6", 0, 0),
         ("seed1 seed2 seed3", 0, 0),
         ("global_step2.bak v2 global_step6", 0, 2),
-        ("try3 try1 try2", 0, 2),
+        ("ep3 ep1 ep2", 0, 2),
+        ("stage1 stage2 stage3", 0, 2),
+        ("model_002 model_004 model_006", 2, 2),
     ],
 )
 def test_only_the_jobs_regular_tags_are_pruned(tags, gone, gone_if_doubtful, tmp_path):
@@ -356,6 +358,59 @@ def test_a_record_of_any_shape_is_read_without_error():
     tag = Tag(file.name for file in h.files(e.RUNS / "pipeline/global_step2"))
     for _ in range(300):
         assert tag.needs({0: record.parse(value(3))}).world >= 1
+
+
+@pytest.mark.parametrize("name", ["experts", "experts-zero0"])
+def test_whole_experts_may_be_dealt_among_the_slices(name, tmp_path):
+    """The names are those that DeepSpeed writes without `enable_expert_tensor_parallelism`."""
+    path = e.copy(name, tmp_path)
+    for tag in path.glob("global_step*"):
+        for file in tag.glob("*_1_mp_rank_00*"):
+            moved = file.name.replace("mp_rank_00", "mp_rank_01")
+            file.rename(tag / moved.replace("zero_pp_rank_1", "zero_pp_rank_0"))
+        for part in "01":
+            state = {"dp_world_size": 1, "mp_world_size": 2, "num_experts": [2]}
+            state |= {} if name == "experts" else {"param_shapes": None}
+            e.write_model(tag / f"mp_rank_0{part}_model_states.pt", **state)
+    assert not h.problems(e.scan(path))
+    for file in h.files(path / "global_step4"):
+        aside = file.rename(tmp_path / "aside")
+        assert h.latest(e.scan(path)) == 2, file.name
+        aside.rename(file)
+
+
+def test_repair_moves_megatrons_tracker_too(tmp_path):
+    path = e.copy("zero2", tmp_path)
+    tracker = path / "latest_checkpointed_iteration.txt"
+    tracker.write_text("6\n")
+    h.cut(path / "global_step6" / shard(1))
+    assert (repair(path), tracker.read_text()) == ("global_step4", "4")
+    cli("undo", path, "--apply", "--stopped")
+    assert tracker.read_text() == "6\n"
+    (path / "latest").write_text("global_step4")  # by hand
+    assert "names step 6" in cli("latest", path).stderr
+    assert (repair(path), tracker.read_text()) == ("global_step4", "4")
+    tracker.write_text("2")
+    assert "global_step2" in e.prune(path, "--include-doubtful")
+    assert (repair(path), tracker.read_text()) == ("global_step4", "2")
+
+
+def test_the_tracker_of_another_run_is_left_alone(tmp_path):
+    path = e.copy("zero2", tmp_path)
+    (tracker := path / "latest_checkpointed_iteration.txt").write_text("6")
+    (path / "iter_0000006").mkdir()
+    repair(path, "--to", 4, "--formats", "deepspeed")
+    assert tracker.read_text() == "6"
+
+
+def test_an_actor_keeps_the_steps_that_its_critic_has(tmp_path):
+    actor = e.copy("zero3", tmp_path).rename(tmp_path / "_actor")
+    critic = e.copy("zero2", tmp_path).rename(tmp_path / "_critic")
+    assert not e.scan(actor).findings
+    h.remove(critic, "global_step[26]")
+    (critic / "latest").write_text("global_step4")
+    assert "_critic from global_step4" in cli("latest", actor).stderr
+    assert e.prune(actor) == ["global_step4", "global_step6"]
 
 
 def test_a_file_named_latest_is_no_run(tmp_path):

@@ -8,14 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.formats import known
+from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.formats.deepspeed import tags
+from ckptctl.formats.deepspeed import partners, tags, tracker
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
 from ckptctl.formats.stepdirs.engine import names, state
 from ckptctl.formats.stepdirs.engine.names import POINTER, UNIVERSAL_POINTER, is_beside
 from ckptctl.formats.stepdirs.folder import Folder
+from ckptctl.formats.stepdirs.layout import Layout
 from ckptctl.formats.stepdirs.pointer import PointerFormat
 from ckptctl.model import Checkpoint, Depth, Finding, Repair, Role, Run, Save
 from ckptctl.storage import Archived, Listing, Tree
@@ -76,6 +77,11 @@ class DeepSpeed(PointerFormat):
         for other in self._hosts:
             inside = (f"{path}/{name}" for name in listing.dirs if name.startswith(other.prefixes))
             if other.shows_in(listing) or any(other.shows_in(tree.list(at)) for at in inside):
+                return True
+            # A save that its trainer has yet to finish and rename.
+            named = path[-1].isdigit() and path.rstrip("0123456789").endswith(other.prefixes)
+            host = registry.get(other.name) if named else None
+            if isinstance(host, Layout) and host.recognises(tree, path):
                 return True
         return False
 
@@ -164,6 +170,11 @@ class DeepSpeed(PointerFormat):
 
     def annotate(self, draft: Draft) -> None:
         tags.keep_those_of_no_series(draft.folders, draft.pointer)
+        tracker.annotate(draft)
+        partners.annotate(draft)
+        self._heed_universal(draft)
+
+    def _heed_universal(self, draft: Draft) -> None:
         file = draft.tree.list(draft.path).files.get(UNIVERSAL_POINTER)
         if file is None or not file.size:
             return
@@ -189,10 +200,11 @@ class DeepSpeed(PointerFormat):
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         repair, pointer = super().repair(run, target), run.series[0].pointer
         old, new = pointer and text.name(pointer), text.name(target.saves[0].path)
-        if not repair.edits or all(names.DEFAULT_TAG.fullmatch(tag) for tag in (old, new) if tag):
-            return repair
-        summary = text.printable(f"pointer {old or 'none'} -> {new}")
-        return replace(repair, edits=(replace(repair.edits[0], summary=summary),))
+        edits = repair.edits
+        if edits and not all(names.DEFAULT_TAG.fullmatch(tag) for tag in (old, new) if tag):
+            summary = text.printable(f"pointer {old or 'none'} -> {new}")
+            edits = (replace(edits[0], summary=summary),)
+        return replace(repair, edits=(*tracker.edits(run, new, moved=bool(edits)), *edits))
 
 
 def _loads_universal(name: str, newest: Folder) -> Finding:

@@ -18,6 +18,8 @@ UNKNOWN = -1  # in place of a step that cannot be read
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _CHOSEN = re.compile(r"best|last|final", re.IGNORECASE)
 _NO_SERIES = re.compile(r"(?<![a-z])(fold|seed|rank|shard|trial|run|layer)s?[-_=]?[0-9]", re.I)
+# Other numbered tags may each be a result: `stage2`, `task3`, `v4`.
+_PROGRESS = re.compile(r"step|iter|epoch|ckpt|checkpoint|(?<![a-z])(ep?|it)[-_=]?0|^0$", re.I)
 
 
 def default(listing: Listing) -> list[tuple[int, str]]:
@@ -123,6 +125,7 @@ def keep_those_of_no_series(folders: Sequence[Folder], pointer: str | None) -> N
         order = [folder.step for folder in members if folder.step is not None]
         rising = all(a < b for a, b in pairwise(order))
         regular = rising and any(folder.path == pointer for folder in members)
+        counts = _PROGRESS.search(stem) or all(map(_named_by_step, members))
         for folder in members:
             if _CHOSEN.search(stem) or "0" not in stem or _NO_SERIES.search(stem):
                 folder.keep("its tag is not that of a regular save")
@@ -130,3 +133,11 @@ def keep_those_of_no_series(folders: Sequence[Folder], pointer: str | None) -> N
                 folder.keep("its step cannot be read", guess=True)
             elif not regular and folder.path != pointer:
                 folder.keep("its tag is not one of the job's current series", guess=True)
+            elif not counts and folder.path != pointer:
+                folder.keep("its tag does not count steps or epochs", guess=True)
+
+
+def _named_by_step(folder: Folder) -> bool:
+    return folder.step is None or str(folder.step) in (
+        number.lstrip("0") or "0" for number in _NUMBER.findall(folder.name)
+    )

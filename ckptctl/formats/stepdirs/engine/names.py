@@ -80,6 +80,7 @@ class Tag:
         self.layers: dict[int, set[str]] = {}  # the suffixes that name each one's slices
         self.experts: dict[tuple[str, int], int] = {}  # how many, by layer and slice
         self.expert_ranks = 0
+        self._holders: dict[tuple[str, int], set[int]] = {}  # slices, by layer and expert
         kinds = set()
         for name in self.names:
             if match := _SHARD.fullmatch(name):
@@ -92,6 +93,7 @@ class Tag:
             elif match := _EXPERT.fullmatch(name):
                 key = match[1] or "", int(match[3])
                 self.experts[key] = max(self.experts.get(key, 0), int(match[2]) + 1)
+                self._holders.setdefault((key[0], int(match[2])), set()).add(key[1])
             elif match := _EXPERT_OPTIMIZER.fullmatch(name):
                 self.expert_ranks = max(self.expert_ranks, int(match[1]) + 1)
         self.partitioned, self.two_stages = True in kinds, len(kinds) > 1
@@ -119,8 +121,9 @@ class Tag:
         sharded = self.partitioned or bool(record.sharded or (self.shards and not record.optimizer))
         replicas = record.replicas or max(listed, 0 if record.slices else world // slices)
         needs = Needs(replicas, slices, self.partitioned, sharded)
-        needs.files = dict(islice(self._files(needs, records, bf16), MOST_FILES + 1))
-        if len(needs.files) > MOST_FILES or needs.world > MOST_FILES:
+        files = [*islice(self._files(needs, records, bf16), MOST_FILES + 1)]
+        needs.files = dict(files)
+        if len(files) > MOST_FILES or needs.world > MOST_FILES:
             return Needs(1, 1, self.partitioned, sharded, too_many=True)
         # DeepSpeed counts these files, and refuses a number that is not the recorded one.
         needs.in_the_way = next(
@@ -150,16 +153,25 @@ class Tag:
             yield self._model(part, rank), rank if self.partitioned else None
         yield from ((name, None) for name in self._layer_files(records))
         experts = self._expert_counts(records, needs.slices)
+        dealt = self._dealt(needs.slices)
         for (layer, part), count in experts.items():
             for expert in range(count):
-                yield f"{layer}expert_{expert}_mp_rank_{part:02}_model_states.pt", None
+                holder = dealt.get((layer, expert), expert % needs.slices) if dealt else part
+                yield f"{layer}expert_{expert}_mp_rank_{holder:02}_model_states.pt", None
         if needs.sharded:
             for part, rank in product(slices, ranks):
                 usual = f"{'bf16_' * bf16}zero_pp_rank_{rank}_mp_rank_{part:02}_optim_states.pt"
                 yield self.shards.get((bf16, part, rank), usual), rank
         elif experts:
-            for part, rank in product(slices, range(self.expert_ranks or 1)):
-                yield f"expp_rank_{rank}_mp_rank_{part:02}_optim_states.pt", None
+            for rank in range(max(self.expert_ranks, needs.slices if dealt else 1)):
+                for part in [rank % needs.slices] if dealt else slices:
+                    yield f"expp_rank_{rank}_mp_rank_{part:02}_optim_states.pt", None
+
+    def _dealt(self, slices: int) -> dict[tuple[str, int], int]:
+        """Each expert's slice, where the slices hold whole experts and not a part of every one."""
+        whole = {key: min(parts) for key, parts in self._holders.items() if len(parts) == 1}
+        dealt = len(whole) == len(self._holders) and len({*whole.values()}) == slices > 1
+        return whole if dealt else {}
 
     def _layer_files(self, records: Mapping[int, Record]) -> Iterator[str]:
         """A layer that is a plain function has no file, so a gap proves nothing."""
