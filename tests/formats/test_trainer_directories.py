@@ -99,3 +99,11 @@ def test_a_staged_tag_is_no_run_of_its_own(tmp_path):
     save = (path / "checkpoint-6").rename(path / "tmp-checkpoint-6")
     h.remove(save, "trainer_state.json", "rng_state_*")
     assert len(cli_json("audit", path)["runs"]) == 1
+    h.remove(path, "checkpoint-*")
+    cli("latest", path, code=4)
+
+
+def test_a_staged_save_stays_while_the_later_ones_are_damaged(tmp_path):
+    path, save = staged(tmp_path, 30, finished=True)
+    h.cut(path / "checkpoint-40/optimizer.pt")
+    assert save.name in e.prune(path, "--leftovers")

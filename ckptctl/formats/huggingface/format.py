@@ -181,7 +181,7 @@ class HuggingFace(StepFormat):
             return False
 
         histories.annotate(draft, is_whole)
-        draft.leftovers += staging.leftovers(self, draft)
+        draft.leftovers += staging.leftovers(self, draft, is_whole)
 
     def inspect(self, inspection: Inspection) -> None:
         tagged = on_deepspeed.tags(inspection.files)

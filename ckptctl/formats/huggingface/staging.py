@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ckptctl.formats.huggingface import names
 from ckptctl.formats.stepdirs.draft import Draft, Steps
@@ -36,12 +36,17 @@ def staged(listing: Listing) -> Steps:
     return numbered(listing, _STAGED)
 
 
-def leftovers(layout: Layout, draft: Draft) -> Iterator[Leftover]:
+def leftovers(
+    layout: Layout, draft: Draft, is_whole: Callable[[Folder], bool]
+) -> Iterator[Leftover]:
     """What is left out here is reported as unread."""
     listing = draft.tree.list(draft.path)
     steps = {folder.step for folder in draft.folders}
-    reached = max((f.step or 0 for f in draft.folders if f.usable and not f.cut), default=-1)
-    for step, name in staged(listing):
+    if not (found := staged(listing)):
+        return
+    usable = (f for f in reversed(draft.folders) if f.usable and not (f.cut or f.barred))
+    reached = next((f.step or 0 for f in usable if not f.unjudged and is_whole(f)), -1)
+    for step, name in found:
         # Where only one node renamed its directory, this holds the other nodes' ranks.
         if step in steps or name in listing.links:
             continue
