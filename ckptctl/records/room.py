@@ -21,15 +21,15 @@ _PROBED = 5  # saves from each end
 _STRIDE = 50  # numbers that are all this far apart are a job's own steps, and no count of saves
 
 
-def require(storage: Storage, root: str) -> None:
-    """Call before the first write in `root`."""
+def require(storage: Storage, root: str, is_run: bool = True) -> None:
+    """Call before the first write in `root`. If it is no run yet, its saves' names must tell."""
     real = storage.real(root)
     has_saves = _has_automatic_saves(storage, root)
     if not (has_saves or _FOLDER in (text.name(root), text.name(real))):
         return
     listing = storage.list(root)
     names = {*listing.files, *listing.dirs, *listing.links} - {files.DIRECTORY}
-    if names and not has_saves:
+    if not has_saves and any(is_run or not name.startswith(_PREFIX) for name in names):
         return
     # Then it is no automatic folder, or one that fails already. A hidden name may be litter.
     if any(re.fullmatch(r"[^.0-9][^0-9]*", name) for name in names) and not _is_link(root, real):
