@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptctl import records
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint
 from ckptctl.lineage import evidence
+from ckptctl.records import room
 from ckptctl.scan.discover import Found
 from ckptctl.session import Path, Session
 from ckptctl.storage import Storage
@@ -56,6 +57,7 @@ def place(session: Session, path: Path) -> RunDirectory:
 def for_writing(session: Session, path: Path) -> RunDirectory:
     found = place(session, path)
     if found.found is None:
+        room.require(found.storage, found.root, is_run=False)
         session.observer.warn(
             f"{found.root} holds no run yet. The record goes in {records.DIRECTORY}/ there, and "
             "belongs to the run that saves in that very directory."

@@ -199,6 +199,9 @@ def test_an_empty_folder_gets_no_record_until_it_shows_another_trainer(linked, t
     assert "README" in cli("lineage", "attach", folder, manifest, code=5).stderr
     cli("lineage", "link", folder, f"{parent}@10", code=5)
     assert not os.listdir(folder)
+    (folder / "checkpoint_0").mkdir()  # the first save has begun, with a hook's file
+    shutil.copy(parent / "step_10/optimizer.bin", folder / "checkpoint_0/ema.pt")
+    cli("lineage", "attach", folder, manifest, code=5)
     (folder / ".gitkeep").touch()
     cli("lineage", "attach", folder, manifest)
 
