@@ -71,7 +71,7 @@ def _broken(run: Run, checkpoints: list[Checkpoint], chosen: int | None) -> Iter
         events.setdefault(("error" if needed else "warning", key), []).extend(saves)
     # A repair takes what is newer than the resume point out of the trainer's way.
     later = () if chosen is None else run.checkpoints[chosen + 1 :]
-    in_the_way = {save.path for c in later for save in c.saves if save.listed}
+    in_the_way = {save.path for c in later for save in c.saves if save.listed} - cut
     for (severity, _), saves in events.items():
         ranks = [r for s in saves for r in (s.rank, *(s.problem.ranks if s.problem else ()))]
         yield Finding(

@@ -66,6 +66,7 @@ def test_repair_and_undo(name, tmp_path):
     cli("repair", path, "--apply")
     assert h.scan(path).series[0].pointer == str(previous)
     assert "unsafe-resume" not in findings(path, code=None)
+    assert "ckptctl repair" not in cli("audit", path, "--all", code=None).stdout
     cli("undo", path, "--apply")
     assert tree(path) == before
 
