@@ -22,7 +22,7 @@ from ckptctl.scan import checks
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Path, Session
-from ckptctl.storage import Missing, Storage
+from ckptctl.storage import DiskFull, Missing, Storage, is_temporary
 from ckptctl.survey import resolving
 
 _ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts", "mixed-jobs")
@@ -150,6 +150,14 @@ def run(
     return plan
 
 
+def drop_partial_copies(job: LockedRun, change: journal.Change) -> None:
+    """A kill in mid-copy leaves a hidden file, which can be as large as a save."""
+    if change.copies and change.unfinished:
+        hidden = job.storage.list(job.root, ".").files.items()
+        partial = [f for name, f in hidden if any(is_temporary(name, n) for n, _ in change.copies)]
+        job.storage.delete(job.root, partial)
+
+
 def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     gate.require(plan, job.scan.run)
     storage, root, repair, target = job.storage, job.root, plan.repair, plan.target
@@ -162,6 +170,7 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
     # A later repair supersedes an earlier one, so that one has nothing left to do.
     earlier = [c for c in job.scan.changes if c.kind.sets_resume_point and c.stage == "started"]
     for old in earlier:
+        drop_partial_copies(job, old)
         if old is not change:
             unfinished.close(job, old)
     if repair == Repair() and change not in earlier:
@@ -173,6 +182,14 @@ def carry_out(job: LockedRun, plan: gate.RepairPlan) -> None:
                     f"{link} is a symbolic link, and ckptctl changes nothing through one. "
                     "Put the real file or directory in its place, then repair again."
                 )
+
+    for copy in repair.copies:
+        if (free := storage.free_bytes(root)) is not None and free < copy.source.size:
+            raise DiskFull(
+                f"The repair has to copy {copy.source.path} ({text.size(copy.source.size)}), and "
+                f"the disk has {text.size(free)} free. Nothing was changed. Free some space, or "
+                "give your job that path."
+            )
 
     aside = {
         save: contents(storage, save.path) if save.directories else ([*save.files], [], [])

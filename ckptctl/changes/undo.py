@@ -17,6 +17,7 @@ from ckptctl.changes.common import (
     remove_directories,
     require_movable,
 )
+from ckptctl.changes.repair import drop_partial_copies
 from ckptctl.changes.trashed import Trash
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
@@ -177,11 +178,13 @@ def _spare_copies(
     for new, old in change.copies:
         if copy := storage.stat(f"{root}/{new}"):
             original = storage.stat(f"{root}/{old}")
-            if original and is_copy_of(storage, copy, original) and copy.path not in scan.links:
+            linked = storage.real(f"{root}/{old}") == storage.real(copy.path)
+            linked |= copy.path in scan.links
+            if original and not linked and is_copy_of(storage, copy, original):
                 spare.append(copy)
                 notes.append(f"{new}, the repair's copy of {old}, goes.")
             else:
-                notes.append(f"{new} stays, since {old} is gone or differs from it.")
+                notes.append(f"{new} stays, since {old} is gone or has changed.")
     return tuple(spare)
 
 
@@ -299,6 +302,7 @@ def run(
             else:
                 event = Event("undo", job.author, undoing.steps, undoing.bytes, (change.name,))
             with logbook.entered(session, storage, job.root, event):
+                drop_partial_copies(job, change)
                 if give_up:
                     if change.stage == "undoing" and change.kind.removes_saves:
                         _redate_cuts(job, undoing, options)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ckptctl.errors import InputError
 from ckptctl.storage.base import Archived, Conflict, DiskFull, Listing, Missing, Storage, is_denied
-from ckptctl.storage.local import LocalStorage
+from ckptctl.storage.local import LocalStorage, is_temporary
 from ckptctl.storage.options import parse_options
 from ckptctl.storage.tree import Tree
 
@@ -21,6 +21,7 @@ __all__ = [
     "Storage",
     "Tree",
     "is_denied",
+    "is_temporary",
     "open_storage",
     "parse_options",
 ]

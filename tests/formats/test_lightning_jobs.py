@@ -29,6 +29,29 @@ def test_in_a_copy_that_lost_its_times_the_later_launch_goes_on(tmp_path):
     assert L.loaded_as_last(run) == (run / "last-v1.ckpt").read_bytes()
 
 
+def test_a_slow_copy_does_not_bring_back_the_earlier_launch(tmp_path):
+    run = L.copy("clash", tmp_path)
+    for number, path in enumerate(sorted(run.iterdir())):  # last.ckpt comes after last-v1.ckpt
+        h.date(path, h.START + 300 * number)
+    assert L.latest(run) == "last-v1.ckpt"
+    for name in "epoch=3-step=8.ckpt", "last.ckpt":  # but the first job may really have gone on
+        h.date(run / name, h.START + DAY)
+    assert L.latest(run) == "last.ckpt"
+
+
+def test_with_no_times_the_job_that_overwrote_the_last_file_goes_on(tmp_path):
+    write(tmp_path, "s8.ckpt", 8, 0, size=2, callbacks=callback("s8.ckpt", last="last.ckpt"))
+    write(tmp_path, "last.ckpt", 2, 0, callbacks=callback(last="last.ckpt"))
+    assert L.latest(tmp_path) == "last.ckpt"
+
+
+@pytest.mark.parametrize(("name", "when"), [("s2b.ckpt", DAY), ("s2-v1.ckpt", 700)])
+def test_latest_sees_a_second_job_below_the_steps_that_it_reads(name, when, tmp_path):
+    L.series(tmp_path, *range(1, 13))
+    write(tmp_path, name, 2, when, weights=b"new2")
+    assert L.latest(tmp_path) == name
+
+
 def test_repair_can_go_over_to_the_other_job(tmp_path):
     run = L.copy("clash", tmp_path)
     before = L.left(run)
@@ -147,11 +170,12 @@ def test_versions_of_two_experiments_are_not_one_job(tmp_path):
     assert "holds 2 runs" in cli("latest", tmp_path, code=2).output
 
 
-def test_a_stale_last_file_that_was_copied_late_is_no_new_launch(tmp_path):
-    scored = callback(top={"s2.ckpt": 0.5}, last="last.ckpt")
+@pytest.mark.parametrize("state", [{"top": {"s2.ckpt": 0.5}}, {"best": "s2.ckpt"}], ids=str)
+def test_a_stale_last_file_that_was_copied_late_is_no_new_launch(state, tmp_path):
+    scored = callback(**state, last="last.ckpt")
     write(tmp_path, "last.ckpt", 2, when=DAY, callbacks=scored)
     write(tmp_path, "s2.ckpt", 2, callbacks=scored)
-    write(tmp_path, "s8.ckpt", 8, callbacks=scored | callback("s8.ckpt"))
+    write(tmp_path, "s8.ckpt", 8, callbacks=scored | callback("s8.ckpt", mode="max"))
     assert L.latest(tmp_path) == "s8.ckpt"
 
 

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from ckptctl.storage import Conflict, LocalStorage
+from ckptctl.storage.local import temporary_name
 from tests.changing import faults
 from tests.formats import helpers as h
 from tests.formats import lightning_runs as L
@@ -53,6 +54,54 @@ def test_repair_and_its_undo(fault, tmp_path):
     assert tree(run) == before
 
 
+def test_the_copy_does_not_make_an_old_save_look_recent(tmp_path):
+    run = L.copy("last", tmp_path)
+    (run / "last.ckpt").unlink()
+    L.repair(run)
+    assert "just now" not in cli("ls", run).output
+    assert L.codes(run, "--max-age", "1h") == ["stale"]
+    cli("undo", run, "--apply")  # nor the job live
+
+
+def test_a_last_file_that_lags_behind_another_callback_is_only_a_warning(tmp_path):
+    scored = L.callback(top={"s2.ckpt": 0.5}, last="last.ckpt")
+    L.write(tmp_path, "s2.ckpt", 2, callbacks=scored)
+    L.write(tmp_path, "last.ckpt", 2, callbacks=scored)
+    for step in 4, 6:  # then it is the repair's copy that lags
+        L.write(tmp_path, f"s{step}.ckpt", step, callbacks=scored | L.callback(f"s{step}.ckpt"))
+        assert f'"last" would go back to step {step - 2}' in cli("audit", tmp_path).output
+        loaded = L.loaded_as_last(tmp_path)
+        L.prune_all_it_may(tmp_path)
+        assert L.loaded_as_last(tmp_path) == loaded
+        L.repair(tmp_path)
+        assert L.loaded_as_last(tmp_path) == (tmp_path / f"s{step}.ckpt").read_bytes()
+        h.date(tmp_path / f"last-repair-{step}.ckpt", h.START + 60 * step + 1)
+    assert L.prune(tmp_path) == ["last-repair-6.ckpt", "last.ckpt", "s2.ckpt", "s6.ckpt"]
+
+
+def test_a_disk_with_no_room_for_the_copy_is_left_as_it_is(tmp_path, monkeypatch):
+    run = L.copy("last", tmp_path)
+    h.cut(run / "last.ckpt")
+    monkeypatch.setattr(LocalStorage, "free_bytes", lambda *_: 5000)
+    assert "the disk has 5.0 kB free. Nothing was changed" in L.repair(run, code=5)
+    assert "unfinished" not in L.codes(run)
+
+
+@pytest.mark.parametrize("then", [["repair", "--to", 4], ["undo"], ["undo", "--give-up"]], ids=str)
+def test_what_a_kill_left_of_a_copy_goes(then, tmp_path, monkeypatch):
+    def killed(self, root, file, target):
+        (run / temporary_name(os.path.basename(target))).write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    run = L.copy("last", tmp_path)
+    h.cut(run / "last.ckpt")
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStorage, "copy", killed)
+        L.repair(run, code=6)
+    cli(then[0], run, *then[1:], "--apply")
+    assert not [*run.glob(".last*")]
+
+
 def test_a_whole_link_needs_no_repair_and_its_target_stays(tmp_path):
     run = L.copy("last", tmp_path)
     link(run, NEWEST)
@@ -78,11 +127,15 @@ def test_a_rollback_and_the_end_of_its_copy(tmp_path):
     assert L.prune(run) == [NEWEST, "last.ckpt"]
 
 
-def test_undo_leaves_a_copy_that_is_the_only_whole_one(tmp_path):
+@pytest.mark.parametrize("linked", [False, True])
+def test_undo_leaves_a_copy_that_is_the_only_whole_one(linked, tmp_path):
     run = L.copy("last", tmp_path)
     h.cut(run / "last.ckpt")
     L.repair(run)
     h.flip(run / NEWEST, 5000)
+    if linked:  # to save space
+        (run / NEWEST).unlink()
+        (run / NEWEST).symlink_to("last-repair-8.ckpt")
     assert "last-repair-8.ckpt stays" in cli("undo", run, "--apply", "--stopped").output
     assert "last-repair-8.ckpt" in L.left(run)
 
@@ -136,10 +189,20 @@ def test_slurm_gets_the_highest_whole_hpc_save(tmp_path):
     assert "given no ckpt_path still loads hpc_ckpt_3.ckpt" in L.repair(run)
 
 
-@pytest.mark.parametrize(("name", "code"), [("epoch=0-step=2.ckpt", 3), ("last.ckpt", 4)])
-def test_only_a_cut_first_save_allows_a_fresh_start(name, code, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "linked", "code"),
+    [
+        ("epoch=0-step=2.ckpt", False, 3),
+        ("epoch=0-step=2.ckpt", True, 4),
+        ("epoch=9-step=2.ckpt", False, 4),
+        ("last.ckpt", False, 4),
+    ],
+)
+def test_only_a_cut_first_save_allows_a_fresh_start(name, linked, code, tmp_path):
     L.write(tmp_path, name, 2)
     h.cut(tmp_path / name)
+    if linked:
+        (tmp_path / "last.ckpt").symlink_to(name)
     cli("latest", tmp_path, code=4)
     L.repair(tmp_path, "--allow-fresh-start", code=code)
 

@@ -62,6 +62,9 @@ class Lightning(FileFormat):
         for save in read:
             save.cut = save.path in draft.cut and save.path != draft.pointer
             keeps.by_name(save)
+        for last in lasts:
+            if last.path in by_path and names.is_default_last(last.name):
+                by_path[last.path].as_last = names.version(last.name)
         if hpc:
             by_path[hpc].keep("a job that SLURM requeues would load it")
         if not read:
@@ -72,6 +75,9 @@ class Lightning(FileFormat):
         draft.saves = [save for job in every for save in job.saves]
         current = every[-1].saves
         draft.findings += keeps.missing_best(path, current, {*found, *(s.relative for s in read)})
+        if lasts and (lag := pointer.lag(path, by_path.get(max(lasts).path), current)):
+            draft.findings.append(lag)
+            draft.pointer = None  # or it would be called a fault too
         expected = pointer.expected_last(path, current)
         if expected and not lasts:
             state = (
@@ -127,12 +133,14 @@ class Lightning(FileFormat):
         return super().unchecked(save, depth)
 
     def start_afresh(self, run: Run) -> Sequence[Edit] | None:
-        """A save is written before the one that it displaces goes, and `last` is overwritten."""
+        """Only for a first save. A later one has displaced the others, so it was whole once."""
         [*others, save] = (checkpoint.saves[0] for checkpoint in run.checkpoints)
         cut = save.problem and (
             save.problem.unfinished or save.problem.message.endswith("truncated")
         )
-        return () if cut and not others and not names.is_last(text.name(save.path)) else None
+        has_last = not isinstance(run.detail, pointer.Notes) or run.detail.uses_last
+        later = others or has_last or names.is_past_first_epoch(text.name(save.path))
+        return () if cut and not later else None
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         return pointer.repair(run, target)

@@ -52,10 +52,14 @@ class Job:
         return max(save.written for save in own or self.saves)
 
     @property
-    def version(self) -> tuple[int, int]:
-        """Of its `last` file, and then of any other: one job's names can clash among themselves."""
-        others = (names.version(save.relative) for save in self.saves)
-        return max(map(names.version, self.lasts.values()), default=0), max(others)
+    def began(self) -> tuple[int, bool, int]:
+        """Greater for a later launch, which takes a higher `-vK`, or else overwrites `last`.
+
+        Its other names count least, since one job's can clash among themselves.
+        """
+        held = [save.as_last for save in self.saves if save.as_last is not None]
+        last = max([*held, *map(names.version, self.lasts.values())], default=0)
+        return last, bool(held), max(names.version(save.relative) for save in self.saves)
 
 
 def _lasts(save: Ckpt) -> Iterator[tuple[str, str]]:
@@ -72,7 +76,7 @@ def _went_back(save: Ckpt, higher: Ckpt) -> bool:
     if not (is_last and higher.place > save.place and save.written > higher.written + LONG):
         return False
     # A copy loses times. If its callback has not saved since, the file is only stale.
-    own = ((key, c) for key, c in save.callbacks.items() if c.last == name and c.monitor)
+    own = ((key, c) for key, c in save.callbacks.items() if c.last == name and c.best)
     return not any(higher.callbacks.get(key) == callback for key, callback in own)
 
 
@@ -171,17 +175,31 @@ def _place(group: list[Ckpt], jobs: list[Job]) -> None:
             save.keep("one job ended at this step, and nothing shows which")
 
 
+def _ended_last(job: Job, jobs: Sequence[Job]) -> bool:
+    """Whether all the files of its highest step are the newest, as a trainer leaves them.
+
+    A copy writes files in an order of its own, and with large saves it takes many minutes.
+    """
+    own = [save for other in jobs for save in other.saves if save.own]
+    top = [save for save in job.saves if save.own]
+    top = [save for save in top if save.place == top[0].place]
+    first = min((save.written for save in top), default=job.written)
+    return all(save.written <= first for save in own if save not in top)
+
+
 def _by_age(jobs: list[Job], pointer: Ckpt | None) -> list[Job]:
-    """Lightning itself goes by file times. Those of a copy are close together, and say nothing."""
+    """Lightning itself goes by file times. Where those are a copy's, the names decide."""
     jobs = sorted(jobs, key=lambda job: job.written)
     trained = [job for job in jobs if any(save.own for save in job.saves)] or jobs
     repaired = pointer is not None and names.is_copy(pointer.relative)
 
     def rank(job: Job) -> tuple[bool | int, ...]:
         picked, resumes = pointer in job.saves, not all(s.weights_only for s in job.saves)
-        return picked and repaired, resumes, *job.version, job.saves[0].step or 0, picked
+        return picked and repaired, resumes, *job.began, job.saves[0].step or 0, picked
 
-    recent = [job for job in trained if job.written >= trained[-1].written - LONG]
+    recent, newest = trained, trained[-1]
+    if _ended_last(newest, trained):
+        recent = [job for job in trained if job.written >= newest.written - LONG]
     # A higher version began later, whatever its step. At one step, the trainer's own pick stands.
     level = len({job.saves[0].place for job in recent}) == 1
     current = max(recent, key=lambda job: (level and pointer in job.saves, rank(job)))
@@ -210,6 +228,7 @@ def mixed(jobs: Sequence[Job]) -> Finding:
         "warning",
         f"Saves of {len(jobs)} jobs share this directory. They end with "
         f"{text.some(described, 3)}. A resume goes on with the first of these.",
-        "Prune keeps each job's last save and its best. Give each job a directory of its own.",
+        "Prune keeps each job's last save and its best. To go on with another job, run"
+        " `ckptctl repair` with `--to STEP`.",
         steps=tuple(sorted({save.step for save in ends if save.step is not None})),
     )

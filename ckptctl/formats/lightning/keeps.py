@@ -116,6 +116,7 @@ def count_once(saves: Sequence[Ckpt]) -> None:
         save.irregular = sparse or not save.own or names.hpc_number(save.relative) is not None
         if earlier and earlier.step == save.step:
             save.repeats = earlier.place == save.place or not (earlier.record and save.record)
+            save.earlier_time = earlier.time
 
 
 def missing_best(run: str, saves: Sequence[Ckpt], present: Container[str]) -> Iterator[Finding]:

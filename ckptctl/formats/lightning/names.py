@@ -9,6 +9,7 @@ EMA = f"-EMA{SUFFIX}"  # NeMo's second file of a save
 
 _DEFAULT = re.compile(r"epoch=[0-9]+(-step=[0-9]+)?(-v[0-9]+)?\.ckpt")
 _HPC = re.compile(r"hpc_ckpt_([0-9]{1,18})\.ckpt")
+_LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
 _COPY = re.compile(r"last-repair-[0-9]+(-v[0-9]+)?\.ckpt")
 _COUNTER = re.compile(r"(epoch|step)=[0-9]")
 _STEP = re.compile(r"(?<![a-z])step=([0-9]{1,18})(?![0-9])")
@@ -22,6 +23,10 @@ _AFTER_SLASH = re.compile(r"(?!epoch=|step=)[\w.@]+=-?([0-9]|nan|inf)")
 def is_last(name: str) -> bool:
     """`ckpt_path="last"` takes the newest of these, even `last_backup.ckpt`."""
     return name.startswith("last") and name.endswith(SUFFIX) and "/" not in name
+
+
+def is_default_last(name: str) -> bool:
+    return bool(_LAST.fullmatch(name))
 
 
 def is_default(name: str) -> bool:
@@ -47,6 +52,10 @@ def is_copy(name: str) -> bool:
 
 def step(name: str) -> int | None:
     return int(match[1]) if (match := _STEP.search(name)) else None
+
+
+def is_past_first_epoch(name: str) -> bool:
+    return bool(re.search(r"epoch[=_-]?0*[1-9]", name))
 
 
 def version(name: str) -> int:

@@ -27,12 +27,15 @@ def only(tree: Tree, path: str, found: Mapping[str, Listing]) -> list[Ckpt] | No
     rest = [name for name in files if name not in known]
     glances = tree.storage.each(lambda name: records.glance(tree.storage, files[name]), rest)
     known |= {name: seen for name, seen in zip(rest, glances, strict=True) if seen.marked}
-    highest = nlargest(_STEPS, {reading.step or 0 for reading in known.values()})
+    steps = {name: reading.step or 0 for name, reading in known.items()}
     newest = max(files, key=lambda name: files[name].mtime)
+    # A second job may show only by another file of a step that the first has too.
+    clashed = nlargest(1, (step for name, step in steps.items() if names.version(name)))
+    telling = {*nlargest(_STEPS, {*steps.values()}), *clashed, steps.get(newest)}
     given = {
         name: reading
         for name, reading in known.items()
-        if reading.step not in highest and name != newest and not names.is_last(name)
+        if steps[name] not in telling and not names.is_last(name)
     }
     result = [*saves.from_files(tree, path, found, given)]
     read = [save for save in result if save.relative not in given]

@@ -15,7 +15,7 @@ from ckptctl.analysis import resume
 from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.formats.lightning import names
 from ckptctl.formats.lightning.saves import Ckpt
-from ckptctl.model import Checkpoint, Copy, Repair, Run
+from ckptctl.model import Checkpoint, Copy, Finding, Repair, Run
 from ckptctl.storage import Tree
 
 NO_LAST = 'There is no last.ckpt, so ckpt_path="last" would start from scratch.'
@@ -64,6 +64,28 @@ def expected_last(run: str, saves: Sequence[Ckpt]) -> str | None:
             if here and callback.last and names.is_last(callback.last):
                 return callback.last
     return None
+
+
+def lag(run: str, pick: Ckpt | None, saves: Sequence[Ckpt]) -> Finding | None:
+    """A callback rewrites `last` only when it saves, so another callback's saves can be later."""
+    whole = [s for s in saves if s.record and not (s.problem or s.weights_only or s.barred)]
+    if not (pick in whole and pick.own and pick.place < whole[-1].place and whole[-1].callbacks):
+        return None
+    top = [save for save in whole if save.place == whole[-1].place]
+    for save in top:
+        writers = (callback for callback in save.callbacks.values() if callback.last)
+        if any(save.relative in (c.best, c.last) or save.relative in c.top for c in writers):
+            return None
+    pick.keep('ckpt_path="last" may load it')
+    return Finding(
+        "unsafe-resume",
+        "warning",
+        f'ckpt_path="last" would go back to {text.steps([pick.step])}, since no ModelCheckpoint '
+        f"with save_last wrote {top[-1].name}.",
+        "Set save_last on the one that saves most often, or before each launch: "
+        f"ckptctl repair {text.quote(run)} --apply",
+        steps=(pick.step or 0, top[-1].step or 0),
+    )
 
 
 def repair(run: Run, target: Checkpoint) -> Repair:

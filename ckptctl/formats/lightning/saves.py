@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Literal
@@ -14,7 +14,7 @@ from ckptctl.formats import known
 from ckptctl.formats.lightning import names, records
 from ckptctl.formats.lightning.records import Callback, Reading, Record
 from ckptctl.formats.singles.draft import FileSave
-from ckptctl.model import File, Problem
+from ckptctl.model import Checkpoint, File, Problem
 from ckptctl.storage import Listing, Missing, Tree, is_denied
 
 SHARDED = "a sharded Lightning save"
@@ -30,6 +30,19 @@ class Ckpt(FileSave):
     record: Record | None = None
     written: float = 0.0  # the time by which Lightning picks among `last` files
     own: bool = False  # the trainer gave it this name, and not the user
+    as_last: int | None = None  # K, if it is `last-vK.ckpt` or that link's target. `last.ckpt`: 0
+    earlier_time: float | None = None  # of the file before it, if that has the same step
+
+    @property
+    def time(self) -> float | None:
+        """When the job saved it, and not when a repair copied it."""
+        return self.earlier_time if names.is_copy(self.relative) else super().time
+
+    def checkpoint(self, damage: bool = True) -> Checkpoint:
+        made = super().checkpoint(damage)
+        if names.is_copy(self.relative):
+            return replace(made, saves=(made.saves[0]._replace(by_repair=True),))
+        return made
 
     @property
     def callbacks(self) -> Mapping[str, Callback]:
