@@ -75,7 +75,11 @@ def findings(
     """`explained`: an error has been found that accounts for there being no checkpoint."""
     path = text.quote(run.path)
     if chosen is None:
-        if run.checkpoints and not explained and len(saving) < len(run.checkpoints):
+        if run.checkpoints and all(c.weights_only for c in run.checkpoints):
+            message = "Every save holds the weights alone, so the job cannot be resumed."
+            hint = "Prune leaves such a run as it is."
+            yield Finding("unsafe-resume", "warning", message, hint)
+        elif run.checkpoints and not explained and len(saving) < len(run.checkpoints):
             step, reason = next(iter(resume.skipped(run, None)), (None, "all were removed"))
             message = f"No checkpoint can be resumed from. At {text.steps([step])}: {reason}."
             yield Finding("unsafe-resume", "error", message, f"ckptctl ls {path}")

@@ -146,6 +146,7 @@ def test_with_no_optimizer_the_epoch_gives_the_order(tmp_path):
 def test_weights_alone_are_no_resume_point(tmp_path):
     run = L.copy("weights-only", tmp_path)
     assert "no optimizer state" in cli("latest", run, code=4).output
+    assert "Every save holds the weights alone" in cli("audit", run).output
     L.series(tmp_path / "emptied", 2)
     write(tmp_path / "emptied", "s4.ckpt", 4, optimizer_states=[])
     assert L.latest(tmp_path / "emptied") == "s2.ckpt"
