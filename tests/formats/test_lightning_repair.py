@@ -204,6 +204,7 @@ def test_only_a_cut_first_save_allows_a_fresh_start(name, linked, code, tmp_path
     if linked:
         (tmp_path / "last.ckpt").symlink_to(name)
     cli("latest", tmp_path, code=4)
+    assert ("--allow-fresh-start" in L.repair(tmp_path, code=4)) == (code == 3)
     L.repair(tmp_path, "--allow-fresh-start", code=code)
 
 
