@@ -153,7 +153,6 @@ def test_latest_follows_a_job_through_its_versions(tmp_path):
     ("newest", "why"),
     [
         ({"step": 2}, "version_1 is at step 2, and version_0 got to step 4."),
-        ({"step": 4, "weights": b"new4"}, "version_1 is at step 4, and version_0 got to step 4."),
         ({"step": 6, "size": 2}, "version_1 has other settings than version_0."),
         ({"step": 6, "without": ["optimizer_states"]}, ""),
     ],
@@ -163,12 +162,6 @@ def test_latest_does_not_choose_among_unrelated_versions(newest, why, tmp_path):
     write(tmp_path / "version_1/checkpoints", "s.ckpt", **newest)
     advice = f"{why} For the newest: ckptctl latest {tmp_path}/version_1/checkpoints"
     assert advice in cli("latest", tmp_path, code=2).output
-
-
-def test_a_finished_job_that_was_launched_again_is_one_job(tmp_path):
-    for number in 0, 1:
-        write(tmp_path / f"version_{number}/checkpoints", "last.ckpt", 4)
-    assert L.latest(tmp_path) == "version_1/checkpoints/last.ckpt"
 
 
 def test_versions_of_two_experiments_are_not_one_job(tmp_path):

@@ -49,9 +49,7 @@ def choose(tree: Tree, sites: Sequence[RunLocation], load: Callable[[RunLocation
     for before, old in ends[1:]:
         if jobs.differ(old, record):
             return Choice(None, f"{name} has other settings than {found[before][2]}. {ask}")
-        # A job that is launched again after its end only writes its `last` file once more.
-        again = record.step == old.step and record.weights and record.weights == old.weights
-        if (record.step or 0) <= (old.step or 0) and not again:
+        if (record.step or 0) <= (old.step or 0):
             reached = f"{found[before][2]} got to {text.steps([old.step])}"
             return Choice(None, f"{name} is at {text.steps([record.step])}, and {reached}. {ask}")
     return Choice(
