@@ -12,7 +12,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
 
-from ckptctl import text, units, userfiles
+from ckptctl import units, userfiles
 from ckptctl.errors import CkptctlError, InputError, StorageError, Unfinished
 from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
@@ -180,21 +180,14 @@ class Session(ExitStack):
         return open_storage(os.fspath(path), self.settings.get("storage_options"))
 
     def finder(self, path: Path) -> Finder:
-        self.finders.append(Finder(*self.open(path), self.options, self.exclude))
+        self.finders.append(
+            Finder(*self.open(path), self.options, self.exclude, self.observer.warn)
+        )
         return self.finders[-1]
 
     def one(self, path: Path) -> Found:
-        """The one run at a path, with a word on any that it was preferred to."""
         finder = self.finder(path)
-        found, self.options = finder.one(), finder.options
-        if finder.choice_note:
-            self.observer.warn(finder.choice_note)
-        if others := finder.not_chosen:
-            runs = text.some([f"{site.path} ({site.format})" for site in others], 3)
-            self.observer.warn(
-                f"This is the {found.site.format} run {found.site.path}. There is also {runs}: "
-                f"to choose that, add --formats {others[0].format}."
-            )
+        found, self.options = finder.one(), finder.options  # which say whether to ask packages
         return found
 
     def exclusion(self, site: RunLocation) -> Exclusion:

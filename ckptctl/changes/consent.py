@@ -9,6 +9,7 @@ from itertools import groupby
 from ckptctl import text
 from ckptctl.formats import known
 from ckptctl.formats.base import Options, RunLocation
+from ckptctl.scan import choice
 from ckptctl.scan.discover import Finder
 
 
@@ -24,9 +25,10 @@ class Consent:
         self._given = by_policy if options.formats is None else options.formats
         self._default = {*known.FIRST_READ, *(layout.name for layout in options.layouts)}
         self._left: dict[RunLocation, None] = {}
-        self.named: dict[Finder, list[RunLocation]] = {}  # none where the PATH is a folder
+        self.named: dict[Finder, choice.Runs] = {}  # none where the PATH is a folder
         for finder, group in groupby(runs, lambda run: run[0]):
-            self.named[finder] = _named(finder, [site for _, site in group])
+            inside = [site for _, site in group if site not in finder.at_top]
+            self.named[finder] = choice.named(finder.at_top, inside, options)
         named = (site for sites in self.named.values() for site in sites)
         self._agreed = {(s.path, s.format) for s in named if options.formats is None}
 
@@ -51,10 +53,3 @@ class Consent:
         runs = text.some([text.count(n, f"{name} run") for name, n in counts.most_common()], 10)
         paths = text.some([site.path for site in self._left], 3)
         return f"Left alone: {runs} ({paths}). To include every format, add --formats all."
-
-
-def _named(finder: Finder, runs: Sequence[RunLocation]) -> list[RunLocation]:
-    """The runs for which a PATH stands, of all that are at it or under it."""
-    if any(site.format in known.FIRST_READ for site in runs):  # as it did in the first release
-        return [site for site in finder.at_top if site.format in known.FIRST_READ]
-    return [site for site in finder.at_top if site.format != known.LOOSE or not runs[1:]]

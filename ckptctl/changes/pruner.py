@@ -110,7 +110,8 @@ class Pruner:
             if going and trash:
                 # The same words for each run of a folder, so that they are shown once.
                 several = len(self.neighbours.runs) > 1
-                new = " --formats all" * (site.format not in FIRST_READ)
+                opt_in = any(s.opt_in for n in plan.remove for s in plan.going(n).saves)
+                new = " --formats all" * (opt_in or site.format not in FIRST_READ)
                 what = f"RUN, or FOLDER --all-runs{new}" if several else text.quote(root)
                 notes.append(f"No space is freed until: ckptctl empty-trash {what}")
             if going and storage.keeps_versions(root):

@@ -5,7 +5,9 @@ This is all that one format knows of another. A format is imported only once a n
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import re
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from ckptctl.storage import Listing
 
@@ -17,11 +19,11 @@ class Trainer(NamedTuple):
     pointers: tuple[str, ...] = ()  # patterns for its files beside the saves
     signs: tuple[str, ...] = ()  # names inside a save, which show it under any name
     yields_to: tuple[str, ...] = ()  # trainers that write its files as a part of their own saves
+    fits: Callable[[Listing], bool] | None = None  # where no prefix or pointer can say "ask it"
+    folder: str = ""  # a subdirectory in which its saves may lie instead
+    turn: Literal["first", "second", "last"] = "first"  # when it is asked; see `registry.detect`
     anywhere: bool = False  # its saves have no fixed names, so it is asked of every directory
-    any_number: bool = False  # they are any word and a number, so it is asked after the others
-    suffixes: tuple[str, ...] = ()  # of its saves, files or directories, under any other name
-    infixes: tuple[str, ...] = ()  # in the names of directories that hold such saves
-    loose_names: str = ""  # it is asked where a name fits this, and no other format has a run
+    loose: bool = False  # its saves are files that may also lie about at the top of a folder
 
     def shows_in(self, save: Listing) -> bool:
         return any(name in save.files or name in save.dirs for name in self.signs)
@@ -30,13 +32,31 @@ class Trainer(NamedTuple):
 _ITERATION = "latest_checkpointed_iteration.txt"
 # PyTorch leaves the name to the job. Bare numbers are left out: they are as often seeds.
 _STEP_WORDS = ("step", "global_step", "checkpoint", "ckpt", "iter", "epoch")
+NUMBERED_SAVE = r"(?:epoch|step|iter|ckpt|checkpoint|cp|model|net|weights)[-_=.]?\d"
 _LOOSE_NAMES = (
     r"(?im)\.(?:pth?|ckpt|keras|h5|hdf5|bkp|safetensors|tar|bin|zip|weights\.json)$"
-    r"|(?:epoch|step|iter|ckpt|checkpoint|cp|model|net|weights)[-_=.]?\d|\d\d[-_]\d+\.\d\d"
+    rf"|{NUMBERED_SAVE}|\d\d[-_]\d+\.\d\d"
     r"|^training_metadata\.json$"
 )
 # A file of torch.save with one of these keys is a trainer's own, and no loose file.
 PICKLE_KEYS = ("pytorch-lightning_version",)
+
+
+def _has_numbered(listing: Listing) -> bool:
+    """A temporary directory has a suffix after its number."""
+    return any(n[-1:].isdigit() or n.rpartition(".")[0][-1:].isdigit() for n in listing.dirs)
+
+
+def _has_ckpt(listing: Listing) -> bool:
+    """A slash in a metric's name puts each save in a directory of its own."""
+    return any(name.endswith(".ckpt") for name in (*listing.files, *listing.dirs)) or any(
+        "epoch=" in name or "step=" in name for name in listing.dirs
+    )
+
+
+def _has_loose(listing: Listing) -> bool:
+    return bool(re.search(_LOOSE_NAMES, "\n".join([*listing.files, *listing.dirs])))
+
 
 TRAINERS = (
     Trainer(
@@ -56,8 +76,8 @@ TRAINERS = (
     Trainer(
         "accelerate",
         "ckptctl.formats.accelerate.format:Accelerate",
-        # Automatic naming has the second spelling, in a folder that is named as the first.
-        prefixes=("checkpoints", "checkpoint_", "checkpoint-", "step_", "epoch_"),
+        prefixes=("checkpoint_", "checkpoint-", "step_", "epoch_"),
+        folder="checkpoints",
         signs=("random_states_0.pkl",),
         yields_to=("huggingface", "dcp"),
     ),
@@ -79,7 +99,8 @@ TRAINERS = (
         "orbax",
         "ckptctl.formats.orbax.format:Orbax",
         signs=("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "default"),
-        any_number=True,
+        fits=_has_numbered,
+        turn="second",
     ),
     Trainer(
         "deepspeed",
@@ -89,13 +110,10 @@ TRAINERS = (
         signs=("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
         yields_to=("huggingface", "accelerate"),
     ),
+    Trainer("lightning", "ckptctl.formats.lightning.format:Lightning", fits=_has_ckpt, loose=True),
     Trainer(
-        "lightning",
-        "ckptctl.formats.lightning.format:Lightning",
-        suffixes=(".ckpt",),
-        infixes=("epoch=", "step="),
+        "files", "ckptctl.formats.files.format:Files", fits=_has_loose, turn="last", loose=True
     ),
-    Trainer("files", "ckptctl.formats.files.format:Files", loose_names=_LOOSE_NAMES),
     # Last of the readers: it takes any file that the user names for a state file.
     Trainer(
         "tensorflow",
@@ -108,7 +126,6 @@ TRAINERS = (
 
 # What the first release read. In a folder of runs, a deletion touches no other unless asked to.
 FIRST_READ = ("tensorflow", "verl", "dcp", "huggingface")
-LOOSE = "files"  # its saves may lie at the top of what is a folder of runs too
 ALL = "all"  # as a value of `--formats`
 
 

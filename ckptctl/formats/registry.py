@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import fnmatch
 import pkgutil
-import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
+from ckptctl.errors import StorageError
 from ckptctl.formats import known
 from ckptctl.formats.base import Format, Options, RunLocation
 from ckptctl.formats.known import Trainer
 from ckptctl.model import Run
-from ckptctl.storage import Listing, Tree
+from ckptctl.storage import Listing, Tree, is_denied
 
 if TYPE_CHECKING:
     from ckptctl.formats.described.description import Description
@@ -46,6 +46,10 @@ def names(options: Options) -> list[str]:
     return [t.name for t in _trainers(options) if t.reader] + [d.name for d in layouts(options)]
 
 
+def has_packages() -> bool:
+    return any(_packages())
+
+
 def _packages() -> Installed:
     from ckptctl.formats import packages
 
@@ -57,17 +61,15 @@ def _trainers(options: Options) -> Sequence[Trainer]:
 
 
 def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
-    """The runs whose top is this directory."""
+    """The runs whose top is this directory. The vaguer a format's names, the later its turn."""
     listing = tree.list(path)
-    claims = [
-        claim
-        for trainer in _trainers(options)
-        if trainer.reader
-        and not trainer.any_number
-        and not trainer.loose_names
-        and (_is_asked(trainer, listing.dirs, options) or _has_own_files(trainer, listing))
-        and (claim := get(trainer.name).detect(tree, path, options))
-    ]
+
+    def ask(turn: str) -> list[RunLocation]:
+        asked = (t for t in _trainers(options) if t.reader and t.turn == turn)
+        asked = (t for t in asked if _is_asked(t, tree, listing, options))
+        return [claim for t in asked if (claim := get(t.name).detect(tree, path, options))]
+
+    claims = ask("first")
     for layout in layouts(options):
         claim = get(layout.name).detect(tree, path, options)
         # A format that knows the files themselves knows more reasons to keep them.
@@ -77,30 +79,17 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
     shown = {name for claim in claims if claim.basis == "files" for name in claim.members}
     # Ranks and seeds are numbered too, and a run that is known already must not pay for a look.
     settled = any(c.basis == "files" and c.format in known.FIRST_READ for c in claims)
-    if not settled and any(_may_be_numbered(n, options) for n in listing.dirs if n not in shown):
-        for trainer in (t for t in _trainers(options) if t.any_number):
-            claim = get(trainer.name).detect(tree, path, options)
-            if claim and shown.isdisjoint(claim.members):
-                claims.append(claim)
-                shown.update(claim.members)
+    if not settled and not shown.issuperset(listing.dirs):
+        for claim in (claim for claim in ask("second") if shown.isdisjoint(claim.members)):
+            claims.append(claim)
+            shown.update(claim.members)
     claims = [
         claim
         for claim in claims
         if _stands(claim, listing) and (claim.basis == "files" or shown.isdisjoint(claim.members))
     ]
-    return claims or _loose(tree, listing, options)
-
-
-def _loose(tree: Tree, listing: Listing, options: Options) -> list[RunLocation]:
-    """Loose files beside another format's saves are that run's unread files, and no second run."""
-    names = "\n".join([*listing.files, *listing.dirs])
-    return [
-        claim
-        for trainer in known.TRAINERS
-        if trainer.loose_names
-        and (options.step_pattern or re.search(trainer.loose_names, names))
-        and (claim := get(trainer.name).detect(tree, listing.path, options))
-    ]
+    # Loose files beside another format's saves are that run's unread files, and no second run.
+    return claims or ask("last")
 
 
 def detect_save(tree: Tree, path: str, options: Options) -> RunLocation | None:
@@ -115,15 +104,12 @@ def detect_save(tree: Tree, path: str, options: Options) -> RunLocation | None:
 
 def detect_named(tree: Tree, path: str, is_file: bool, options: Options) -> RunLocation | None:
     """The run for a path that the user named, if it is a state file or a part of a run."""
-    name = path.rpartition("/")[2]
     for layout in layouts(options):
         claim = get(layout.name).detect_named(tree, path, is_file, options)
         if claim and any(c.format == layout.name for c in detect(tree, claim.top, options)):
             return claim
-    for trainer in _trainers(options):
-        fits = name in trainer.pointers if is_file else trainer.shows_in(tree.list(path))
-        asked = not trainer.loose_names and (fits or _is_asked(trainer, [name], options))
-        if trainer.reader and asked:
+    for trainer in (t for t in _trainers(options) if t.reader and t.turn != "last"):
+        if _may_be_part(trainer, tree, path, is_file, options):
             claim = get(trainer.name).detect_named(tree, path, is_file, options)
             if claim and (trainer.anywhere or _stands(claim, tree.list(claim.top))):
                 return claim
@@ -135,27 +121,38 @@ def is_scratch(tree: Tree, parent: Listing, name: str) -> bool:
     return any(get(t.name).is_scratch(tree, parent, name) for t in known.TRAINERS if t.anywhere)
 
 
-def _is_asked(trainer: Trainer, directories: Iterable[str], options: Options) -> bool:
-    return trainer.anywhere or bool(options.step_pattern) or _has_saves(trainer, directories)
+def _is_asked(trainer: Trainer, tree: Tree, listing: Listing, options: Options) -> bool:
+    """Asking imports the format, which a job that waits for `latest` would feel."""
+    if trainer.anywhere or options.step_pattern or (trainer.fits and trainer.fits(listing)):
+        return True
+    if _has_saves(trainer, listing.dirs) or _has_pointer(trainer, listing):
+        return True
+    if trainer.folder not in listing.dirs:
+        return False
+    try:
+        return _has_saves(trainer, tree.list(f"{listing.path.rstrip('/')}/{trainer.folder}").dirs)
+    except StorageError as error:
+        if is_denied(error):  # a search comes to it next, and another run here need not care
+            return False
+        raise
 
 
-def _may_be_numbered(name: str, options: Options) -> bool:
-    """A temporary directory has a suffix after its number."""
-    ends = name[-1:], name.rpartition(".")[0][-1:]
-    return bool(options.step_pattern) or any(end.isdigit() for end in ends)
-
-
-def _has_own_files(trainer: Trainer, listing: Listing) -> bool:
-    named = trainer.suffixes and any(name.endswith(trainer.suffixes) for name in listing.files)
-    return bool(named) or _has_pointer(trainer, listing)
+def _may_be_part(trainer: Trainer, tree: Tree, path: str, is_file: bool, options: Options) -> bool:
+    """Whether a path is like one of the trainer's saves or pointers, or like their folder."""
+    name = path.rpartition("/")[2]
+    if trainer.anywhere or options.step_pattern or _has_saves(trainer, [name]):
+        return True
+    if trainer.turn == "first" and trainer.fits and trainer.fits(Listing("", {}, [name])):
+        return True
+    if is_file:
+        return name in trainer.pointers
+    listing = tree.list(path)
+    return trainer.shows_in(listing) or (
+        name == trainer.folder and _has_saves(trainer, listing.dirs)
+    )
 
 
 def _has_saves(trainer: Trainer, directories: Iterable[str]) -> bool:
-    if trainer.suffixes:
-        return any(
-            name.endswith(trainer.suffixes) or any(part in name for part in trainer.infixes)
-            for name in directories
-        )
     return any(
         name.startswith(trainer.prefixes)
         and name.rstrip("0123456789").rstrip("-_=") in {p.rstrip("-_") for p in trainer.prefixes}

@@ -55,6 +55,9 @@ def in_run(
     others = [o for o in registry.detect(tree, site.path, options) if o.format != site.format]
     taken |= {f"{site.path}/{name}" for other in others for name in other.members}
     taken |= {f"{site.path}/{name}" for name in site.reported}
+    for other in (o for o in others if known.named(o.format).loose and not quick):
+        beside = registry.get(other.format).load(tree, other, options, {})
+        taken |= {f.path for c in beside.checkpoints for save in c.saves for f in save.files}
     formats = [registry.get(own.format) for own in (site, *others)]
     members = {f"{site.path}/{name}" for name in site.members}
     if partial:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.model import File
 from ckptctl.records import DIRECTORY, journal
-from ckptctl.scan import suspects, unread
+from ckptctl.scan import choice, suspects, unread
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.suspects import Owner
 from ckptctl.storage import Listing, Storage, Tree, is_denied
@@ -36,30 +36,31 @@ class _Place(NamedTuple):
     owner: Owner = "user"
     in_run: bool = False  # what is unread here is reported with that run
     scratch: bool = False  # a trainer's files, and no run
+    tree: Tree | None = None  # one that has its listing already
 
 
 class Finder:
     def __init__(
-        self, storage: Storage, path: str, options: Options, exclude: Sequence[str] = ()
+        self,
+        storage: Storage,
+        path: str,
+        options: Options,
+        exclude: Sequence[str] = (),
+        warn: Callable[[str], None] | None = None,
     ) -> None:
-        self.storage, self.path, self.options = storage, path, options
+        self.storage, self.path, self._warn = storage, path, warn
         self.exclusion = Exclusion(exclude, path)
+        self._unwanted: set[str] = set()  # formats met, and left out by --formats
+        self._tree, self._kind = Tree(storage), storage.kind(path)
+        # A job waits, and packages are slow to find: `one` asks for them if they could matter.
+        quick = options.resume_only and not options.formats
+        self._start(replace(options, packages=False) if quick else options)
+
+    def _start(self, options: Options) -> None:
+        self.options = options
         self.links: dict[str, str] = {}  # every symbolic link met
         self.with_records: list[str] = []  # the directories met that have any, run or not
-        self.not_chosen: list[RunLocation] = []  # the runs to which `one` preferred another
-        self.choice_note = ""  # why `one` took the newest of a job's launches
-        self._unwanted: set[str] = set()  # formats met, and left out by --formats
-        self._search = unread.Search(storage, path, self.exclusion, in_run=False)
-        self._tree, self._kind = Tree(storage), storage.kind(path)
-        if options.resume_only and not options.formats:
-            # A job waits. These formats are preferred anyway, so packages' need not be found.
-            self._look_at_top(replace(options, packages=False))
-            if any(s.basis == "files" and s.format in known.FIRST_READ for s in self.at_top):
-                return
-        self._look_at_top(options)
-
-    def _look_at_top(self, options: Options) -> None:
-        self.options = options
+        self._search = unread.Search(self.storage, self.path, self.exclusion, in_run=False)
         self._named = named = self._resolve()
         self.at_top = registry.detect(self._tree, self.path, options) if named is None else named
 
@@ -100,14 +101,14 @@ class Finder:
         top = self.storage.real(self.path)
         seen: set[str] = set()
         # Links wait until last, so that a run with two names goes by its real one.
-        pending, linked = [_Place(self.path)], list[_Place]()
+        pending, linked = [_Place(self.path, tree=self._tree)], list[_Place]()
         while pending or linked:
             place = pending.pop() if pending else linked.pop(0)
             path, real = place.path, self.storage.real(place.path)
             if real in seen or (real != top and f"{top}/".startswith(f"{real.rstrip('/')}/")):
                 continue
             seen.add(real)
-            tree = self._tree if path == self.path else Tree(self.storage)
+            tree = place.tree or Tree(self.storage)
             try:
                 listing = tree.list(path)
                 sites = self._detect(tree, place)
@@ -127,7 +128,9 @@ class Finder:
                 self.with_records.append(path)
             for site in sites:
                 yield Found(site, tree)
-            seen.update(self.storage.real(f"{path}/{name}") for name in members)
+            for name in members:
+                plain = name not in listing.links and "/" not in name
+                seen.add(f"{real}/{name}" if plain else self.storage.real(f"{path}/{name}"))
             self.links.update(tree.links())
             pending += [p for p in reversed(below) if text.name(p.path) not in listing.links]
             linked += [p for p in below if text.name(p.path) in listing.links]
@@ -148,10 +151,11 @@ class Finder:
     def _below(self, tree: Tree, listing: Listing, at: _Place, members: set[str]) -> list[_Place]:
         places = (
             _Place(
-                f"{listing.path.rstrip('/')}/{name}",
+                path := f"{listing.path.rstrip('/')}/{name}",
                 suspects.owner_below(at.owner, name),
                 at.in_run,
                 at.scratch or registry.is_scratch(tree, listing, name),
+                tree if self.options.resume_only and tree.has(path) else None,
             )
             for name in self._search.below(listing)
             if name not in members
@@ -188,43 +192,35 @@ class Finder:
 
         `for_all` is the option by which the command takes several.
         """
-        found = [Found(site, self._tree) for site in self.at_top if self._is_wanted(site)]
-        loose = not self.options.formats and all(_may_be_folder(item.site) for item in found)
-        if not found or (loose and self._named is None):
-            inside: list[Found] = []
-            for item in self.walk():
-                if isinstance(item, Unreadable):
-                    if not found:
-                        raise item.error
-                elif self._is_wanted(item.site) and item.site not in self.at_top:
-                    inside.append(item if not inside else item._replace(tree=self._tree))
-            found += [i for i in inside if not found or i.site.format in known.FIRST_READ]
-        if not found and self._unwanted:
-            formats = ", ".join(sorted(self._unwanted))
-            raise InputError(f"{self.path} holds only runs of {formats}. Correct --formats.")
-        if not found:
+        at_top, inside = self._candidates()
+        sure = any(choice.was_read(s) and s.basis == "files" for s in (*at_top, *inside))
+        if not (sure or self.options.packages) and registry.has_packages():
+            self._start(replace(self.options, packages=True))
+            at_top, inside = self._candidates()
+        if not (at_top or inside):
+            if self._unwanted:
+                formats = ", ".join(sorted(self._unwanted))
+                raise InputError(f"{self.path} holds only runs of {formats}. Correct --formats.")
             raise self.nothing()
-        # What the first release answered stays the answer, whatever is read beside it now.
-        first_read = [item for item in found if item.site.format in known.FIRST_READ]
-        first_read = [item for item in first_read if not item.site.newly_found]
-        if len(first_read) == 1 and not self.options.formats:
-            self.not_chosen = [item.site for item in found if item is not first_read[0]]
-            found = first_read
-        if found[1:] and self.options.resume_only and len({i.site.format for i in found}) == 1:
-            format, sites = registry.get(found[0].site.format), [item.site for item in found]
-            launch, self.choice_note = format.newest_launch(self._tree, sites, self.options)
-            found = [Found(launch, self._tree)] if launch else found
-        if len(found) > 1:
-            names = text.some([f"{item.site.path} ({item.site.format})" for item in found], 10)
-            other = f" For all of them, add {for_all}." if for_all else ""
-            other += f" {self.choice_note}".rstrip()
-            if len({item.site.path for item in found}) < len(found):
-                other += " Of the runs in one directory, --formats chooses one."
-            raise InputError(
-                f"{self.path} holds {len(found)} runs; name one of them: {names}.{other}"
-            )
-        require_whole(found[0].site)
-        return found[0]
+        site, note = choice.one(self._tree, self.path, at_top, [*inside], self.options, for_all)
+        require_whole(site)
+        if note and self._warn:
+            self._warn(note)
+        return Found(site, inside.get(site, self._tree))
+
+    def _candidates(self) -> tuple[list[RunLocation], dict[RunLocation, Tree]]:
+        """The runs at the top, and those inside unless the top settles the choice."""
+        at_top, options = [*filter(self._is_wanted, self.at_top)], self.options
+        inside: dict[RunLocation, Tree] = {}
+        if any(options.formats or choice.is_sure(site, options) for site in at_top):
+            return at_top, inside
+        for item in self.walk():
+            if isinstance(item, Unreadable):
+                if not at_top:  # otherwise that run reports it
+                    raise item.error
+            elif self._is_wanted(item.site) and item.site not in self.at_top:
+                inside[item.site] = self._tree if inside else item.tree
+        return at_top, inside
 
     def _is_wanted(self, site: RunLocation) -> bool:
         formats = self.options.formats
@@ -237,12 +233,6 @@ class Finder:
 
     def nothing(self) -> NothingSaved | NoUsableCheckpoint:
         return nothing_in([self])
-
-
-def _may_be_folder(site: RunLocation) -> bool:
-    """Loose files, or saves a level further down, do not show that no other run is inside."""
-    loose = site.format == known.LOOSE or bool(known.named(site.format).suffixes)
-    return loose or any("/" in name for name in site.members[:1])
 
 
 def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:

@@ -138,3 +138,50 @@ def test_what_a_repair_set_aside_of_deepspeed_stays_in_a_folders_trash(share):
     kept = cli("empty-trash", share, "--all-runs")
     assert "--formats has deepspeed" in kept.stderr
     assert cli_json("empty-trash", share, "--all-runs", "--formats", "all")["bytes"] > 0
+
+
+@pytest.mark.parametrize("name", ["orbax", "deepspeed", "megatron"])
+def test_a_run_of_the_first_release_inside_a_newly_read_one_stays_the_answer(name, tmp_path):
+    top = SPECIMENS[name].copy(tmp_path / "top")
+    run = h.copy("hf-1rank", top)
+    found = cli("latest", top)
+    assert found.stdout.strip() == str(run / "checkpoint-40")
+    assert f"--formats {name}" in found.stderr
+    assert cli_json("latest", top, "--formats", name)["step"] == SPECIMENS[name].steps[-1]
+
+
+def test_a_stray_file_at_the_top_hides_no_run(tmp_path):
+    one = SPECIMENS["lightning"]
+    run = one.copy(tmp_path / "top/run")
+    shutil.copy2(min(run.glob("epoch*")), tmp_path / "top/pretrained.ckpt")
+    assert "holds 2 runs" in cli("latest", run.parent, code=2).stderr
+    cli(*PRUNE, run.parent, "--formats", "lightning")
+    assert one.present(run) == [one.steps[-1]]
+
+
+def test_a_series_at_the_top_is_the_answer_but_no_consent(tmp_path):
+    one = SPECIMENS["lightning"]
+    top = one.copy(tmp_path / "top")
+    SPECIMENS["orbax"].copy(top / "inner")
+    assert cli_json("latest", top)["step"] == one.steps[-1]
+    cli(*PRUNE, top)
+    assert one.present(top) == [*one.steps]
+
+
+def test_a_named_run_is_pruned_without_the_run_inside_it(tmp_path):
+    top = SPECIMENS["orbax"].copy(tmp_path / "orbax")
+    inner = SPECIMENS["orbax"].copy(top / "best")
+    cli(*PRUNE, top, "--formats", "all")
+    assert [len(SPECIMENS["orbax"].present(run)) > 1 for run in (top, inner)] == [False, True]
+
+
+def test_two_runs_in_one_directory_do_not_call_each_other_unread(tmp_path):
+    top = SPECIMENS["lightning"].copy(tmp_path / "top")
+    shutil.copytree(h.copy("hf-1rank", tmp_path), top, dirs_exist_ok=True)
+    assert ckptctl.audit(top).unread == ()
+    assert "--formats lightning" in cli("undo", top, code=2).stderr
+
+
+def test_the_hint_empties_what_needed_consent(share):
+    said = cli(*PRUNE, share, "--formats", "huggingface,deepspeed", "--trash", "--all").output
+    assert "--all-runs --formats all" in " ".join(said.split())
