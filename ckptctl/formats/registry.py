@@ -70,18 +70,18 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
         return [claim for t in asked if (claim := get(t.name).detect(tree, path, options))]
 
     claims = ask("first")
-    for layout in layouts(options):
-        claim = get(layout.name).detect(tree, path, options)
-        # A format that knows the files themselves knows more reasons to keep them.
-        taken = {name for other in claims if other.basis == "files" for name in other.members}
-        if claim and claim.basis == "files" and taken.isdisjoint(claim.members):
-            claims = [*(other for other in claims if other.basis != "pointer"), claim]
     shown = {name for claim in claims if claim.basis == "files" for name in claim.members}
     # Ranks and seeds are numbered too, and a run that is known already must not pay for a look.
     settled = any(c.basis == "files" and c.format in known.FIRST_READ for c in claims)
     if not settled and not shown.issuperset(listing.dirs):
         for claim in (claim for claim in ask("second") if shown.isdisjoint(claim.members)):
             claims.append(claim)
+            shown.update(claim.members)
+    for layout in layouts(options):
+        claim = get(layout.name).detect(tree, path, options)
+        # A format that knows the files themselves knows more reasons to keep them.
+        if claim and claim.basis == "files" and shown.isdisjoint(claim.members):
+            claims = [*(other for other in claims if other.basis != "pointer"), claim]
             shown.update(claim.members)
     claims = [
         claim

@@ -152,7 +152,7 @@ class Finder:
         places = (
             _Place(
                 path := f"{listing.path.rstrip('/')}/{name}",
-                suspects.owner_below(at.owner, name),
+                "save" if self._is_described(name) else suspects.owner_below(at.owner, name),
                 at.in_run,
                 at.scratch or registry.is_scratch(tree, listing, name),
                 tree if self.options.resume_only and tree.has(path) else None,
@@ -162,8 +162,14 @@ class Finder:
         )
         return [place for place in places if not (place.scratch and place.in_run)]
 
+    def _is_described(self, name: str) -> bool:
+        """A mistake in the description of its files is no proof that nothing was saved."""
+        return any(layout.step(name) is not None for layout in registry.layouts(self.options))
+
     def _look(self, tree: Tree, listing: Listing, owner: Owner) -> None:
         self._search.files(listing, listing.files, owner)
+        pointers = (layout.pointer for layout in registry.layouts(self.options))
+        self._search.files(listing, (p for p in pointers if p and p in listing.files), "save")
         self._search.dangling(listing, listing.dangling, owner)
         for name in unread.SNAPSHOTS:  # a file system keeps only directories there; a job, files
             if name in listing.dirs and not self.exclusion.matches(f"{listing.path}/{name}"):
@@ -246,6 +252,8 @@ def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
                 f"{finder.path} holds no run that ckptctl reads, but there is data in another "
                 f"format: {unread.describe(others, finder.path)}."
             )
+            if layouts := [layout.name for layout in finder.options.layouts]:
+                lines.append(f"No save there has the marker or the model of {text.some(layouts)}.")
         if trashed:
             root = text.quote(trashed[0].path.partition(f"/{DIRECTORY}/")[0])
             lines.append(

@@ -215,6 +215,7 @@ def test_a_description_as_windows_saves_it(encoding, tmp_path):
         ("save_{step}", "a/{step}", "no slash"),
         ("net/part", "../part", "a path inside a save"),
         ("net/part", "/part", "a path inside a save"),
+        ("net/part-*.pt", "net/**", "cannot have **"),
         ("part-*", "{step}", "no other braces"),
         ("weights =", "side =", "nothing names the model"),
         ("weights =", "wieghts =", "Did you mean weights?"),
@@ -234,3 +235,64 @@ def test_two_descriptions_cannot_share_a_name(tmp_path):
     run, layout = simple(tmp_path)
     (other := tmp_path / "other.toml").write_text(SIMPLE % 'pointer = "latest"')
     assert "another layout is named" in cli("ls", run, *layout, "--layout", other, code=2).stderr
+
+
+def test_a_mistake_in_the_names_of_files_is_no_fresh_start(tmp_path):
+    (layout := tmp_path / "mine.toml").write_text(SIMPLE % 'pointer = "newest"')
+    (save := tmp_path / "a/save_1_ok").mkdir(parents=True)
+    (save / "net.dat").write_text("1")
+    (lost := tmp_path / "b").mkdir()
+    (lost / "newest").write_text("save_1_ok")
+    for run in save.parent, lost:
+        assert "the model of mine" in cli("latest", run, "--layout", layout, code=4).stderr
+
+
+@pytest.mark.parametrize(
+    ("holds", "content", "said"),
+    [
+        ("name", "2\n", 'pointer-holds = "step"'),
+        ("step", "save_002_ok", 'pointer-holds = "name"'),
+        ("name", "/runs/a/save_002_ok/", "holds a path"),
+    ],
+)
+def test_a_pointer_unlike_its_description_is_not_rewritten(holds, content, said, tmp_path):
+    run, layout = simple(tmp_path, f'pointer = "newest"\npointer-holds = "{holds}"')
+    (run / "newest").write_text(content)
+    assert said in cli("latest", run, *layout, code=2).stderr
+    cli("repair", run, *layout, *NOW, code=2)
+    assert (run / "newest").read_text() == content
+
+
+def test_a_pointer_that_is_a_link(tmp_path):
+    run, layout = simple(tmp_path, 'pointer = "newest"')
+    (run / "newest").symlink_to("save_002_ok")
+    assert step(run, *layout) == 2
+    cli("prune", run, *layout, "--keep-last", 1, *NOW)
+    assert sorted(path.name for path in run.glob("save*")) == ["save_002_ok", "save_003_ok"]
+    h.cut(run / "save_002_ok/adam.pt")
+    assert "symbolic link" in cli("repair", run, *layout, "--to", 3, *NOW, code=5).stderr
+
+
+def test_a_wide_pattern_takes_only_what_the_others_leave(tmp_path):
+    run, layout = simple(tmp_path)
+    content = (SIMPLE % "").replace('"net/part-*.pt"', '["net/*", "*.pt"]')
+    layout[1].write_text(content.replace("adam.pt", "adam*.pt"))
+    for save in run.iterdir():
+        shutil.copy2(save / "adam.pt", save / "head.pt")
+    assert step(run, *layout) == 3
+    layout[1].write_text((SIMPLE % "").replace("net/part-*.pt", "net"))
+    assert 'describe it as "net/*"' in cli("latest", run, *layout, code=4).stderr
+
+
+def test_a_loose_description_does_not_take_orbaxs_runs(tmp_path):
+    (layout := tmp_path / "loose.toml").write_text(
+        'name = "loose"\nsave = "{step}"\nmarker = "DONE"\nneeded.mixed = "*"'
+    )
+    assert step(FIXTURES / "orbax-runs/separate", "--layout", layout) == 30
+
+
+def test_a_described_run_that_is_named_is_the_answer_whatever_is_inside(titan):
+    inner = h.copy("hf-1rank", titan)
+    assert cli("latest", titan, *TITAN).stdout.strip() == str(titan / "step-40")
+    cli("prune", titan, *TITAN, "--keep-last", 1, *NOW)
+    assert len(h.saves(inner)) == 4 and len([*titan.glob("step-*")]) == 1

@@ -48,11 +48,18 @@ class Description:
     name: str
     save: str  # the name of a save's directory, with `{step}`
     marker: str
-    files: tuple[Files, ...]  # the first that matches a name decides
+    files: tuple[Files, ...]
     pointer: str | None = None
     pointer_holds_step: bool = False  # and not the save's name
     parts: tuple[str, ...] = ()  # directories that each hold a share of every checkpoint
     skips_unfinished: bool = False  # the trainer passes over a save that has no marker
+
+    def files_of(self, name: str) -> Files | None:
+        """The pattern that spells out most of a name decides, so `*.pt` takes only the rest."""
+        fitting = (one for one in self.files if one.match(name))
+        return max(
+            fitting, key=lambda one: len(re.sub(r"[*?]|{rank}", "", one.pattern)), default=None
+        )
 
     def step(self, name: str) -> int | None:
         before, _, after = self.save.partition(STEP)
@@ -101,6 +108,8 @@ class _Reader:
         for pattern in (files.pattern for files in found):
             if {"{", "}"} & {*pattern.replace(RANK, "", 1)}:
                 self.fail(f"{pattern!r} can have {RANK} once, and no other braces. Use * for more.")
+            if "**" in pattern:
+                self.fail(f'{pattern!r} cannot have **. Give each depth, as in "a/*" and "a/*/*".')
         return found
 
 

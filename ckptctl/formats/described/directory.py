@@ -28,11 +28,8 @@ class Highest(StepFormat):
         resume = [one for one in layout.files if one.role == "resume"]
         self._optimizer = [one for one in resume if "optim" in one.pattern.lower()] or resume
 
-    def _files(self, name: str) -> Files | None:
-        return next((one for one in self.layout.files if one.match(name)), None)
-
     def role(self, name: str) -> Role | None:
-        files = self._files(name)
+        files = self.layout.files_of(name)
         return files.role if files else "side" if name == self.layout.marker else None
 
     def is_own_directory(self, name: str) -> bool:
@@ -57,7 +54,7 @@ class Highest(StepFormat):
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
         found: dict[Files, dict[str, int | None]] = {one: {} for one in self.layout.files}
         for name in folder.names:
-            if (files := self._files(name)) and (match := files.match(name)):
+            if (files := self.layout.files_of(name)) and (match := files.match(name)):
                 found[files][name] = int(match["rank"]) if RANK in files.pattern else None
         seen = [r for one in found if one.needed for r in found[one].values() if r is not None]
         folder.ranks = tuple(range(max(seen, default=-1) + 1))
@@ -83,6 +80,8 @@ class Highest(StepFormat):
         ranks = [r for r in folder.ranks if r not in have] if RANK in files.pattern else []
         if ranks:
             folder.need([files.pattern.replace(RANK, str(rank)) for rank in ranks], ranks)
+        elif files.pattern in folder.directories:
+            folder.fail(files.pattern, f'is a directory: describe it as "{files.pattern}/*"')
         elif not names:
             folder.need([files.pattern.replace(RANK, "0")])
         if "*" in files.pattern and RANK not in files.pattern and files.needed:
@@ -109,6 +108,30 @@ class Pointed(pointer.PointerFormat, Highest):
         super().__init__(layout)
         self.pointer_name = layout.pointer or ""
         self.pointer_holds = "a step" if layout.pointer_holds_step else self.pointer_holds
+
+    def point(self, draft: Draft, steps: Steps) -> None:
+        listing, name = draft.tree.list(draft.path), self.pointer_name
+        if name in listing.links and name not in listing.files:
+            above, _, held = listing.links[name].rpartition("/")
+            if above != draft.tree.storage.real(draft.path):
+                draft.over_limit = f"{draft.path}/{name} leads out of the run. Link it to a save."
+            draft.pointer_file = held.encode(errors="replace")
+            super().point_at(draft, held, name)
+            return
+        super().point(draft, steps)
+        if not (draft.pointer_fault and draft.pointer_file):
+            return
+        # A repair would write the pointer as described, and the trainer could not read that.
+        held = draft.pointer_file.decode(errors="replace").strip()
+        is_step, is_name = pointer.number(held) is not None, self.layout.step(held) is not None
+        if "/" in held and self.layout.step(text.name(held.rstrip("/"))) is not None:
+            fault = "a path, which a layout cannot describe. Take pointer out of it"
+        elif is_step != is_name and is_step != self.layout.pointer_holds_step:
+            kind = "step" if is_step else "name"
+            fault = f'a {kind}. In the layout, set pointer-holds = "{kind}"'
+        else:
+            return
+        draft.over_limit = f"{draft.path}/{name} holds {fault}."
 
     def pointed_name(self, content: str) -> str | None:
         if not self.layout.pointer_holds_step:
