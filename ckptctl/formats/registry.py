@@ -78,11 +78,11 @@ def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
             claims.append(claim)
             shown.update(claim.members)
     for layout in layouts(options):
-        claim = get(layout.name).detect(tree, path, options)
+        own = get(layout.name).detect(tree, path, options)
         # A format that knows the files themselves knows more reasons to keep them.
-        if claim and claim.basis == "files" and shown.isdisjoint(claim.members):
-            claims = [*(other for other in claims if other.basis != "pointer"), claim]
-            shown.update(claim.members)
+        if own and own.basis == "files" and shown.isdisjoint(own.members):
+            claims = [*(other for other in claims if other.basis != "pointer"), own]
+            shown.update(own.members)
     claims = [
         claim
         for claim in claims
