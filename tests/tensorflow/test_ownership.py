@@ -1,5 +1,6 @@
 """A file is TensorFlow's by its name and its bytes, and a save must hold something."""
 
+import os
 import shutil
 
 import pytest
@@ -26,6 +27,18 @@ def test_another_programs_file_makes_no_run(tmp_path, name):
     run = shutil.copytree(FIXTURES / "torch-runs/hf-1rank", tmp_path / "run")
     shutil.copy(run / "checkpoint-10/optimizer.pt", run / name)
     assert [r["format"] for r in cli_json("audit", run)["runs"]] == ["huggingface"]
+
+
+def test_steps_that_the_first_release_did_not_read_go_from_a_folder_only_if_asked(tmp_path):
+    write_series(run := tmp_path / "run", [500, 1000])
+    write_series(tmp_path / "other", [500, 1000])
+    for file in run.glob("ckpt-500.*"):
+        os.utime(shutil.copy(file, run / file.name.replace("-500", "_4")), (1e9, 1e9))
+    prune = ["prune", tmp_path, "--keep-last", 1, "--include-unlisted", "--apply"]
+    cli(*prune)
+    assert (run / "ckpt_4.index").exists() and not (tmp_path / "other/ckpt-500.index").exists()
+    cli(*prune, "--formats", "tensorflow")
+    assert not (run / "ckpt_4.index").exists()
 
 
 def test_a_meta_file_goes_with_its_save_only_if_it_is_a_graph(tmp_path):

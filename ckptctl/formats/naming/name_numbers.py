@@ -75,8 +75,6 @@ _PART_OF_TIME = re.compile(rf"(?<!\d)(?:{_YEAR}-{_MONTH}|{_DATE}-{_HOUR})\Z", _F
 _OPEN_END = re.compile(
     rf"{_YEAR}.{{0,13}}\Z|\de\Z|(?:\d|{_MONTH_NAME})[-_.]\d\d\Z|{_MONTH_NAME}\Z", _FLAGS
 )
-# As in `rl_model_5000_steps`. A smaller number is how many steps a distilled model samples in.
-_STEPS_AFTER = re.compile(r"[-_]?(?:steps|iters|iterations)(?![a-z]|[-_=]?\d)", _FLAGS)
 _UNFILLED = re.compile(r"(?:\{\w*:|%)\Z")  # the width in `{epoch:04d}` or `%04d`
 
 
@@ -121,8 +119,6 @@ def split(name: str) -> Name:
             kind = Kind.TIME
         elif len(text) > MAX_DIGITS or _UNFILLED.search(before[-24:]):
             kind = Kind.FIXED
-        elif kind is Kind.PLAIN and len(text) > 2 and _STEPS_AFTER.match(name, position):
-            kind = Kind.STEP
         numbers.append(Number(before, text, kind))
     return Name(tuple(numbers), name[position:])
 

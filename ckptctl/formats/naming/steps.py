@@ -19,12 +19,16 @@ _SAVE_WORD = re.compile(
     r"(?<![a-z])(?:(?P<checkpoint>cp|ckpt|checkpoint)|weights)[-_.]?\Z", re.IGNORECASE
 )
 _SCORE = re.compile(r"-?\d+\.\d\d+|nan|inf")
+_STEPS_AFTER = re.compile(r"[-_]?(?:steps|iters|iterations)(?![a-z])", re.IGNORECASE)
 
 
-def read_steps(names: Sequence[str], pattern: re.Pattern[str] | None = None) -> list[Reading]:
+def read_steps(
+    names: Sequence[str], pattern: re.Pattern[str] | None = None, habits: bool = True
+) -> list[Reading]:
     """The stem and the step of each name of one series: listed ones first, in save order.
 
     The stem is the name less its step and the numbers that change with it, such as a loss.
+    `habits`: trust names such as `ckpt_9` and `70-8.25`, as the first release did not.
     """
     if pattern is not None:
         return [_by_pattern(name, pattern) for name in names]
@@ -43,7 +47,7 @@ def read_steps(names: Sequence[str], pattern: re.Pattern[str] | None = None) -> 
         for head, stem in _counter_stems(family, counters).items():
             found.update({name: (stem, step) for name, step in counters[head].items()})
     for family in _families(n for n in names if n not in found and len(n) <= _LONGEST_NAME):
-        found.update(_without_counter(family))
+        found.update(_without_counter(family, habits))
     return [found.get(name) or (name, None) for name in names]
 
 
@@ -125,9 +129,9 @@ def _rise_together(pairs: Collection[tuple[int, int]]) -> bool:
     return all(a[1] < b[1] for a, b in pairwise(sorted(set(pairs))))
 
 
-def _without_counter(family: Mapping[str, Name]) -> dict[str, Reading]:
+def _without_counter(family: Mapping[str, Name], habits: bool) -> dict[str, Reading]:
     rows = list(family.values())
-    columns = _step_columns(rows)
+    columns = _step_columns(rows, habits)
     drop = {*columns, *rows[0].columns(*_VOLATILE)}
     if not columns:
         drop = set(rows[0].columns(Kind.METRIC, Kind.FRACTION))
@@ -143,7 +147,7 @@ def _all_differ(rows: Sequence[Name], column: int) -> bool:
     return len({parts.numbers[column].text for parts in rows}) == len(rows) > 1
 
 
-def _step_columns(rows: Sequence[Name]) -> list[int]:
+def _step_columns(rows: Sequence[Name], habits: bool) -> list[int]:
     """Which of a family's numbers hold the step: none, one, or several that are equal."""
     first = rows[0]
     values = {
@@ -158,8 +162,12 @@ def _step_columns(rows: Sequence[Name]) -> list[int]:
                 # The step starts again in each epoch, so it orders nothing.
                 return [other] if _all_differ(rows, other) else []
         return [best]
-    if len(values) == 1 and all(_is_plain_enough(parts, *values) for parts in rows):
-        return list(values)
+    if len(values) == 1:
+        [only] = values
+        if len(rows) == 1 and _is_keras(first.numbers[only]):
+            return [only]
+        if habits and all(_is_habit(parts, only) for parts in rows):
+            return [only]
     rising = [column for column in varying if _counts(rows, column, values[column])]
     if not rising or any(values[column] != values[rising[0]] for column in rising):
         return []
@@ -167,10 +175,22 @@ def _step_columns(rows: Sequence[Name]) -> list[int]:
     return rising if rising == varying or _all_differ(rows, rising[0]) else []
 
 
-def _is_plain_enough(parts: Name, column: int) -> bool:
+def _is_padded(digits: str) -> bool:
+    return digits[0] == "0" and len(digits) > 1
+
+
+def _is_keras(number: name_numbers.Number) -> bool:
+    """As `cp-0003.ckpt` is."""
+    return _is_padded(number.text) and bool(_SAVE_WORD.search(number.before))
+
+
+def _is_habit(parts: Name, column: int) -> bool:
     """Whether the only whole number in a name counts saves, even with no other to rise from."""
     number, after = parts.numbers[column], parts.numbers[column + 1 :]
-    padded = number.text[0] == "0" and len(number.text) > 1
+    padded = _is_padded(number.text)
+    # `rl_model_5000_steps`. A smaller number is how many steps a distilled model samples in.
+    if not after and len(number.text) > 2 and _STEPS_AFTER.match(parts.end):
+        return True
     if word := _SAVE_WORD.search(number.before):
         # `weights_224` may be a size, and `vgg.ckpt2` a second try.
         numbered = word["checkpoint"] and word.start() == 0 and not word[0][-1].isalpha()
@@ -192,7 +212,7 @@ def _counts(rows: Sequence[Name], column: int, values: Sequence[int]) -> bool:
     if before[-1:].isalpha() and not _SAVE_WORD.search(before):  # vgg16, vgg19
         return even
     texts = [parts.numbers[column].text for parts in rows]
-    padded = any(text[0] == "0" and len(text) > 1 for text in texts)
+    padded = any(map(_is_padded, texts))
     if len(values) > 2 and not padded and all(a > b for a, b in pairwise(values)):
         return False
     return even or padded or all(a < b for a, b in pairwise(values))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from posixpath import basename
 
 from ckptctl import text
 from ckptctl.errors import StorageError, in_memory
 from ckptctl.formats.base import Options
-from ckptctl.formats.naming.steps import read_steps
+from ckptctl.formats.naming.steps import Reading, read_steps
 from ckptctl.formats.tensorflow import names, ownership, state
 from ckptctl.formats.tensorflow.contents import Contents, roles
 from ckptctl.formats.tensorflow.drafts import Item, SeriesDraft, StateFile
@@ -128,6 +128,7 @@ def read_tracks(
     if "?" in "".join(labels):
         labels = [m[1] if (m := names.V1_SHARDED.fullmatch(x)) else x for x in labels]
     steps = dict(zip(found, read_steps(labels, options.step_pattern), strict=True))
+    opt_in = _opt_in(labels, [*steps.values()], options)
     held = reader.other_pointers(ledger) if options.for_prune else {}
     own = found.items() if rank is None else ()  # a rank's directory holds no other rank
     stems = {steps[path][0] for path, row in own if row[0].directory == here}
@@ -153,7 +154,7 @@ def read_tracks(
             files, kinds, problem = ((), (), None) if shallow else there.judge(place.name)
             save = Save(
                 path, first + len(tracks), writer, step, files, entry, time, is_listed,
-                "present", problem, outside, held.get(path), roles=kinds,
+                "present", problem, outside, held.get(path), roles=kinds, opt_in=opt_in,
             )  # fmt: skip
             if options.for_prune and "side" in kinds:
                 save = _without_foreign_graph(tree, save)
@@ -168,6 +169,13 @@ def read_tracks(
             _mark_cut(track, cut)
         tracks.append(track)
     return tracks
+
+
+def _opt_in(labels: Sequence[str], steps: list[Reading], options: Options) -> str | None:
+    """A step that the first release did not see can change what goes of any save beside it."""
+    if not options.for_prune or all(map(names.is_numbered, labels)):
+        return None
+    return None if steps == read_steps(labels, options.step_pattern, habits=False) else "tensorflow"
 
 
 def _without_foreign_graph(tree: Tree, save: Save) -> Save:
