@@ -149,6 +149,18 @@ def test_ranks_and_shards_of_a_step_go_together(tmp_path):
     assert "has 2 of its 3 shards" in cli("latest", run, code=4).stderr
 
 
+def test_a_rank_may_follow_a_step_that_has_no_label(tmp_path):
+    run = h.write(tmp_path, "ckpt_500_rank0.pt ckpt_500_rank1.pt ckpt_1000_rank0.pt")
+    assert h.skipped(run) == ["ckpt_1000_rank1.pt is missing"]
+
+
+def test_both_sides_of_a_cyclegan_are_one_save(tmp_path):
+    nets = ("G_A", "G_B", "D_A", "D_B")
+    run = h.write(tmp_path, " ".join(f"{n}_net_{net}.pth" for n in (5, 10) for net in nets))
+    cut(run / "10_net_G_A.pth")
+    assert h.latest(run) == "5_net_G_A.pth"
+
+
 def test_a_smaller_world_keeps_the_save_that_shows_it(tmp_path):
     run = h.write(tmp_path, ranks(2, 1, 1))
     assert h.pruned(run) == "step2_rank0.pt step3_rank0.pt"
@@ -237,7 +249,19 @@ def test_the_optimizers_count_places_it_too(tmp_path):
     run = h.write(tmp_path, files | {"last.pt": state(optimizer=optimizer(50))})
     assert cli_json("latest", run)["step"] == 5
     h.write(run, {"last.pt": state(optimizer=optimizer(55))})
-    assert h.latest(run) == "epoch2.pt" and "last.pt is newer than epoch2.pt" in h.notes(run)
+    assert h.latest(run) == "last.pt" and h.pruned(run) == "epoch2.pt last.pt"
+    cli("repair", run, "--to", 2, "--apply")
+    assert h.latest(run) == "epoch2.pt"
+
+
+def test_the_only_file_with_an_optimizer_is_the_resume_point_unless_it_is_behind(tmp_path):
+    run = h.write(tmp_path, "1epoch.pth 2epoch.pth 3epoch.pth")
+    for keys, time, wanted in [
+        ({}, START + 190, "checkpoint.pth"),
+        ({}, START, "3epoch.pth"),
+        ({"epoch": 1}, START + 190, "3epoch.pth"),
+    ]:
+        assert h.latest(h.write(run, {"checkpoint.pth": state(**keys)}, time)) == wanted
 
 
 def test_later_weights_alone_are_no_resume_point(tmp_path):

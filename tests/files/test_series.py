@@ -24,7 +24,9 @@ def each(pattern, numbers, value):
     [
         ("epoch0.pt epoch50.pt epoch100.pt", 100),
         ("checkpoint_epoch_9.pth checkpoint_epoch_10.pth", 10),
-        ("ckpt_1.pth.tar ckpt_2.pth.tar", 2),
+        ("ckpt_10.pth.tar ckpt_20.pth.tar", 20),
+        (" ".join(f"ckpt_{n}.pt" for n in range(1, 11)), 10),
+        ("ckpt_4999.pt ckpt_9999.pt", 9999),
         ("model.ckpt-5 model.ckpt-10", 10),
         ("resnet50_iter_900.pyth resnet50_iter_1000.pyth", 1000),
         ("net_500_steps.bin net_1000_steps.bin", 1000),
@@ -78,6 +80,15 @@ NO_SERIES = {
     "folds, then epochs": each("ckpt_{}_100.pt", (0, 1, 2), WEIGHTS),
     "checkpoints with optimizers": each("ckpt_{}.pt", (0, 1), WEIGHTS)
     | each("optim_{}.pt", (0, 1), optimizer(500)),
+    "seeds in the settings": each("ckpt_{}.pt", (10, 20), lambda n: state(args={"seed": n})),
+    "named folds": each("fold_ckpt_{}.pt", (0, 1, 2), WEIGHTS),
+    "sizes": each("ckpt_{}M.pt", (125, 350, 760), WEIGHTS),
+    "resolutions": each("model_{}px.pt", (100, 200, 300), WEIGHTS),
+    "shares of the data": each(
+        "model_{}.pt", (25, 50, 100), lambda n: state(epoch=20, optimizer=optimizer(40 * n))
+    ),
+    "what a named model put out": each("step_{}.pt", (1, 2), FEATURES | {"model": {"name": "a"}}),
+    "the best of each number": each("best_model_{}.pt", (0, 1, 2), WEIGHTS),
     "layers": each("layer_{}.pt", (0, 1, 2), WEIGHTS),
     "tasks in turn": each("skill_{}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(50 * n))),
     "ranks with optimizers": each("model_{}.pt", (0, 1), WEIGHTS)
@@ -119,6 +130,55 @@ def test_a_prune_of_them_all_deletes_nothing(tmp_path):
     assert tree(tmp_path) == before
 
 
+DOUBTFUL = {
+    "folds": each("ckpt_{}.pt", range(10), WEIGHTS),
+    "seeds": each("checkpoint_{}.pt", (41, 42, 43), WEIGHTS),
+    "sizes": each("checkpoint_{}.pt", (128, 256, 512), WEIGHTS),
+    "early stops": each("ckpt_{}.pt", (0, 1, 2), lambda n: state(epoch=n * n + 4)),
+    "one step": each("ckpt_{}.pt", (10, 20, 30), state(step=500)),
+    "round numbers": each("model_{}.pt", (100, 200, 300), WEIGHTS),
+    "even numbers": each("model_{}.pt", (4, 8, 12), WEIGHTS),
+    "lengths": each("model_{}epoch.pt", (10, 20, 50), WEIGHTS),
+    "batch sizes": each("model_epoch10_batch{}.pt", (20, 50, 100), WEIGHTS),
+    "batch sizes in the first epoch": each("model_epoch1_batch{}.pt", (16, 32, 64), WEIGHTS),
+    "short seeds": each("model_ep1_s{}.pt", (42, 43, 44), WEIGHTS),
+    "rates": dict.fromkeys(["ep7_0.01.pt", "ep9_0.001.pt", "ep12_0.05.pt"], WEIGHTS),
+    "embeddings": each("checkpoint_{}.pt", (1000, 2000, 3000), TENSOR),
+    "other weights": each("ckpt_{}.pt", (10, 20, 30), lambda n: {f"h.{n}.weight": TENSOR}),
+}
+
+
+@pytest.mark.parametrize("kind", DOUBTFUL)
+def test_what_may_be_no_series_is_read_and_kept(tmp_path, kind):
+    run, files = h.write(tmp_path, DOUBTFUL[kind]), [*DOUBTFUL[kind]]
+    (run / ".ckptctl").mkdir()  # as a pin does
+    assert h.pruned(run).split() == sorted(files)
+    assert h.pruned(run, "--include-doubtful", keep=2).split() == sorted(files[-2:])
+    assert h.latest(run) == files[-1]
+
+
+def test_a_series_stays_one_when_a_prune_has_thinned_it(tmp_path):
+    run = h.write(tmp_path, each("ckpt_{}.pt", range(12), WEIGHTS))
+    assert h.pruned(run, keep=2) == "ckpt_10.pt ckpt_11.pt" and h.pruned(run) == "ckpt_11.pt"
+
+
+def test_a_prune_makes_no_series_of_other_numbered_files(tmp_path):
+    run = h.write(tmp_path, "epoch1.pt epoch2.pt model_0.pt model_1.pt")
+    h.write(run, {"resnet_50.pt": state(epoch=90)}, START + 1000)
+    assert "epoch1.pt" not in h.pruned(run) and h.latest(run) == "epoch2.pt"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "lora_rank4_step5.pt lora_rank8_step5.pt lora_rank8_step10.pt",
+        "gpu0_epoch7.pt gpu1_epoch9.pt",
+    ],
+)
+def test_ranks_that_are_no_pieces_of_one_save_are_jobs(tmp_path, files):
+    assert "holds 2 series" in h.notes(h.write(tmp_path, files)) and not h.skipped(tmp_path)
+
+
 def test_a_directory_of_folds_holds_no_series(tmp_path):
     cli("latest", h.write(tmp_path / "folds", "ckpt_0.pt ckpt_1.pt ckpt_2.pt"), code=4)
 
@@ -142,7 +202,7 @@ def test_the_users_pattern_vouches_for_bare_numbers(tmp_path):
 def test_padded_numbers_of_keras_that_nothing_confirms_are_read_and_kept(tmp_path):
     raw = (h.RUNS / "keras-weights/01.weights.h5").read_bytes().replace(b"optimizer", b"unheardof")
     run = h.write(tmp_path, each("model-{:02}.weights.h5", (1, 2), raw))
-    assert "looks like an epoch" in h.notes(run)
+    assert "may be folds" in h.notes(run)
     assert len(h.pruned(run).split()) == 2
     assert h.pruned(run, "--include-doubtful") == "model-02.weights.h5"
 

@@ -22,8 +22,13 @@ _MANY = 200
 class Directory:
     def __init__(self, tree: Tree, path: str, step_pattern: re.Pattern[str] | None) -> None:
         self.tree, self.path, self.listing = tree, path, tree.list(path)
-        self._step_pattern = step_pattern
+        self.step_pattern = step_pattern
         self.shards = self._shards()
+
+    @property
+    def was_changed(self) -> bool:
+        """By ckptctl, so it held a run. A pin is enough, so this must never let a file go."""
+        return ".ckptctl" in self.listing.dirs
 
     def _shards(self) -> dict[str, list[str]]:
         """By their index, which is written last, and so may be missing."""
@@ -54,7 +59,7 @@ class Directory:
             if group[_MANY:] and not self._may_be_saves(group):
                 continue
             for name in sorted(group):
-                reading = names.read(name, self._step_pattern)
+                reading = names.read(name, self.step_pattern)
                 # A SavedModel records no step, so its name must say that it has one.
                 if reading and not (is_directory and reading.basis == "bare"):
                     found.append(reading)
@@ -62,7 +67,7 @@ class Directory:
 
     def _may_be_saves(self, group: list[str]) -> bool:
         """A dataset has a million files, and the first few speak for all."""
-        readings = (names.read(name, self._step_pattern) for name in sorted(group)[:3])
+        readings = (names.read(name, self.step_pattern) for name in sorted(group)[:3])
         return any(
             self.holds_state(r) or r.parts or (r.basis != "bare" and not self.recorded(r))
             for r in filter(None, readings)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.containers.signatures import SAVE_SUFFIXES
-from ckptctl.formats.files import names, pointer, saves, series, special, words
+from ckptctl.formats.files import doubts, names, pointer, saves, series, special, words
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.files.names import Reading
 from ckptctl.formats.files.saves import Saved
 from ckptctl.formats.files.series import Series
 from ckptctl.formats.singles.draft import Draft, FileSave
-from ckptctl.model import Finding
+from ckptctl.model import Finding, Moment
 
 _AT_ONCE = 2.0  # seconds: times this close come from a copy, and order nothing
 _COMPARED = 20  # series
@@ -43,11 +43,12 @@ class Jobs:
 
     def gather(self, draft: Draft) -> None:
         directory, thorough = self.directory, draft.options.for_prune
-        found = [
-            (own[0].first, saved)
-            for own in self.numbered
-            if (saved := saves.of(directory, own, _phase(own), thorough))
-        ]
+        found: Found = []
+        doubted: list[Finding] = []
+        for one in self.numbered:
+            if saved := saves.of(directory, one, _phase(one), thorough):
+                found.append((one[0].first, saved))
+                doubted += _keep_if_doubted(one, saved, draft.past)
         found = _as_they_ended(found)
         _keep_common_steps(found)
         steps: dict[str, int | None] = {}
@@ -63,7 +64,7 @@ class Jobs:
             draft.findings += findings
             steps |= special.steps(directory, numbered, mine)
         if found:
-            draft.findings += _of_guesses(self.numbered)
+            draft.findings += doubted
             draft.findings += _of_several([saved[-1].save for _, saved in found])
             draft.findings += self._of_aliases(found[-1][1])
         draft.side_by_side = True
@@ -113,8 +114,11 @@ def _is_one_save(directory: Directory, numbered: Sequence[Series]) -> bool:
 
 
 def _are_one_job(directory: Directory, readings: Sequence[Reading]) -> bool:
-    """Not so `best_fold0.pt` and `best_fold1.pt`."""
+    """Not so `best_fold0.pt` and `best_fold1.pt`, or `best_0.pt` and `best_1.pt`."""
     if len({special.job_of(reading) for reading in readings}) != 1:
+        return False
+    numbers = {r.number for r in readings if r.place and r.basis in ("habit", "bare")}
+    if 1 < len(numbers) >= max(numbers):
         return False
     records = [record for reading in readings if (record := directory.recorded(reading))]
     return any(r.model for r in records) and not any(r.foreign for r in records)
@@ -150,14 +154,16 @@ def _owner(reading: Reading, found: Found) -> Reading | None:
     return owners[-1] if owners else found[0][0] if not job and len(found) == 1 else None
 
 
-def _of_guesses(numbered: Sequence[Series]) -> Iterator[Finding]:
-    if guessed := [_phase(own) for own in numbered if own[0].guessed]:
-        yield Finding(
-            "unsafe-resume",
-            "warning",
-            f"The number in {text.some(guessed, 3)} looks like an epoch, and no file records one.",
-            "If it is, say so with --step-pattern. Until then, prune keeps these saves.",
-        )
+def _keep_if_doubted(own: Series, found: Sequence[Saved], past: Sequence[Moment]) -> list[Finding]:
+    phase = _phase(own)
+    other = doubts.of(own, [moment.step for moment in past if moment.phase == phase])
+    if not other or len(found) == 1:
+        return []
+    for saved in found:
+        saved.save.keep(f"the files named {phase} may be {other}", guess=True)
+    message = f"The files named {phase} are read as one job's saves, but may be {other}."
+    hint = "If they are saves, say so with --step-pattern. Until then, prune keeps them."
+    return [Finding("unsafe-resume", "warning" if own[0].guessed else "info", message, hint)]
 
 
 def _of_several(ends: Sequence[FileSave]) -> Iterator[Finding]:

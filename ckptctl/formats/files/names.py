@@ -12,9 +12,9 @@ from ckptctl.formats.files import words
 from ckptctl.formats.naming import name_numbers, steps
 from ckptctl.formats.naming.name_numbers import Kind, Number
 
-# What says that the number counts saves: the user, a word such as `epoch`, a habit such as
-# `ckpt_3` or Keras's `03-0.25`, or nothing.
-Basis = Literal["user", "label", "habit", "bare"]
+# What says that the number counts saves: the user, a word such as `epoch` before it or after it,
+# a habit such as `ckpt_3` or Keras's `03-0.25`, or nothing.
+Basis = Literal["user", "label", "label after", "habit", "bare"]
 
 SHARD_INDEX = ".weights.json"
 
@@ -37,6 +37,7 @@ _AMOUNT = re.compile(
 _MORE_STEPS = re.compile(r"(?<![a-z])(?:it|updates?)[-_=]?\Z", _FLAGS)
 _SHORT_EPOCH = re.compile(r"(?<![a-z])e[-_=]?\Z", _FLAGS)
 _IN_EPOCH = re.compile(r"[-_.]?(?:(?P<batch>batch|ba?)|s)[-_=]?", _FLAGS)
+_SIDE = re.compile(r"(?<=[GD])_[ABXY]{1,2}(?![A-Za-z0-9])")  # CycleGAN's `G_A` and `G_B`
 _OF = re.compile(r"[-_]?of[-_]?", _FLAGS)
 _SCORE = re.compile(r"-?\d+\.\d{2,}(?:e-\d+)?|nan|inf", _FLAGS)
 
@@ -60,7 +61,7 @@ class Reading:
     pieces: int | None  # how many of those its name says that there are
     special: frozenset[str]  # `best`, `last`
     says_model: bool
-    scored: bool
+    scores: tuple[float, ...]
     metrics: tuple[tuple[str, float], ...]  # those of its scores that have a name
 
     @property
@@ -98,8 +99,13 @@ def has_other_suffix(name: str) -> bool:
 
 
 @lru_cache(maxsize=10_000)  # detection and loading both ask
-def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | None:
-    """None for a name that says that the file is something else."""
+def read(
+    name: str, step_pattern: re.Pattern[str] | None = None, in_pieces: bool = True
+) -> Reading | None:
+    """None for a name that says that the file is something else.
+
+    `in_pieces`: `rank4` is a piece of a save, and not a setting.
+    """
     stem, suffix = split_suffix(name)
     if len(name) > _LONGEST or name.startswith(".") or has_other_suffix(name):
         return None
@@ -121,13 +127,13 @@ def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | No
         pattern += text
         if column - 1 in columns.values() and (after := _LABEL_AFTER.match(text)):
             text = text[after.end() :]
-        own = words.of(_LABEL.sub("", text) if column in columns.values() else text)
+        own = words.of(_SIDE.sub("", _LABEL.sub("", text) if column in columns.values() else text))
         if column in metrics:
             own = [word for word in own if word not in words.METRIC]
         elif value.isdigit() and not changes:
             if _OF.fullmatch(text) and piece:
                 own, pieces, changes = [], int(value), True
-            elif _is_piece(own, texts[column + 1]):
+            elif in_pieces and _is_piece(own, texts[column + 1]):
                 own, changes = [word for word in own if word not in words.PIECE], True
                 piece.append(int(value))
         pattern += "#" if changes else value
@@ -152,7 +158,7 @@ def read(name: str, step_pattern: re.Pattern[str] | None = None) -> Reading | No
         pieces,
         _special(every, bool(numbers)),
         _says_model(every, texts[min(columns.values(), default=-1)]),
-        bool(metrics),
+        tuple(value for _, value in metrics.values()),
         tuple(metric for metric in metrics.values() if metric[0]),
     )
 
@@ -198,6 +204,7 @@ def _columns(
 ) -> tuple[dict[str, int], Basis]:
     """Which of the numbers are the epoch, the step and the batch."""
     found: dict[str, int] = {}
+    basis: Basis = "label"
     plain = []
     for column, (before, digits, kind) in enumerate(numbers):
         after, is_last = texts[column + 1], column + 1 == len(numbers)
@@ -211,24 +218,30 @@ def _columns(
             continue
         elif follows:
             found["batch" if follows["batch"] else "step"] = column
-        elif _MORE_STEPS.search(before) or (label and not label["epoch"] and len(digits) > 2):
+        elif _MORE_STEPS.search(before):
             found["step"] = column
-        elif (label and label["epoch"]) or (
-            _SHORT_EPOCH.search(before) and not is_last and _IN_EPOCH.fullmatch(after)
-        ):
+        elif label and (label["epoch"] or len(digits) > 2):
+            basis = basis if found else "label after"
+            found["epoch" if label["epoch"] else "step"] = column
+        elif _SHORT_EPOCH.search(before) and not is_last and _IN_EPOCH.fullmatch(after):
             found["epoch"] = column
         else:
             plain.append(column)
     if found or not plain:
-        return found, "label" if found else "bare"
+        return found, basis if found else "bare"
     # The 50 in `resnet50_7` is the model's.
     apart = [column for column in plain if not texts[column][-1:].isalpha()]
     column = (apart or plain)[-1]
-    if _OF.fullmatch(texts[column]) or _AMOUNT.match(texts[column + 1]):
+    after = texts[column + 1]
+    # In `ckpt_500_rank0`, the word belongs to the number after it.
+    ends = column + 1 == len(numbers) or not _AMOUNT.fullmatch(after.rstrip("-_="))
+    if _OF.fullmatch(texts[column]) or (_AMOUNT.match(after) and ends):
         return {}, "bare"
-    before = "".join(words.of(texts[column])[-1:])
+    *_, owner, before = "", "", *words.of(texts[column])
     if before in words.IDENTITY:
         return {}, "bare"
+    if owner in words.IDENTITY or after[:1].isalpha():  # `fold_ckpt_3`, `ckpt_7b`, `ckpt_256px`
+        return {"step": column}, "bare"
     habit = before in words.CHECKPOINT or _is_scored(numbers, column, before, suffix)
     return {"step": column}, "habit" if habit else "bare"
 

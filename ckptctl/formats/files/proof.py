@@ -59,8 +59,18 @@ def in_proportion(pairs: Pairs) -> bool:
     return False
 
 
+def _is_constant(pairs: Pairs) -> bool:
+    return len(pairs) > 1 and len({value for _, value in pairs}) == 1
+
+
+def stand_still(directory: Directory, readings: Sequence[Reading]) -> bool:
+    """Whether the files record one and the same step."""
+    own = [pairs for key, pairs in _counts(directory, readings).items() if "epoch" not in key]
+    return bool(own) and all(map(_is_constant, own))
+
+
 def _may_be_in_proportion(reading: Reading) -> bool:
-    """One optimizer can train `adapter_1`, then `adapter_2`."""
+    """One optimizer can train `skill_1`, then `skill_2`."""
     return not reading.before or reading.before in words.MODEL | words.PARTS or not reading.job
 
 
@@ -70,46 +80,32 @@ def counts_saves(directory: Directory, readings: Sequence[Reading], paired: bool
         return False
     counts, first = _counts(directory, readings), readings[0]
     if len({reading.number for reading in readings}) == 1:
-        return _counts_one(directory, first, counts, paired)
+        return _counts_one(first, counts, paired)
+    # More data gives more updates in as many epochs.
+    alike = any("epoch" in k and _is_constant(own) and own[0][1] > 1 for k, own in counts.items())
     for key, pairs in counts.items():
         # One stranger among them is left out later.
         for some in combinations(pairs, len(pairs) - (len(pairs) > 3)):
             if key != UPDATES and are_equal(some) and (some[1:] or some[0][0] > 1):
                 return True
-            if some[1:] and _may_be_in_proportion(first) and in_proportion(some):
+            may_be = _may_be_in_proportion(first) and (not alike or are_equal(some))
+            if some[1:] and may_be and in_proportion(some):
                 return True
     if any(pairs[1:] for pairs in counts.values()):
         return False
     # The others are damaged. That must not hide the one that is whole.
     whole = [reading for reading in _sample(readings) if directory.recorded(reading)]
-    return _counts_one(directory, whole[0], counts, paired) if len(whole) == 1 else None
+    return _counts_one(whole[0], counts, paired) if len(whole) == 1 else None
 
 
-def _counts_one(
-    directory: Directory, reading: Reading, counts: dict[str, Pairs], paired: bool
-) -> bool | None:
+def _counts_one(reading: Reading, counts: dict[str, Pairs], paired: bool) -> bool | None:
     """One file shows little, but a prune never deletes it, and may have left it."""
-    if _was_pruned(directory) and (counts or paired):
-        return True
     for key, [(number, value)] in counts.items():
         if key != UPDATES and are_equal([(number, value)]) and (number > 1 or reading.padded):
             return True
         if (reading.padded or (paired and number > 1)) and number and value and not value % number:
             return True
     return None
-
-
-def _was_pruned(directory: Directory) -> bool:
-    return ".ckptctl" in directory.listing.dirs
-
-
-def is_spaced(directory: Directory, readings: Sequence[Reading]) -> bool:
-    """Ranks and folds go up by one, and seeds follow no rule."""
-    numbers = sorted({reading.number for reading in readings})
-    step, gaps = gcd(*numbers), {b - a for a, b in pairwise(numbers)}
-    if step > 1 and (step % 5 == 0 or (_was_pruned(directory) and step in gaps)):
-        return True
-    return len(numbers) > 2 and len(gaps) == 1 and gaps != {1} and step > 1
 
 
 def looks_like_keras(directory: Directory, readings: Sequence[Reading]) -> bool:
@@ -122,7 +118,7 @@ def looks_like_keras(directory: Directory, readings: Sequence[Reading]) -> bool:
 
 def is_refuted(directory: Directory, readings: Sequence[Reading]) -> bool:
     """For `ckpt_0` to `ckpt_3`, which may be folds, ranks, or slots that are written in turn."""
-    if gcd(*(reading.number for reading in readings)) > 1 and len(readings) > 2:
+    if gcd(*(reading.number for reading in readings)) > 1:
         return _are_identities(directory, readings)
     counts = _counts(directory, readings)
     if any(key != UPDATES and are_equal(pairs) for key, pairs in counts.items() if pairs[1:]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,6 +29,7 @@ _IDENTITY = re.compile(r"(?:fold|seed|rank|shard|layer|split|task)(?:_?(?:id|idx
 _MODEL_KEY = re.compile(r"(?:.*_)?(?:model|state_dict|net|network|generator)(?:_state)?")
 _PARAMETER = re.compile(r"(?:.*[./])?(?:weights?|bias|kernel|params|[wb]\d?)")
 _NOTES = ("meta", "metadata", "metrics", "state", "trainer", "trainer_state", "extra_state")
+_SETTINGS = ("args", "config", "cfg", "opt", "hparams")
 _KERAS_NAMES = re.compile(rb"keras_version|layer_names|model_weights\0|layers\0+(?:\w+\0+)*vars\0")
 _ITERATIONS = [
     [re.compile(part) for part in path.split(b"/")]
@@ -43,6 +44,7 @@ class Recorded:
     tensors: bool = True  # of any kind
     keras: bool = False
     foreign: bool = False  # another format reads such files
+    shapes: int = 0  # a hash of the names and shapes of its weights
     counters: Mapping[str, int] = field(default_factory=dict)
     identities: frozenset[int] = frozenset()  # its fold, seed or rank
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -113,14 +115,22 @@ def _of_hdf5(reader: Reader, start: int, file: File) -> Recorded:
 
 
 def _of_safetensors(header: safetensors.Header) -> Recorded:
-    notes = json_object(header.raw).get("__metadata__")
+    entries = json_object(header.raw)
+    notes = entries.pop("__metadata__", None)
     counters = {
         key: int(value)
         for key, value in (notes.items() if isinstance(notes, dict) else ())
         if _COUNTER.fullmatch(key) and re.fullmatch(r"[0-9]{1,18}", str(value))
     }
     model = _are_parameters([*header.tensors])
-    return Recorded(model=model, tensors=header.data_bytes > 0, counters=counters)
+    shapes = _hash({(key, str(_items(entry).get("shape"))) for key, entry in entries.items()})
+    return Recorded(model=model, tensors=header.data_bytes > 0, shapes=shapes, counters=counters)
+
+
+def _hash(shapes: Collection[tuple[str, object]]) -> int:
+    """Of parameters only, since a buffer may grow from save to save."""
+    own = frozenset(pair for pair in shapes if _PARAMETER.fullmatch(pair[0][-200:]))
+    return hash(own) if own else 0
 
 
 def _are_parameters(keys: list[str]) -> bool:
@@ -151,39 +161,50 @@ def _dicts(top: object) -> Iterator[dict[Any, Any]]:
 def _of_torch(file: torch_files.TorchFile, tensors: bool | None) -> Recorded:
     top = _items(file.value)
     model = isinstance(file.value, Call) and file.value.name.startswith("__torch__.")
-    optimizer, counters = False, dict[str, int]()
+    optimizer, counters, shapes = False, dict[str, int](), set[tuple[str, object]]()
     for items in _dicts(file.value):
         keys = [k for k, v in items.items() if isinstance(k, str) and isinstance(v, Tensor)]
         model = model or "_parameters" in items or _are_parameters(keys)
+        shapes.update((key, items[key].shape) for key in keys)
         if "param_groups" in items:
             optimizer, first = True, next(iter(_items(items.get("state")).values()), None)
             if count := _count(file.scalar(_items(first).get("step"))):
                 counters.setdefault(UPDATES, count)
-    identities, metrics = set(), dict[str, float]()
-    for items in (top, *(_items(top.get(key)) for key in _NOTES)):
+    notes = [top, *(_items(top.get(key)) for key in _NOTES)]
+    identities = {
+        value
+        for items in (*notes, *(_items(top.get(key)) for key in _SETTINGS))
+        for key, value in items.items()
+        if isinstance(key, str) and isinstance(value, int) and _IDENTITY.fullmatch(key.lower())
+    }
+    metrics = dict[str, float]()
+    for items in notes:
         for key, value in items.items():
             name = key.lower() if isinstance(key, str) and len(key) < 100 else ""
             if _MODEL_KEY.fullmatch(name) and not re.search("optim|sched|scaler", name):
-                model = model or isinstance(value, dict | Call)
+                model = model or (isinstance(value, dict | Call) and _has_tensors(value))
             elif _COUNTER.fullmatch(name):
                 if (count := _count(file.scalar(value))) is not None:
                     counters.setdefault(name, count)
-            elif _IDENTITY.fullmatch(name) and isinstance(value, int):
-                identities.add(value)
             elif name and isinstance(value, float):
                 metrics.setdefault(key, value)
     if tensors is None:
-        tensors = next(pickles.tensors(file.value), None) is not None
+        tensors = _has_tensors(file.value)
     foreign = any(key in top for key in known.PICKLE_KEYS)
     return Recorded(
         model and tensors,
         optimizer,
         tensors,
         foreign=foreign,
+        shapes=_hash(shapes),
         counters=counters,
         identities=frozenset(identities),
         metrics=metrics,
     )
+
+
+def _has_tensors(node: object) -> bool:
+    return next(pickles.tensors(node), None) is not None
 
 
 def _count(value: float | None) -> int | None:

@@ -49,13 +49,11 @@ def of(directory: Directory, series: Series, phase: str, thorough: bool) -> list
         _count_pieces(save, row)
         if next(iter(slots)) not in row and any(not s.part.for_resume for s in row):
             save.keep("it has lost a file, and the others hold weights", guess=True)
-        if series[0].guessed:
-            save.keep("its number may be a fold or a seed", guess=True)
         if row is rival:
             save.keep("it may be the newest: its step and its epoch disagree", guess=True)
         for reading in row.values():
             save.metrics |= reading.metrics
-            save.irregular |= reading.scored  # such jobs often save only when the score improves
+            save.irregular |= bool(reading.scores)  # such jobs often save only on a better score
             if thorough and not saved_models.is_foreign(save):
                 _hear(directory, save, reading, series[0])
         if not saved_models.is_foreign(save):
@@ -64,10 +62,23 @@ def of(directory: Directory, series: Series, phase: str, thorough: bool) -> list
         if one.readings[0].place == other.readings[0].place:
             one.save.keep(f"{other.save.name} has the same step")
             other.save.keep(f"{one.save.name} has the same step")
+    if thorough:
+        _keep_other_models(directory, found)
     sample = series[0].sample
     if sample and sample[1].keras and sample[0].name.endswith((".h5", ".hdf5")):
         sizes.compare([saved.save for saved in found if saved.save.files])
     return found
+
+
+def _keep_other_models(directory: Directory, found: Sequence[Saved]) -> None:
+    """A later save replaces an earlier one only if it holds the same model."""
+    later: set[tuple[str, int]] = set()
+    for save, readings in reversed(found):
+        records = ((reading.pattern, directory.recorded(reading)) for reading in readings)
+        own = {(pattern, record.shapes) for pattern, record in records if record and record.shapes}
+        if {pattern for pattern, _ in own - later} & {pattern for pattern, _ in later}:
+            save.keep("no later save has weights of the same names and shapes", guess=True)
+        later |= own
 
 
 def _rows(directory: Directory, series: Series) -> list[Row]:

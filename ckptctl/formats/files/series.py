@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from ckptctl.containers.signatures import SAVE_SUFFIXES
-from ckptctl.formats.files import proof, words
+from ckptctl.formats.files import names, proof, spacing, words
 from ckptctl.formats.files.directory import Directory
 from ckptctl.formats.files.names import Reading, split_suffix
 from ckptctl.formats.files.recorded import Recorded
@@ -73,7 +73,7 @@ Series = list[Part]  # the main part first
 
 def find(directory: Directory, readings: Iterable[Reading]) -> list[Series]:
     alike = defaultdict(list)
-    for reading in _with_one_job(readings):
+    for reading in _with_one_job(_with_true_pieces(directory, readings)):
         alike[reading.pattern].append(reading)
     parts = [Part(sorted(own, key=lambda r: r.place), directory) for own in alike.values()]
     if sum(part.first.basis == "bare" for part in parts) > _BARE_LIMIT:
@@ -87,12 +87,13 @@ def find(directory: Directory, readings: Iterable[Reading]) -> list[Series]:
         owners = [s for s in found if _counting(s[0]) == counting and s[0].places & own[0].places]
         if not job and own[0].for_resume and len(owners) == 1:
             owners[0] += own
-    return [series for series in found if _is_series(directory, series)]
+    sure = [series for series in found if _is_series(directory, series)]
+    return [s for s in found if s in sure or _may_be_left(directory, s, alone=not sure)]
 
 
 def _counting(part: Part) -> tuple[bool, ...]:
     first = part.first
-    return first.basis == "label", first.epoch is None, first.step is None
+    return first.basis.startswith("label"), first.epoch is None, first.step is None
 
 
 def _may_be_state(part: Part) -> bool:
@@ -132,18 +133,58 @@ def _is_series(directory: Directory, series: Series) -> bool:
         return not any(proof.is_refuted(directory, part.readings) for part in series)
     if basis != "bare":
         return True
-    paired = any(p.is_optimizer or words.HELPER_PARTS & p.first.parts for p in series[1:])
     verdicts = []
     for part in series:
-        verdicts.append(proof.counts_saves(directory, part.readings, paired))
+        verdicts.append(proof.counts_saves(directory, part.readings, is_paired(series)))
         if verdicts[-1]:
             return True
     if False in verdicts:
         return False
-    if paired and proof.is_spaced(directory, series[0].readings):
+    main = series[0]
+    numbers = sorted({reading.number for reading in main.readings})
+    if is_paired(series) and numbers[-1] and spacing.is_wide(numbers):
         return True
-    series[0].guessed = proof.looks_like_keras(directory, series[0].readings)
-    return series[0].guessed
+    spaced = len(numbers) > 1 and spacing.is_wide(numbers) and _names_model(main.first)
+    main.guessed = spaced or proof.looks_like_keras(directory, main.readings)
+    return main.guessed
+
+
+def is_paired(series: Series) -> bool:
+    return any(p.is_optimizer or words.HELPER_PARTS & p.first.parts for p in series[1:])
+
+
+def _names_model(reading: Reading) -> bool:
+    """As `model_100` does. The number in `model_256px` is something else."""
+    unit = reading.name[reading.spans[0][1] :][:1].isalpha()
+    return reading.before in words.MODEL | words.MAIN_PARTS and not unit
+
+
+def _may_be_left(directory: Directory, series: Series, alone: bool) -> bool:
+    """What a prune leaves of a series may be too little to show one, and is still read."""
+    main = series[0]
+    if not (directory.was_changed and main.first.basis == "bare" and main.holds_state):
+        return False
+    paired, counts = is_paired(series), bool(main.sample and main.sample[1].counters)
+    lone = len(main.places) == 1 and counts and _names_model(main.first)
+    if alone or paired or lone:
+        main.guessed = proof.counts_saves(directory, main.readings, paired) is None
+    return main.guessed
+
+
+def _with_true_pieces(directory: Directory, readings: Iterable[Reading]) -> Iterator[Reading]:
+    """`rank4` and `rank8` are LoRA's ranks, and `gpu0` and `gpu1` at other steps are two jobs."""
+    alike = defaultdict(list)
+    for reading in readings:
+        alike[reading.pattern].append(reading)
+    for own in alike.values():
+        numbers = {reading.piece[-1] for reading in own if reading.piece}
+        counted = 0 in numbers or (len(numbers) > 1 and max(numbers) - min(numbers) < len(numbers))
+        together = len(numbers) == 1 or len({reading.place for reading in own}) < len(own)
+        if not numbers or own[0].pieces or (counted and together):
+            yield from own
+        else:
+            again = (names.read(r.name, directory.step_pattern, in_pieces=False) for r in own)
+            yield from filter(None, again)
 
 
 def _with_one_job(readings: Iterable[Reading]) -> Iterator[Reading]:

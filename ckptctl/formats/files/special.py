@@ -132,17 +132,21 @@ def among(
     saves = [saved.save for saved in numbered]
     top = _top(directory, numbered) if found else None
     older, newer, last = list[FileSave](), list[FileSave](), list[FileSave]()
-    findings = []
+    unplaced, findings = list[FileSave](), []
     for saved in found:
         save = saved.save
         is_newer, step = _compare(directory, saved, top) if top else (None, None)
         if top and _is_readable(directory, saved):
+            if is_newer is None and _alone_resumes(directory, saved, top):
+                is_newer = True
             _compare_contents(directory, saved, top)
         if not _is_readable(directory, saved):
             (last if _rank(saved) else older).append(save)
         elif is_newer and step is not None:
             save.step, save.repeats = step, True  # so it is not held to the series' cadence
             newer.append(save)
+        elif is_newer and _rank(saved):
+            unplaced.append(save)
         else:
             older.append(save)
             other = top.save if top else saves[-1]
@@ -150,11 +154,22 @@ def among(
                 hint = f"To resume from it instead, give your job {text.quote(save.path)}"
                 message = f"{save.name} {how} {other.name}."
                 findings.append(Finding("unsafe-resume", "warning", message, hint))
-    if top and newer:
-        top.save.keep(f"it is the newest numbered save, and {newer[-1].name} may be overwritten")
+    if top and (later := newer + unplaced):
+        top.save.keep(f"it is the newest numbered save, and {later[-1].name} may be overwritten")
     for save in newer:
         saves.insert(sum((own.step or 0) < (save.step or 0) for own in saves), save)
-    return [*older, *saves, *last], findings
+    return [*older, *saves, *unplaced, *last], findings
+
+
+def _alone_resumes(directory: Directory, saved: Saved, top: Saved) -> bool:
+    """A job may number its weights, and keep one `checkpoint.pth` with all that it resumes from."""
+    if _has_optimizer(directory, top) or not _has_optimizer(directory, saved):
+        return False
+    label = "step" if top.readings[0].epoch is None else "epoch"
+    counts = (n for key, n in _counters(directory, saved).items() if label in key != UPDATES)
+    behind = any(count < (top.save.step or 0) - 1 for count in counts)
+    recent = (saved.save.time or 0) >= (top.save.time or 0) - LONG
+    return bool(words.LAST & saved.readings[0].special) and recent and not behind
 
 
 def steps(

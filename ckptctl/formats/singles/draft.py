@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckptctl import text
 from ckptctl.formats.base import Options
-from ckptctl.model import Checkpoint, Cut, File, Finding, Leftover, Problem, Role, Save
+from ckptctl.model import Checkpoint, Cut, File, Finding, Leftover, Moment, Problem, Role, Save
 from ckptctl.storage import Listing, Tree
 
 HOLDS_MODEL = ("weights", "mixed")
@@ -119,6 +119,7 @@ class Draft:
     path: str
     options: Options
     cut: Mapping[str, Cut] = field(default_factory=dict)
+    past: Sequence[Moment] = ()  # the saves that were pruned
     saves: list[FileSave] = field(default_factory=list)  # oldest first: the last whole one resumes
     pointer: str | None = None  # the save that the trainer itself would load, if it picks one
     pointer_fault: str | None = None

@@ -79,7 +79,7 @@ class FileFormat(Format):
         cut: Mapping[str, Cut],
         past: Sequence[Moment] = (),
     ) -> Run:
-        draft = Draft(tree, site.top, options, cut)
+        draft = Draft(tree, site.top, options, cut, past)
         self.gather(draft)
         if site.part_of:
             named = [s for s in draft.saves if s.path == site.path]
