@@ -206,6 +206,41 @@ def test_a_data_loaders_state_is_missed(gone, tmp_path):
     assert list(h.problems(m.scan(path))) == [6]
 
 
+@pytest.mark.parametrize("stem", ["train_dataloader_dprank00", "layer_wise_optimizer_"])
+def test_expert_ranks_share_out_the_data_parallel_files(stem, tmp_path):
+    path = m.legacy_run(tmp_path, ["00_000", "00_001"])
+    for save in m.saves(path):
+        for rank in range(4):
+            shutil.copy(ARCHIVE, save / f"mp_rank_00_00{rank % 2}/{stem}{rank}.pt")
+    assert h.problems(m.scan(path)) == {}
+    h.remove(path, f"*/*/{stem}1.pt")
+    assert list(h.problems(m.scan(path))) == [2, 4, 6]
+
+
+def test_bridges_data_loader_state_beside_the_saves_is_missed(tmp_path):
+    path = m.copy("train-state", tmp_path)
+    (path / "energon/iter_0000004").mkdir(parents=True)
+    assert h.codes(m.scan(path)) == ["unsafe-resume"]
+    (path / "energon" / NEWEST).mkdir()
+    assert h.codes(m.scan(path)) == []
+
+
+def test_an_imported_model_stays(tmp_path):
+    path = m.copy("torch-dist", tmp_path)
+    shutil.copytree(m.RUNS / "release/release", path / "iter_0000000")
+    m.prune(path)
+    assert m.steps(path) == [0, 6]
+
+
+def test_the_earlier_layout_of_rank_directories_is_no_damage(tmp_path):
+    path = m.legacy_run(tmp_path, ["00", "01"])
+    for file in path.glob("iter_000000[46]/*/*"):
+        file.rename(file.with_name("model_rng.pt"))
+    assert cli_json("latest", path)["step"] == 6
+    m.prune(path, "--include-doubtful")
+    assert len(h.files(path / "iter_0000004")) == 2
+
+
 def test_pytorchs_own_format_has_no_metadata_json(tmp_path):
     path = m.copy("torch-dist", tmp_path)
     h.remove(path, "*/metadata.json", "*/common.pt")
@@ -238,9 +273,21 @@ def test_metadata_past_the_limit_stops_a_prune(tmp_path, monkeypatch):
 def test_a_first_save_killed_before_its_last_file_is_no_plain_dcp_save(name, tmp_path):
     path = m.copy(name, tmp_path)
     h.remove(path, "latest*", "iter_000000[46]", "*/metadata.json")
+    if name == "train-state":
+        h.remove(path, "*/train_state.pt", "*/run_config.yaml")
     assert formats(path) == ["megatron"]
     cli("latest", path, code=4)
     cli("repair", path, "--allow-fresh-start", "--stopped", "--apply", code=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "gone"),
+    [("torch-dist", ".metadata"), ("torch-dist", "__1_0.distcp"), ("train-state", "metadata.json")],
+)
+def test_a_finished_save_that_was_half_copied_is_no_first_save(name, gone, tmp_path):
+    path = m.copy(name, tmp_path)
+    h.remove(path, "latest*", "iter_000000[24]", f"*/{gone}")
+    cli("repair", path, "--allow-fresh-start", "--stopped", "--apply", code=4)
 
 
 def test_a_first_save_that_some_ranks_have_finished_is_no_damage(tmp_path):
@@ -263,6 +310,14 @@ def test_a_jobs_own_metadata_json_is_not_megatrons(tmp_path):
     assert formats(tmp_path) == ["dcp"]
     m.prune(tmp_path)
     assert (tmp_path / "iter_0000010/.metadata").exists()
+
+
+@pytest.mark.parametrize("start", ["iter_0000002", "release"])
+def test_a_job_that_started_from_megatrons_save_is_still_a_dcp_run(start, tmp_path):
+    for step in 10, 20:
+        shutil.copytree(h.RUNS / f"dcp-2rank/step-{step}", tmp_path / f"iter_{step:07d}")
+    shutil.copytree(m.RUNS / "torch-dist/iter_0000002", tmp_path / start)
+    assert formats(tmp_path) == ["dcp"] and cli_json("latest", m.age(tmp_path))["step"] == 20
 
 
 def test_any_other_release_directory_is_no_save(tmp_path):

@@ -1,5 +1,6 @@
 """verl's Megatron backend in each of its layouts, and its torchtitan engine."""
 
+import json
 import os
 import shutil
 
@@ -168,6 +169,35 @@ def test_data_pt_is_no_marker_of_a_first_asynchronous_save(layout, unwritten, tm
     run = m.scan(path)
     assert run.checkpoints[0].saves[0].problem.unfinished and h.codes(run) == []
     cli("repair", path, "--allow-fresh-start", "--stopped", "--apply", code=3)
+
+
+@pytest.mark.parametrize("gone", [".metadata", "__1_0.distcp"])
+def test_a_finished_save_that_was_half_copied_is_no_first_save(gone, tmp_path):
+    path = make(split_export, tmp_path)
+    h.remove(path, h.POINTER, "global_step_[24]", f"**/{gone}")
+    cli("repair", path, "--allow-fresh-start", "--stopped", "--apply", code=4)
+
+
+def test_a_migrated_save_needs_no_manifest_when_the_pointer_is_lost(tmp_path):
+    path = make(migrated, tmp_path)
+    h.remove(path, h.POINTER)
+    assert h.latest(m.scan(path)) == 6
+
+
+@pytest.mark.parametrize(("numbers", "count"), [((0, 1, 2), 2), ((1, 2), 3)])
+def test_the_index_says_which_shards_an_export_has(numbers, count, tmp_path):
+    path = make(split_export, tmp_path)
+    shards = [f"model-{n:05d}-of-{count:05d}.safetensors" for n in numbers]
+    for export in path.glob("*/actor/model/huggingface"):
+        data = next(export.glob("*.safetensors")).read_bytes()
+        h.remove(export, "*.safetensors")
+        for shard in shards:
+            (export / shard).write_bytes(data)
+        index = {"weight_map": dict(enumerate(shards))}
+        (export / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert h.problems(m.scan(path)) == {}
+    h.remove(path / NEWEST, f"**/{shards[-1]}")
+    assert list(h.problems(m.scan(path))) == [6]
 
 
 def test_shards_that_finish_long_after_data_pt_are_one_attempt(tmp_path):

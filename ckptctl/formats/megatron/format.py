@@ -22,7 +22,7 @@ from ckptctl.model import Checkpoint, Depth, Edit, Finding, Repair, Role, Run, S
 from ckptctl.storage import Listing, Tree
 
 _OPTIMIZER = Piece("", "optimizer state", optimizer=True)
-_NON_PERSISTENT = "non_persistent"
+_NON_PERSISTENT, _ENERGON = "non_persistent", "energon"
 
 
 class Megatron(PointerFormat):
@@ -61,24 +61,22 @@ class Megatron(PointerFormat):
         return self._step_in(text.name(path), Options())
 
     def recognises(self, tree: Tree, path: str) -> bool:
-        ranks = (name for name in tree.list(path).dirs if rank_directories.place(name))
-        return dist_checkpointing.wrote(tree, path) or any(
-            names.is_legacy(f"{rank}/{name}")
-            for rank in sorted(ranks)
-            for name in tree.list(f"{path}/{rank}").files
-        )
+        return dist_checkpointing.wrote(tree, path) or legacy.wrote(tree, path)
 
     def basis(
         self, tree: Tree, path: str, saves: Sequence[str], options: Options
     ) -> Literal["files", "names"] | None:
         """Names alone show nothing: other jobs have `iter_N/`, and most software has `release/`."""
         paths = [f"{path}/{name}" for name in saves]
-        if any(self.recognises(tree, save) for save in reversed(paths)):
-            return "files"
-        if TRACKER not in tree.list(path).files:
-            return "files" if dist_checkpointing.wrote_run(tree, path, saves) else None
-        folders = (self.folder(tree, save, None, options) for save in paths)
-        ours = any(f.own or not (f.foreign or f.name == RELEASE) for f in folders)
+        if TRACKER in tree.list(path).files:
+            folders = (self.folder(tree, save, None, options) for save in paths)
+            ours = any(self.recognises(tree, save) for save in reversed(paths)) or any(
+                f.own or not (f.foreign or f.name == RELEASE) for f in folders
+            )
+        else:
+            ours = dist_checkpointing.wrote_run(tree, path, saves) or any(
+                legacy.wrote(tree, save) for save in reversed(paths)
+            )
         return "files" if ours else None
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
@@ -111,6 +109,8 @@ class Megatron(PointerFormat):
         if folder.name == RELEASE:
             folder.keep("it is the release, which jobs start from")
             folder.timed = False  # a converter wrote it, at any time
+        elif folder.step == 0 and folder.optimizer is False:  # Bridge's release
+            folder.keep("it looks like an imported model, which jobs start from", guess=True)
 
     def point(self, draft: Draft, steps: Steps) -> None:
         super().point(draft, steps)
@@ -133,6 +133,7 @@ class Megatron(PointerFormat):
         if isinstance(draft.own_notes, Pointers):
             _report_pointers(draft, draft.own_notes)
         self._report_non_persistent(draft)
+        _report_data_loader(draft)
 
     def compare(self, folders: list[Folder]) -> list[Finding]:
         def meant(folder: Folder, piece: Piece) -> bool | None:
@@ -185,8 +186,12 @@ class Megatron(PointerFormat):
 
     def start_afresh(self, run: Run) -> Sequence[Edit] | None:
         assert isinstance(run.detail, Notes)
-        release = any(text.name(c.saves[0].path) == RELEASE for c in run.checkpoints)
-        return None if run.detail.own_notes or release else super().start_afresh(run)
+        saves = [checkpoint.saves[0] for checkpoint in run.checkpoints]
+        # A save that was copied here has no pointer, but its last files show that it was finished.
+        last = {f"{save.path}/{name}" for save in saves for name in (MARKER, *names.LATER_FILES)}
+        finished = any(file.size and file.path in last for save in saves for file in save.files)
+        release = any(text.name(save.path) == RELEASE for save in saves)
+        return None if run.detail.own_notes or finished or release else super().start_afresh(run)
 
     def repair(self, run: Run, target: Checkpoint) -> Repair:
         assert isinstance(run.detail, Notes)
@@ -214,7 +219,7 @@ def _describe_sharded(folder: Folder, own: list[str], tree: Tree, options: Optio
     if dist_checkpointing.is_other_backend(folder, ""):
         folder.claim(own, MARKER)
         folder.need_marker(MARKER)
-        folder.leave_unjudged("tensors in Zarr arrays")
+        folder.leave_unjudged("state in Zarr arrays")
         return
     found = dist_checkpointing.contents(folder, "", tree, options)
     # The formats `torch_dcp` and `fsdp_dtensor`.
@@ -227,20 +232,34 @@ def _describe_sharded(folder: Folder, own: list[str], tree: Tree, options: Optio
 
 
 def _need_replicas(folder: Folder) -> None:
-    """Files that each data-parallel rank writes. Nothing records how many there were."""
+    """Files that each data-parallel rank writes. Nothing records how many there were.
+
+    Expert parallelism deals the ranks out among the directories, so each has only some numbers.
+    """
     series: dict[str, dict[int, str]] = {}
-    for name in folder.own:
-        directory, leaf = distributed.split(name)
-        if match := names.PER_REPLICA.fullmatch(leaf):
-            series.setdefault(directory + match[1], {})[int(match[2])] = name
     scope = f"world {len(folder.ranks)}"
     folder.scopes.add(scope)
+    for name in folder.own:
+        if match := names.PER_REPLICA.fullmatch(text.name(name)):
+            series.setdefault(match[1], {})[int(match[2])] = name
+            folder.need([name])
+            folder.pieces.add(Piece(scope, name))
     for stem, found in sorted(series.items()):
-        width = 3 if stem.endswith("dprank") else 1
-        folder.need([found.get(n) or f"{stem}{n:0{width}d}.pt" for n in range(max(found) + 1)])
-        folder.pieces.update(Piece(scope, name) for name in found.values())
+        directory, width = distributed.split(found[max(found)])[0], 3 if "dprank" in stem else 1
+        gaps = (n for n in range(max(found)) if n not in found)
+        folder.need([f"{directory}{stem}{n:0{width}d}.pt" for n in gaps])
         if "optimizer" in stem:
             folder.optimizer = True
+
+
+def _report_data_loader(draft: Draft) -> None:
+    """Bridge keeps its state beside the saves, and will not resume without it."""
+    if draft.pointer and _ENERGON in draft.tree.list(draft.path).dirs:
+        name, saved = text.name(draft.pointer), draft.tree.list(f"{draft.path}/{_ENERGON}").dirs
+        if name not in saved and any(other.startswith(names.PREFIX) for other in saved):
+            message = f"{_ENERGON}/ has no data loader state for {name}, which Bridge needs."
+            hint = "Run `ckptctl repair` with `--to` and a step that has it."
+            draft.findings.append(Finding("unsafe-resume", "warning", message, hint))
 
 
 def _report_pointers(draft: Draft, both: Pointers) -> None:

@@ -13,7 +13,7 @@ from ckptctl.containers import torch_files
 from ckptctl.containers.pickles import Call
 from ckptctl.containers.reading import Damage
 from ckptctl.formats.base import Options
-from ckptctl.formats.megatron.names import MODEL, OPTIMIZER
+from ckptctl.formats.megatron.names import EARLY_MODEL, MODEL, OPTIMIZER, is_legacy
 from ckptctl.formats.stepdirs import dist_checkpointing, rank_directories
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.rank_directories import Place
@@ -33,12 +33,24 @@ class Recorded(NamedTuple):
     distributed: bool  # the optimizer's tensors are in files of their own
 
 
+def wrote(tree: Tree, path: str) -> bool:
+    ranks = sorted(filter(rank_directories.place, tree.list(path).dirs))
+    return any(
+        is_legacy(f"{rank}/{name}") for rank in ranks for name in tree.list(f"{path}/{rank}").files
+    )
+
+
 def places_of(names: Sequence[str], leaf: str = "") -> list[Place]:
     found = (rank_directories.place(n.partition("/")[0]) for n in names if n.endswith(leaf))
     return sorted({place for place in found if place})
 
 
 def describe(folder: Folder, own: Sequence[str], tree: Tree, options: Options) -> None:
+    if early := [name for name in own if name.endswith(f"/{EARLY_MODEL}")]:
+        folder.claim(own, early[0])
+        folder.need(early)
+        folder.leave_unjudged(f"state in Megatron's earlier {EARLY_MODEL} layout")
+        return
     present = places_of(own, f"/{MODEL}")
     named = sorted({*present, *places_of(own, f"/{OPTIMIZER}")}) or places_of(folder.directories)
     recorded = None if options.depth is Depth.state else _recorded(folder, present, tree)

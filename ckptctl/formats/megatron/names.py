@@ -8,14 +8,16 @@ from ckptctl.formats.stepdirs import dist_checkpointing, pretrained, rank_direct
 from ckptctl.model import Role
 
 TRACKER, STATE_POINTER = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
-PREFIX, RELEASE = "iter_", "release"
+PREFIX, RELEASE = "iter_", dist_checkpointing.RELEASE
 TRAIN_STATE, RUN_CONFIG = "train_state.pt", "run_config.yaml"
 # Written after the save proper, and only by some versions and settings.
 LATER_FILES = (dist_checkpointing.INTEGRITY, RUN_CONFIG, TRAIN_STATE)
 MODEL, OPTIMIZER = "model_optim_rng.pt", "distrib_optim.pt"
+EARLY_MODEL = "model_rng.pt"  # of the first versions that had a distributed optimizer
 # One for each data-parallel rank.
 PER_REPLICA = re.compile(r"(layer_wise_optimizer_|train_dataloader_dprank)([0-9]{1,5})\.pt")
 _TOKENIZER = "tokenizer"
+_LEGACY = (f"/{MODEL}", f"/{EARLY_MODEL}", f"/{OPTIMIZER}")
 
 
 def directory(step: int) -> str:
@@ -39,10 +41,10 @@ def role(name: str) -> Role | None:
         return "side" if pretrained.role(leaf) == "side" else None
     if rank_directories.place(head) is None:
         return None
-    if leaf == MODEL:
+    if leaf in (MODEL, EARLY_MODEL):
         return "mixed"
     return "resume" if leaf == OPTIMIZER or PER_REPLICA.fullmatch(leaf) else None
 
 
 def is_legacy(name: str) -> bool:
-    return name.endswith((f"/{MODEL}", f"/{OPTIMIZER}")) and role(name) is not None
+    return name.endswith(_LEGACY) and role(name) is not None

@@ -26,6 +26,7 @@ from ckptctl.model import Depth, File
 from ckptctl.storage import Archived, Storage, Tree
 
 MARKER, COMMON, INTEGRITY = "metadata.json", "common.pt", "integrity.json"
+RELEASE = "release"
 _MARKER_LIMIT = 1 << 20
 _ITERATION = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,17})")
 _SHARDS = re.compile(rb"__[0-9]{1,6}_[0-9]{1,9}\.distcp")
@@ -76,15 +77,22 @@ def wrote(tree: Tree, path: str) -> bool:
 
 
 def wrote_run(tree: Tree, run: str, saves: Sequence[str]) -> bool:
-    """Whether these are a Megatron job's saves, even with no pointer beside them."""
+    """Whether these are a Megatron job's saves, even with no pointer beside them.
+
+    Not if any is PyTorch's own: that job may have started from a save of Megatron's.
+    """
     paths = [f"{run}/{name}" for name in saves if _ITERATION.fullmatch(name)]
-    if any(wrote(tree, path) for path in reversed(paths)):
-        return True
-    first = tree.list(paths[0]).files if len(paths) == 1 else {}
-    if METADATA in first:  # a first save, killed before its last file
-        with suppress(Damage, Archived):
-            return _COMMON_ITEM in read_whole(tree.storage, first[METADATA], LIMIT)
-    return False
+    release = [f"{run}/{name}" for name in saves if name == RELEASE]
+    shown = any(wrote(tree, path) for path in reversed(release + paths))
+    if not shown and len(paths) != 1:  # one may be a first save, killed before its last file
+        return False
+    for files in (tree.list(path).files for path in paths):
+        if METADATA in files and MARKER not in files and COMMON not in files:
+            with suppress(Damage, Archived):
+                if _COMMON_ITEM not in read_whole(tree.storage, files[METADATA], LIMIT):
+                    return False
+                shown = True
+    return shown
 
 
 def _backend(storage: Storage, file: File) -> str:
@@ -109,7 +117,8 @@ def contents(folder: Folder, prefix: str, tree: Tree, options: Options) -> Conte
         if raw.startswith(b"\x80") and raw.endswith(b"."):
             found = Contents(
                 frozenset(name.decode() for name in {*_SHARDS.findall(raw)}),
-                bool(_OPTIMIZER_ITEM.search(raw)) or dcp_metadata.has_optimizer(raw),
+                b"optim" in raw
+                and (bool(_OPTIMIZER_ITEM.search(raw)) or dcp_metadata.has_optimizer(raw)),
                 _COMMON_ITEM in raw,
                 b"checkpoint_version" in raw,
             )
@@ -140,7 +149,7 @@ def need(folder: Folder, prefix: str, found: Contents | None, marked: bool = Tru
     names = inside(folder.names, prefix)
     last = [METADATA, MARKER] if marked else [METADATA]
     if lacking := [name for name in last if name not in names]:
-        folder.fail(prefix + lacking[0], "is missing", unfinished=True)
+        folder.fail(prefix + lacking[0], "is missing", unfinished=last[-1] in lacking)
     common = COMMON in names or (marked and found is not None and not found.common)
     folder.need([prefix + name for name in last + [COMMON] * common])
     shards = {*filter(_is_shard, names)}

@@ -78,9 +78,10 @@ def find(folder: Folder, roles: Sequence[str], tree: Tree, options: Options) -> 
 
 
 def need_manifests(folder: Folder) -> None:
-    """Where no pointer says that a save was finished, only these can."""
+    """With no pointer, only these show that no part is yet to come. A migrated save has none."""
     bases = {n.partition(part)[0] for n in folder.own for part in names.SPLIT if part in n}
-    for name in sorted(base + names.MANIFEST for base in bases):
+    last = names.PARTS[-1] + dist_checkpointing.MARKER  # the parts are finished in order
+    for name in sorted(base + names.MANIFEST for base in bases if base + last not in folder.names):
         if name not in folder.names:
             folder.fail(name, "is missing", unfinished=True)
             folder.finished = False

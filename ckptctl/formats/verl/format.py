@@ -17,7 +17,7 @@ from ckptctl.formats.stepdirs.pointer import PointerFormat, number
 from ckptctl.formats.verl import backends, fsdp, names
 from ckptctl.formats.verl.megatron_backend import UNKNOWN
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import Depth, Finding, Leftover, Role, Save, Verdict
+from ckptctl.model import Depth, Edit, Finding, Leftover, Role, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 _EXPORTS = (*(f"{directory}/" for directory in names.EXPORTS), names.EXPORT)
@@ -165,6 +165,12 @@ class Verl(PointerFormat):
         except Broken:
             return verdict
         return verdict._replace(problem=replace(verdict.problem, spares_weights=bool(exports)))
+
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        """The other backends end a save with files of their own, which a copy keeps."""
+        saves = (checkpoint.saves[0] for checkpoint in run.checkpoints)
+        finished = any(s.opt_in and s.problem and not s.problem.unfinished for s in saves)
+        return None if finished else super().start_afresh(run)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.no_optimizer and save.whole and not (save.weights_only or save.unjudged):

@@ -63,7 +63,7 @@ def obstacle(folder: Folder, role: str, tree: Tree, options: Options) -> str | N
         return "an adapter in verl's earlier format"
     for part in (*PARTS, SINGLE):
         if dist_checkpointing.is_other_backend(folder, base + part):
-            return "tensors in Zarr arrays"
+            return "state in Zarr arrays"
         there = dist_checkpointing.inside(inner, part)
         if METADATA in there and MARKER not in there and COMMON not in there:
             found = dist_checkpointing.contents(folder, base + part, tree, options)
@@ -71,7 +71,7 @@ def obstacle(folder: Folder, role: str, tree: Tree, options: Options) -> str | N
                 return UNKNOWN
     export = _inside(inner, _export(inner))
     if any(n.endswith(".safetensors") and "/" not in n and not pretrained.role(n) for n in export):
-        return "weights under names that ckptctl does not know"
+        return "a model with unusual file names"
     return None
 
 
@@ -109,7 +109,7 @@ def describe(folder: Folder, role: str, tree: Tree, options: Options) -> Outcome
         if part in parts and part != _EXTRA:
             optimizer.append(part == _OPTIMIZER or (found.optimizer if found else None))
     if from_export:
-        _need_export(folder, base + _export(inner))
+        _need_export(folder, base + _export(inner), tree, options)
     if split:
         folder.scopes.add(scope := f"{base} split")
         folder.pieces.update(Piece(scope, base + part) for part in parts if part != _OPTIMIZER)
@@ -148,19 +148,35 @@ def _lacks_model(folder: Folder, metadata: str, tree: Tree, options: Options) ->
     return known[kind] is False
 
 
-def _need_export(folder: Folder, base: str) -> None:
+def _need_export(folder: Folder, base: str, tree: Tree, options: Options) -> None:
     there = _inside(folder.names, base)
     sets = {
         (m[0].partition("-")[0], m[2], m[3]) for m in map(pretrained.SHARD.fullmatch, there) if m
     }
-    options = [[name] for name in pretrained.SINGLE if name in there]
+    choices = [[name] for name in pretrained.SINGLE if name in there]
     for stem, count, suffix in sorted(sets):
+        index = pretrained.INDEXES[suffix]
         first = 0 if f"{stem}-00000-of-{count}.{suffix}" in there else 1
         numbers = range(first, first + max(int(count), 1))
         shards = [f"{stem}-{n:05d}-of-{count}.{suffix}" for n in numbers]
-        options.append([*shards, pretrained.INDEXES[suffix]])
-    best = min(options, key=lambda files: len({*files}.difference(there)), default=None)
+        # The export copies its source's names, and those may start at 0 or skip a number.
+        if index in there and options.depth > Depth.state:
+            shards = _indexed(folder, base + index, there, tree) or shards
+        choices.append([*shards, index])
+    best = min(choices, key=lambda files: len({*files}.difference(there)), default=None)
     folder.need([base + name for name in best or pretrained.SINGLE[:1]])
+
+
+def _indexed(folder: Folder, index: str, there: list[str], tree: Tree) -> list[str]:
+    """The shards that an index names. None of them if it is unreadable, which `inspect` reports."""
+    file, known = folder.file(index), notes(tree)
+    kind = (folder.path.rpartition("/")[0], index, file.size, *sorted(there))
+    if not known.get(kind):
+        with suppress(Damage, Archived):
+            places = json_object(read_whole(tree.storage, file)).get("weight_map")
+            shards = places.values() if isinstance(places, dict) else ()
+            known[kind] = sorted({n for n in shards if isinstance(n, str) and pretrained.role(n)})
+    return list(known.get(kind, ()))
 
 
 def _describe_by_rank(folder: Folder, base: str, inner: list[str]) -> Outcome:
