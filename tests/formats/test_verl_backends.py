@@ -87,6 +87,18 @@ def test_a_whole_run_is_judged_and_goes_only_when_asked(layout, tmp_path):
     assert m.steps(path) == [6]
 
 
+@pytest.mark.parametrize("layout", [split_export, torchtitan])
+def test_what_came_before_a_change_of_backend_goes_only_when_asked_too(layout, tmp_path):
+    path = make(layout, tmp_path)
+    h.remove(path, "global_step_[24]/[as]*")
+    shutil.copytree(SHARDS, path / "global_step_4/actor")
+    before = tree(path)
+    m.prune(m.age(path).parent, "--leftovers")
+    assert tree(path) == before
+    m.prune(tmp_path, "--leftovers", "--formats", "all")
+    assert m.steps(path) == [6]
+
+
 @every_layout
 @pytest.mark.parametrize("damage", m.DAMAGES[:2])
 def test_each_needed_file_is_needed(layout, damage, tmp_path):

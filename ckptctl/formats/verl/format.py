@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal
 
 from ckptctl import text
@@ -118,6 +119,9 @@ class Verl(PointerFormat):
             _need_data(folder)
 
     def judge(self, draft: Draft) -> None:
+        # The first release relied on no save of another backend, so it kept more of those before.
+        for later, folder in pairwise(reversed(draft.folders)):
+            folder.opt_in = folder.opt_in or later.opt_in
         _sort_out_rotated(draft)
         distributed.refuse_large(draft)
         if draft.pointer is None and draft.folders:
@@ -177,7 +181,8 @@ class Verl(PointerFormat):
             return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
         exported = any(pretrained.is_weights(text.name(file.path)) for file in save.files)
         if exported and depth > Depth.state and not save.unjudged:
-            if save.opt_in != backends.MEGATRON:
+            by_fsdp = any(names.SHARD.fullmatch(text.name(file.path)) for file in save.files)
+            if by_fsdp or save.opt_in != backends.MEGATRON:
                 return "Exported weights are not checked, since no resume reads them."
             return super().unchecked(save, depth) or (
                 "Weights in huggingface/ are checked only if a resume reads them."
@@ -222,7 +227,9 @@ def _sort_out_rotated(draft: Draft) -> None:
             and folder is not draft.folders[-1]
         ):
             save = folder.save()
-            draft.leftovers.append(Leftover(save.path, save.files, save.directories))
+            draft.leftovers.append(
+                Leftover(save.path, save.files, save.directories, opt_in=save.opt_in)
+            )
             if saves:  # a restarted job forgets its older saves, and rotates only the new ones
                 draft.swept.append(folder)
         else:
