@@ -135,6 +135,7 @@ DOUBTFUL = {
     "seeds": each("checkpoint_{}.pt", (41, 42, 43), WEIGHTS),
     "sizes": each("checkpoint_{}.pt", (128, 256, 512), WEIGHTS),
     "early stops": each("ckpt_{}.pt", (0, 1, 2), lambda n: state(epoch=n * n + 4)),
+    "scored folds": each("ckpt_{0}_0.8{0}.pt", (0, 1, 2), WEIGHTS),
     "one step": each("ckpt_{}.pt", (10, 20, 30), state(step=500)),
     "round numbers": each("model_{}.pt", (100, 200, 300), WEIGHTS),
     "even numbers": each("model_{}.pt", (4, 8, 12), WEIGHTS),
@@ -199,6 +200,14 @@ def test_the_users_pattern_vouches_for_bare_numbers(tmp_path):
     assert h.pruned(run, "--step-pattern", r"(\d+)\.pt") == "300.pt"
 
 
+def test_the_users_pattern_vouches_for_no_folds_or_features_unless_it_names_them(tmp_path):
+    run = h.write(tmp_path, "fold_1.pt fold_2.pt feats_1.pt feats_2.pt m_1_of_2.pt m_2_of_2.pt")
+    h.write(run, "m_1.pt m_2.pt", START + 1000)
+    left = h.pruned(run, "--step-pattern", r"_(\d+)").split()
+    assert len(left) == 7 and "m_1.pt" not in left
+    assert "fold_1.pt" not in h.pruned(run, "--step-pattern", r"fold_(\d+)")
+
+
 def test_padded_numbers_of_keras_that_nothing_confirms_are_read_and_kept(tmp_path):
     raw = (h.RUNS / "keras-weights/01.weights.h5").read_bytes().replace(b"optimizer", b"unheardof")
     run = h.write(tmp_path, each("model-{:02}.weights.h5", (1, 2), raw))
@@ -259,6 +268,14 @@ def test_a_change_to_one_series_does_not_bar_the_undo_of_another(tmp_path):
     cli("undo", run, "--id", "00000001-trash", "--apply")
     cli("undo", run, "--apply")
     assert tree(run) == before and "abandoned" not in cli("ls", run).stdout
+
+
+def test_a_repair_does_not_hand_the_resume_to_another_job(tmp_path):
+    run = h.write(tmp_path, "b_epoch1.pt a_epoch5.pt a_epoch6.pt b_epoch2.pt")
+    cut(run / "b_epoch2.pt")
+    cli("repair", run, "--apply")
+    assert h.latest(run) == "b_epoch1.pt"
+    assert "answers from b_epoch*.pt" in cli("repair", run, "--to", 5).stderr
 
 
 def test_jobs_that_each_left_one_save_keep_it(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from math import gcd
 
-from ckptctl.formats.files import proof, spacing
+from ckptctl.formats.files import proof, spacing, words
 from ckptctl.formats.files.names import Reading
 from ckptctl.formats.files.series import Series, is_paired
 
@@ -42,7 +42,8 @@ def _count_saves(series: Series, pruned: Collection[int]) -> bool:
         return False
     if first.basis == "label after":
         return spacing.is_even(numbers)
-    if first.scores or spacing.is_wide(numbers):
+    keras = first.scores and (first.padded or first.before not in words.CHECKPOINT)
+    if keras or spacing.is_wide(numbers):
         return True
     return spacing.is_even(numbers) and min(len(numbers), numbers[-1]) >= _MORE_THAN_FOLDS
 

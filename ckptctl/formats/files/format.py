@@ -80,12 +80,16 @@ def _repair(run: Run, target: Checkpoint, special: Mapping[str, int | None]) -> 
         steps = ((c, special.get(c.saves[0].path, 0)) for c in own[:at])
         left += [c for c, step in steps if step is None or step > (target.step or 0)]
     names = [text.printable(text.name(c.saves[0].path)) for c in left]
-    note = (
-        f"A repair does not move {text.some(names, 3)}. If your job loads such a file by its name,"
-        f" have it load {text.quote(target.saves[0].path)} instead."
-    )
+    note, path = "", text.quote(target.saves[0].path)
+    if (other := run.checkpoints[-1].phase) != target.phase:
+        note = f"`ckptctl latest` answers from {other}. To resume here, give your job {path}"
+    elif left:
+        note = (
+            f"A repair does not move {text.some(names, 3)}. If your job loads such a file by its"
+            f" name, have it load {path} instead."
+        )
     return Repair(
         aside=tuple(c.saves[0] for c in aside),
         cut=tuple(c.saves[0] for c in left if c.consistent and not c.cut),
-        note=note if left else "",
+        note=note,
     )

@@ -49,7 +49,7 @@ class Jobs:
             if saved := saves.of(directory, one, _phase(one), thorough):
                 found.append((one[0].first, saved))
                 doubted += _keep_if_doubted(one, saved, draft.past)
-        found = _as_they_ended(found)
+        found = _as_they_ended(found, draft.past)
         _keep_common_steps(found)
         steps: dict[str, int | None] = {}
         if not found:
@@ -131,9 +131,12 @@ def _phase(own: Series) -> str:
 Found = list[tuple[Reading, list[Saved]]]
 
 
-def _as_they_ended(found: Found) -> Found:
+def _as_they_ended(found: Found, past: Sequence[Moment]) -> Found:
+    """Saves that a repair moved aside count, or it would hand the resume to another job."""
+
     def ended(item: tuple[Reading, list[Saved]]) -> float:
-        return max(saved.save.time or 0 for saved in item[1])
+        gone = (moment.time for moment in past if moment.phase == item[1][0].save.phase)
+        return max(time or 0 for time in (*gone, *(saved.save.time for saved in item[1])))
 
     late = max(map(ended, found), default=0.0) - _AT_ONCE
     return sorted(found, key=lambda i: (min(ended(i), late), i[1][-1].save.step, i[0].pattern))

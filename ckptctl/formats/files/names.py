@@ -113,12 +113,17 @@ def read(
     texts = [*(number.before for number in numbers), end]
     columns, basis = _columns(numbers, texts, suffix)
     spans = [*_spans(numbers)]
-    if step_pattern and (span := steps.span_of(name, step_pattern)) and span in spans:
-        columns, basis = {"step": spans.index(span)}, "user"
-    metrics = dict(_metrics(numbers, min(columns.values(), default=-1)))
     every = [word for text in texts for word in words.of(text)]
-    if basis != "user" and (_is_data(every) or words.INPUT.intersection(every)):
+    no_save = (words.INPUT | words.DATA if _is_data(every) else words.INPUT).intersection(every)
+    if step_pattern and (span := steps.span_of(name, step_pattern)) and span in spans:
+        column = spans.index(span)
+        # A pattern that was meant for the saves also matches the folds and features beside them.
+        against = no_save | _not_a_step(*texts[column : column + 2])
+        if all(word in step_pattern.pattern.lower() for word in against):
+            columns, basis = {"step": column}, "user"
+    if basis != "user" and no_save:
         return None
+    metrics = dict(_metrics(numbers, min(columns.values(), default=-1)))
 
     job, pattern, piece, pieces = list[str](), "", list[int](), None
     for column, text in enumerate(texts):
@@ -169,6 +174,13 @@ def _is_padded(digits: str) -> bool:
 
 def _is_piece(before: Sequence[str], after: str) -> bool:
     return bool(_OF.fullmatch(after) or words.PIECE.intersection(before[-1:]))
+
+
+def _not_a_step(before: str, after: str) -> frozenset[str]:
+    """The words around a number that say that it is something else."""
+    if _OF.fullmatch(before) or _OF.fullmatch(after):
+        return frozenset(["of"])
+    return (words.IDENTITY | words.PIECE).intersection(words.of(before)[-1:])
 
 
 def _is_data(every: Sequence[str]) -> bool:
