@@ -12,7 +12,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, Protocol, TypedDict, TypeVar
 
-from ckptctl import units, userfiles
+from ckptctl import units
 from ckptctl.errors import CkptctlError, InputError, StorageError, Unfinished
 from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
@@ -170,6 +170,8 @@ class Session(ExitStack):
         return names
 
     def read_text(self, path: Path, what: str, limit: int) -> str:
+        from ckptctl import userfiles
+
         return userfiles.read_text(*self.open(path), what, limit)
 
     @staticmethod

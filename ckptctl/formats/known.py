@@ -32,6 +32,7 @@ class Trainer(NamedTuple):
 _ITERATION = "latest_checkpointed_iteration.txt"
 # PyTorch leaves the name to the job. Bare numbers are left out: they are as often seeds.
 _STEP_WORDS = ("step", "global_step", "checkpoint", "ckpt", "iter", "epoch")
+_RUN_WORDS = ("run", "exp", "experiment", "job", "trial", "seed", "fold", "version", "v")
 NUMBERED_SAVE = r"(?:epoch|step|iter|ckpt|checkpoint|cp|model|net|weights)[-_=.]?\d"
 _LOOSE_NAMES = (
     r"(?im)\.(?:pth?|ckpt|keras|h5|hdf5|bkp|safetensors|tar|bin|zip|weights\.json)$"
@@ -44,7 +45,8 @@ PICKLE_KEYS = ("pytorch-lightning_version",)
 
 def _has_numbered(listing: Listing) -> bool:
     """A temporary directory has a suffix after its number."""
-    return any(n[-1:].isdigit() or n.rpartition(".")[0][-1:].isdigit() for n in listing.dirs)
+    names = (n for n in listing.dirs if n.rstrip("0123456789").rstrip("-_") not in _RUN_WORDS)
+    return any(n[-1:].isdigit() or n.rpartition(".")[0][-1:].isdigit() for n in names)
 
 
 def _has_ckpt(listing: Listing) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptctl.errors import StorageError
 from ckptctl.formats import known, registry
-from ckptctl.formats.base import Options, RunLocation
+from ckptctl.formats.base import Format, Options, RunLocation
 from ckptctl.model import Depth, File, Run, Save
 from ckptctl.scan import suspects
 from ckptctl.scan.exclusion import Exclusion
@@ -102,7 +102,7 @@ def in_run(
                 seen.add(target)
             nested = may_be_run and inner not in members
             nested = nested and (quick or not registry.is_scratch(tree, listing, name))
-            alike[shape := re.sub(r"\d+", "0", name)] += 1
+            alike[shape := _shape(name)] += 1
             order = turn + alike[shape], not suspects.holds_saves(name)
             heapq.heappush(places, _Place(*order, inner, suspects.owner_below(owner, name), nested))
 
@@ -112,11 +112,8 @@ def in_run(
     for save in () if quick else (save for save in saves if save.user_files):
         inside = (f for f in _runs_in(tree, save, options) if not exclusion.covers(f.path))
         search.unread.update((file.path, file) for file in inside)
-    final = [
-        search.unread.pop(path)
-        for path in [*search.unread]
-        if formats[0].is_final_model(path[len(site.path) + 1 :]) and any(s.whole for s in saves)
-    ]
+    ends = _final(formats[0], site.path, search.unread) if any(s.whole for s in saves) else []
+    final = [search.unread.pop(path) for path in ends]
     runs = [
         path
         for path in possible_runs
@@ -126,6 +123,18 @@ def in_run(
     return search.result()._replace(
         final_model=tuple(final), runs=tuple(runs), unsearched=max(0, -room)
     )
+
+
+def _final(format: Format, top: str, paths: Iterable[str]) -> list[str]:
+    """A job ends once, so directories that differ only in a number are another's saves."""
+    names = [name for path in paths if format.is_final_model(name := path[len(top) + 1 :])]
+    folders = {name.partition("/")[0] for name in names if "/" in name}
+    shapes = Counter(_shape(folder) for folder in folders)
+    return [f"{top}/{name}" for name in names if shapes[_shape(name.partition("/")[0])] < 2]
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
 def _detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:

@@ -185,3 +185,11 @@ def test_two_runs_in_one_directory_do_not_call_each_other_unread(tmp_path):
 def test_the_hint_empties_what_needed_consent(share):
     said = cli(*PRUNE, share, "--formats", "huggingface,deepspeed", "--trash", "--all").output
     assert "--all-runs --formats all" in " ".join(said.split())
+
+
+def test_an_uploaded_save_at_the_top_leaves_a_folder_what_it_was(tmp_path):
+    run = h.copy("hf-1rank", tmp_path / "top")
+    shutil.copytree(h.RUNS / "hf-1rank/checkpoint-10", run.parent / "last-checkpoint")
+    assert cli("latest", run.parent).stdout.strip() == str(run / "checkpoint-40")
+    cli(*PRUNE, run.parent)
+    assert len(h.saves(run)) == 1

@@ -65,4 +65,6 @@ def test_a_broken_package_is_named(value, said, tmp_path):
 
 
 def test_latest_on_a_built_in_run_waits_for_no_package(tmp_path):
-    assert install(tmp_path, "ABSENT")("latest", h.RUNS / "hf-1rank").returncode == 0
+    ckptctl = install(tmp_path, "ABSENT")
+    run = h.copy("hf-1rank", tmp_path / "job")
+    assert [ckptctl("latest", path).returncode for path in (run, run.parent)] == [0, 0]

@@ -1,15 +1,19 @@
 """Who owns a directory, and what it takes to add a trainer."""
 
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+import ckptctl
 from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options
 from ckptctl.formats.stepdirs.format import StepFormat
 from ckptctl.storage import Tree
 from tests.formats import helpers as h
-from tests.support import cli, tree
+from tests.support import FIXTURES, cli, tree
 
 ARCHIVE = h.RUNS / "hf-1rank/checkpoint-10/optimizer.pt"
 
@@ -112,3 +116,18 @@ def test_one_save_of_another_trainers_run_is_not_claimed_either(tmp_path):
     save = shutil.copytree(h.RUNS / "dcp-2rank/step-10", tmp_path / "iter_0000010")
     (tmp_path / h.POINTER).write_text("10")
     assert h.sites(save) == []
+
+
+def test_latest_on_a_tensorflow_project_imports_no_other_format(tmp_path):
+    shutil.copytree(FIXTURES / "tf-runs/electra-4rank", tmp_path / "run_1")
+    code = "import sys, ckptctl; [*map(ckptctl.latest, sys.argv[1:])]; print(*sys.modules)"
+    paths = tmp_path, tmp_path / "run_1", tmp_path / "run_1/checkpoints"
+    loaded = subprocess.check_output([sys.executable, "-c", code, *paths], text=True)
+    formats = set(re.findall(r"ckptctl\.formats\.(\w+)", loaded))
+    assert formats == {"base", "known", "naming", "registry", "tensorflow"}
+
+
+def test_deepspeeds_own_saves_beside_a_trainers_are_not_its_final_model(tmp_path):
+    for name in "trainer-zero2", "zero2":
+        shutil.copytree(FIXTURES / "deepspeed-runs" / name, tmp_path, dirs_exist_ok=True)
+    assert any("/global_step2/" in file.path for file in ckptctl.audit(tmp_path).unread)
