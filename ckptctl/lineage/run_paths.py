@@ -58,6 +58,8 @@ def for_writing(session: Session, path: Path) -> RunDirectory:
     found = place(session, path)
     if found.found is None:
         room.require(found.storage, found.root, is_run=False)
+        if warning := room.warning(found.root):
+            session.observer.warn(warning)
         session.observer.warn(
             f"{found.root} holds no run yet. The record goes in {records.DIRECTORY}/ there, and "
             "belongs to the run that saves in that very directory."

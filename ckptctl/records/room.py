@@ -3,7 +3,7 @@
 With automatic naming, Accelerate takes every entry beside its saves for one, and its loader and
 its rotation fail on a name with no digits. Its run is the directory above, so this only stops a
 command that has no such directory to go to: for a link's target, a copy, or another run there.
-An empty `checkpoints` shows no trainer yet, so it counts as such a directory.
+An empty `checkpoints` shows no trainer yet, and any job may be linked there at its launch.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def require(storage: Storage, root: str, is_run: bool = True) -> None:
         return
     listing = storage.list(root)
     names = {*listing.files, *listing.dirs, *listing.links} - {files.DIRECTORY}
-    if not has_saves and any(is_run or not name.startswith(_PREFIX) for name in names):
+    if not has_saves and (is_run or not names or not all(n.startswith(_PREFIX) for n in names)):
         return
     # Then it is no automatic folder, or one that fails already. A hidden name may be litter.
     if any(re.fullmatch(r"[^.0-9][^0-9]*", name) for name in names) and not _is_link(root, real):
@@ -49,6 +49,16 @@ def require(storage: Storage, root: str, is_run: bool = True) -> None:
     raise StorageError(
         f"ckptctl writes nothing in {root}: Accelerate's automatic naming would fail on its lock "
         f"and records there. {way_out}"
+    )
+
+
+def warning(root: str) -> str | None:
+    """For a record in a directory that holds no run yet."""
+    if text.name(root) != _FOLDER:
+        return None
+    return (
+        f"Accelerate's automatic naming would fail on {files.DIRECTORY}/ in {root}. For such a job, "
+        "move that up into the project, and name the project from now on."
     )
 
 

@@ -190,15 +190,15 @@ def test_a_job_with_names_of_its_own_shows_by_numbers_that_are_steps(stride, cod
 
 
 @pytest.mark.parametrize("linked", [False, True])
-def test_an_empty_folder_gets_no_record_until_it_shows_another_trainer(linked, tmp_path):
+def test_an_empty_folder_gets_a_warning_and_a_first_save_a_refusal(linked, tmp_path):
     (folder := tmp_path / "checkpoints").mkdir()
     if linked:
         folder.symlink_to(folder.rename(tmp_path / "disk"))
     (manifest := tmp_path / "manifest.txt").write_text("seed=1\n")
     parent = a.copy("steps", tmp_path)[0]
-    assert "README" in cli("lineage", "attach", folder, manifest, code=5).stderr
-    cli("lineage", "link", folder, f"{parent}@10", code=5)
-    assert not os.listdir(folder)
+    # The first release allowed this, and nothing shows yet which trainer will save there.
+    assert "Accelerate" in cli("lineage", "link", folder, f"{parent}@10").stderr
+    shutil.rmtree(folder / ".ckptctl")
     (folder / "checkpoint_0").mkdir()  # the first save has begun, with a hook's file
     shutil.copy(parent / "step_10/optimizer.bin", folder / "checkpoint_0/ema.pt")
     cli("lineage", "attach", folder, manifest, code=5)
