@@ -70,7 +70,10 @@ def _named(scan: Scan, id: str) -> Change:
     for change in scan.records.changes:
         if id == change.name or (id and id.lstrip("0") == str(journal.number(change.name))):
             if change.format != scan.run.format:
-                raise InputError(f"{change.name} was a change to the {change.format} run here.")
+                raise InputError(
+                    f"{change.name} was a change to the {change.format} run here. "
+                    f"Add --formats {change.format}."
+                )
             return change
     root = text.quote(scan.run.path)
     raise InputError(f"{scan.run.path} has no prune or repair {id!r}. See: ckptctl log {root}")
