@@ -57,8 +57,8 @@ def warning(root: str) -> str | None:
     if text.name(root) != _FOLDER:
         return None
     return (
-        f"Accelerate's automatic naming would fail on {files.DIRECTORY}/ in {root}. For such a job, "
-        "move that up into the project, and name the project from now on."
+        f"Accelerate's automatic naming would fail on {files.DIRECTORY}/ in {root}. For such a "
+        "job, move that up into the project, and name the project from now on."
     )
 
 

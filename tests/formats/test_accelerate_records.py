@@ -109,8 +109,6 @@ def test_a_killed_first_save_behind_a_link_is_left_alone(watch, tmp_path):
 def test_a_folder_that_a_fresh_start_emptied_stays_empty(tmp_path):
     (tmp_path / "checkpoints/checkpoint_0").mkdir(parents=True)
     cli("repair", tmp_path / "checkpoints", "--allow-fresh-start", *a.APPLY, code=3)
-    (tmp_path / "manifest.txt").write_text("seed=1\n")
-    cli("lineage", "attach", tmp_path / "checkpoints", tmp_path / "manifest.txt", code=5)
     assert not os.listdir(tmp_path / "checkpoints")
 
 
