@@ -84,6 +84,7 @@ class Save(NamedTuple):
     job: int | None = None  # which one wrote it, where several share the directory
     opt_in: str | None = None  # the first release left such saves; `--formats` must name this
     stripped: bool = False  # `weights_only` by a strip, which a kill may have left unfinished
+    by_repair: bool = False  # a repair's `Copy`, so its time shows nothing of the job
 
     @property
     def whole(self) -> bool:

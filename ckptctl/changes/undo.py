@@ -17,6 +17,7 @@ from ckptctl.changes.common import (
     remove_directories,
     require_movable,
 )
+from ckptctl.changes.repair import drop_partial_copies
 from ckptctl.changes.trashed import Trash
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
@@ -73,7 +74,10 @@ def _named(scan: Scan, id: str) -> Change:
     for change in scan.records.changes:
         if id == change.name or (id and id.lstrip("0") == str(journal.number(change.name))):
             if change.format != scan.run.format:
-                raise InputError(f"{change.name} was a change to the {change.format} run here.")
+                raise InputError(
+                    f"{change.name} was a change to the {change.format} run here. "
+                    f"Add --formats {change.format}."
+                )
             return change
     root = text.quote(scan.run.path)
     raise InputError(f"{scan.run.path} has no prune or repair {id!r}. See: ckptctl log {root}")
@@ -186,11 +190,13 @@ def _spare_copies(
     for new, old in change.copies:
         if copy := storage.stat(f"{root}/{new}"):
             original = storage.stat(f"{root}/{old}")
-            if original and is_copy_of(storage, copy, original) and copy.path not in scan.links:
+            linked = storage.real(f"{root}/{old}") == storage.real(copy.path)
+            linked |= copy.path in scan.links
+            if original and not linked and is_copy_of(storage, copy, original):
                 spare.append(copy)
                 notes.append(f"{new}, the repair's copy of {old}, goes.")
             else:
-                notes.append(f"{new} stays, since {old} is gone or differs from it.")
+                notes.append(f"{new} stays, since {old} is gone or has changed.")
     return tuple(spare)
 
 
@@ -311,6 +317,7 @@ def run(
             else:
                 event = Event("undo", job.author, undoing.steps, undoing.bytes, (change.name,))
             with logbook.entered(session, storage, job.root, event):
+                drop_partial_copies(job, change)
                 if give_up:
                     if change.stage == "undoing" and change.kind.removes_saves:
                         _redate_cuts(job, undoing, options)

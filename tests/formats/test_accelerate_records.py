@@ -109,8 +109,6 @@ def test_a_killed_first_save_behind_a_link_is_left_alone(watch, tmp_path):
 def test_a_folder_that_a_fresh_start_emptied_stays_empty(tmp_path):
     (tmp_path / "checkpoints/checkpoint_0").mkdir(parents=True)
     cli("repair", tmp_path / "checkpoints", "--allow-fresh-start", *a.APPLY, code=3)
-    (tmp_path / "manifest.txt").write_text("seed=1\n")
-    cli("lineage", "attach", tmp_path / "checkpoints", tmp_path / "manifest.txt", code=5)
     assert not os.listdir(tmp_path / "checkpoints")
 
 
@@ -187,3 +185,41 @@ def test_a_job_with_names_of_its_own_shows_by_numbers_that_are_steps(stride, cod
     cli("prune", tmp_path, *a.PRUNE, "--trash", code=code)
     if code == 0:  # one save is left, and now only the records show it
         cli("undo", tmp_path, *a.APPLY)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_an_empty_folder_gets_a_warning_and_a_first_save_a_refusal(linked, tmp_path):
+    (folder := tmp_path / "checkpoints").mkdir()
+    if linked:
+        folder.symlink_to(folder.rename(tmp_path / "disk"))
+    (manifest := tmp_path / "manifest.txt").write_text("seed=1\n")
+    parent = a.copy("steps", tmp_path)[0]
+    # The first release allowed this, and nothing shows yet which trainer will save there.
+    assert "Accelerate" in cli("lineage", "link", folder, f"{parent}@10").stderr
+    shutil.rmtree(folder / ".ckptctl")
+    (folder / "checkpoint_0").mkdir()  # the first save has begun, with a hook's file
+    shutil.copy(parent / "step_10/optimizer.bin", folder / "checkpoint_0/ema.pt")
+    cli("lineage", "attach", folder, manifest, code=5)
+    (folder / ".gitkeep").touch()
+    cli("lineage", "attach", folder, manifest)
+
+
+def test_a_stray_behind_a_link_makes_no_room_for_records(tmp_path):
+    run, _ = a.copy("auto", tmp_path)
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
+    (tmp_path / "disk/notes").touch()
+    assert "notes" in cli("repair", run).stdout  # and is not taken for another run's
+    cli("pin", run, 1, code=5)
+    assert not (tmp_path / "disk/.ckptctl").exists()
+
+
+def test_pin_says_that_it_does_not_move_with_the_saves_alone(tmp_path):
+    run, _ = a.copy("auto", tmp_path)
+    assert f"kept in {run}." in cli("pin", run / "checkpoints", 1).stderr
+    assert "kept in" not in cli("pin", a.copy("steps", tmp_path)[0], 10).stderr
+
+
+def test_prune_does_not_call_a_project_empty_whose_saves_are_behind_a_link(tmp_path):
+    run, _ = a.copy("auto", tmp_path)
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
+    assert "Nothing has been saved" not in cli("prune", run, *a.PRUNE, code=2).stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal
 
 from ckptctl import text
@@ -17,7 +18,7 @@ from ckptctl.formats.stepdirs.pointer import PointerFormat, number
 from ckptctl.formats.verl import backends, fsdp, names
 from ckptctl.formats.verl.megatron_backend import UNKNOWN
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import Depth, File, Finding, Leftover, Role, Save, Verdict
+from ckptctl.model import Depth, Edit, File, Finding, Leftover, Role, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 _EXPORTS = (*(f"{directory}/" for directory in names.EXPORTS), names.EXPORT)
@@ -120,6 +121,9 @@ class Verl(PointerFormat):
             _need_data(folder)
 
     def judge(self, draft: Draft) -> None:
+        # The first release relied on no save of another backend, so it kept more of those before.
+        for later, folder in pairwise(reversed(draft.folders)):
+            folder.opt_in = folder.opt_in or later.opt_in
         _sort_out_rotated(draft)
         distributed.refuse_large(draft)
         if draft.pointer is None and draft.folders:
@@ -175,12 +179,19 @@ class Verl(PointerFormat):
             return verdict
         return verdict._replace(problem=replace(verdict.problem, spares_weights=bool(exports)))
 
+    def start_afresh(self, run: Run) -> Sequence[Edit] | None:
+        """The other backends end a save with files of their own, which a copy keeps."""
+        saves = (checkpoint.saves[0] for checkpoint in run.checkpoints)
+        finished = any(s.opt_in and s.problem and not s.problem.unfinished for s in saves)
+        return None if finished else super().start_afresh(run)
+
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.no_optimizer and save.whole and not (save.weights_only or save.unjudged):
             return "Saves hold no optimizer state, so a resume starts a fresh optimizer."
         exported = any(pretrained.is_weights(text.name(file.path)) for file in save.files)
         if exported and depth > Depth.state and not save.unjudged:
-            if save.opt_in != backends.MEGATRON:
+            by_fsdp = any(names.SHARD.fullmatch(text.name(file.path)) for file in save.files)
+            if by_fsdp or save.opt_in != backends.MEGATRON:
                 return "Exported weights are not checked, since no resume reads them."
             return super().unchecked(save, depth) or (
                 "Weights in huggingface/ are checked only if a resume reads them."
@@ -226,7 +237,9 @@ def _sort_out_rotated(draft: Draft) -> None:
             and folder is not draft.folders[-1]
         ):
             save = folder.save()
-            draft.leftovers.append(Leftover(save.path, save.files, save.directories))
+            draft.leftovers.append(
+                Leftover(save.path, save.files, save.directories, opt_in=save.opt_in)
+            )
             if saves:  # a restarted job forgets its older saves, and rotates only the new ones
                 draft.swept.append(folder)
         else:
