@@ -168,7 +168,7 @@ def _journal(storage: Storage, path: str) -> list[Change]:
 def detect(tree: Tree, path: str, options: Options) -> list[RunLocation]:
     """The runs in a directory, counting one of which only the records are left."""
     sites = registry.detect(tree, path, options)
-    sure = any(site.basis == "files" and site.format != known.LOOSE for site in sites)
+    sure = any(site.basis == "files" and not known.named(site.format).loose for site in sites)
     if sure or DIRECTORY not in tree.list(path).dirs:
         return sites
     last = _journal(tree.storage, path)[-1:]
