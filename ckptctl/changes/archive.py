@@ -59,20 +59,25 @@ class Archiving(Fate):
         self.places: dict[str, str] = {}  # by run
         self._others: list[File] = []  # of the run that was planned last
 
-    def plan(
-        self, session: Session, storage: Storage, scan: Scan, grounds: gate.Grounds
-    ) -> gate.PrunePlan:
-        root, options = scan.run.path, session.settings.get("storage_options") or {}
-        self._destination.require_outside(storage, root, options)
+    def choose(self, scan: Scan, grounds: gate.Grounds) -> gate.PrunePlan:
+        """What goes, wherever to."""
         if scan.run.over_limit:
             raise InputError(scan.run.over_limit)
         fate = Stops.ARCHIVE if self.by_rules else Stops.RETIRE
         plan = gate.decide(grounds, fate, partial(_further, scan))
         if plan.remove and not self.by_rules and grounds.facts.live:
             raise StorageError(
-                f"The job in {root} may be live, so --whole-run leaves it alone. If it has ended, "
-                "add --stopped; otherwise give a rule such as --keep-last 1 instead."
+                f"The job in {scan.run.path} may be live, so --whole-run leaves it alone. If it "
+                "has ended, add --stopped; otherwise give a rule such as --keep-last 1 instead."
             )
+        return plan
+
+    def plan(
+        self, session: Session, storage: Storage, scan: Scan, grounds: gate.Grounds
+    ) -> gate.PrunePlan:
+        root, options = scan.run.path, session.settings.get("storage_options") or {}
+        self._destination.require_outside(storage, root, options)
+        plan = self.choose(scan, grounds)
         self._others = []
         if plan.remove:
             self.places[root] = next(self._destination.places(storage, scan))

@@ -18,6 +18,7 @@ from ckptctl.model import (
     Moment,
     Problem,
     Repair,
+    Role,
     Run,
     Save,
     Verdict,
@@ -85,6 +86,7 @@ class Format(ABC):
 
     name: str
     resumes_highest = False  # the trainer has no pointer, and loads the highest step that is there
+    names_tell_roles = False  # so that `du` can count a very large run from its listing
 
     @abstractmethod
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
@@ -111,6 +113,10 @@ class Format(ABC):
     def not_own(self, names: Iterable[str]) -> Iterable[str]:
         """Of the files in a run's own directories, those that are no part of this format."""
         return names
+
+    def role_by_name(self, name: str) -> Role | None:
+        """Where `names_tell_roles`, that of a file in a run's own directories. None: not ours."""
+        return None
 
     def is_final_model(self, name: str) -> bool:
         """Whether a job that ends writes weights under this name, from the top of its run."""

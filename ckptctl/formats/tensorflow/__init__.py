@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ckptctl.formats.base import Format, Options, Part, RunLocation
 from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, relisting, tensors
-from ckptctl.formats.tensorflow.names import not_own
+from ckptctl.formats.tensorflow.names import not_own, role
 from ckptctl.model import (
     Checkpoint,
     Cut,
@@ -16,6 +16,7 @@ from ckptctl.model import (
     Moment,
     Problem,
     Repair,
+    Role,
     Run,
     Save,
     Verdict,
@@ -25,6 +26,7 @@ from ckptctl.storage import Listing, Storage, Tree
 
 class TensorFlow(Format):
     name = discovery.NAME
+    names_tell_roles = True
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         return discovery.detect(tree, path, options)
@@ -42,6 +44,9 @@ class TensorFlow(Format):
 
     def not_own(self, names: Iterable[str]) -> Iterable[str]:
         return not_own(names)
+
+    def role_by_name(self, name: str) -> Role | None:
+        return role(name)
 
     def load(
         self,

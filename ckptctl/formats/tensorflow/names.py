@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+from ckptctl.model import Role
+
 STATE = "checkpoint"
 
 _SHARD = re.compile(r"data-(\d{5})-of-(\d{5})", re.ASCII)
@@ -64,6 +66,12 @@ def not_own(names: Iterable[str]) -> list[str]:
         if not name.endswith((".index", ".meta", "-of-00001"))
         and not (name == STATE or shard(name.rpartition(".")[2]))
     ]
+
+
+def role(name: str) -> Role | None:
+    if name.endswith((".index", ".meta", "-of-00001")) or shard(name.rpartition(".")[2]):
+        return "mixed"
+    return "side" if name == STATE else None
 
 
 def is_numbered(prefix: str) -> bool:
