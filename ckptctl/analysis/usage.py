@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 KINDS = ("weights", "resume", "mixed", "side", "trash", "leftover", "unread", "other")
 _DAY = 86400
 IDLE_DAYS = 90
+NO_ARCHIVE = '"${ARCHIVE:?}"'  # in a command, where the user has named none
 # A file's age is the first of these that it is under.
 AGES = {
     "under a day": _DAY,
@@ -52,7 +53,7 @@ class RunUsage:
     owner: str | None  # of its directory
     kinds: Kinds  # less the runs inside it
     idle_seconds: float | None  # since any file under it was written
-    checkpoints: int
+    checkpoints: int | None  # None if it was not read
     shared_bytes: int  # hard links to files that are counted elsewhere
     duplicate_of: str | None
     frees: Mapping[str, int | None]  # by fate; None where that command would leave the run alone
@@ -73,7 +74,7 @@ class RunUsage:
 class Saving(NamedTuple):
     """What one command would free. Savings overlap, so they do not add up."""
 
-    kind: str  # prune, strip, archive, idle, duplicate or trash
+    kind: str  # prune, strip, archive, idle, retire, duplicate or trash
     bytes: int
     runs: tuple[str, ...]
     command: str  # it only shows its plan

@@ -11,12 +11,13 @@ from typing import Any, Unpack
 
 from ckptctl import __version__
 from ckptctl.api import lineage
+from ckptctl.api.du import Usage, du
 from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.changes.pruner import Pruner
-from ckptctl.errors import CkptctlError, InputError
+from ckptctl.changes.savings import Silent, fates_with_rules, rule_options
+from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.lineage import evidence, secrets
 from ckptctl.model import Depth
-from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
 from ckptctl.scan.unread import Unread, sizes
@@ -25,7 +26,7 @@ from ckptctl.storage import Storage
 from ckptctl.survey import passed_over, resolving
 from ckptctl.survey.summary import RunAudit, max_age_limit, summarise
 from ckptctl.survey.survey import AnalysedRun, surveys
-from ckptctl.views import html, words
+from ckptctl.views import html
 from ckptctl.views.html import retention, sections
 
 
@@ -89,13 +90,7 @@ class _Previewer:
     ) -> None:
         self.session = session
         self.policies = Policies(session, policy)
-        sources = (
-            [policy] if isinstance(policy, str) or not isinstance(policy, Sequence) else policy
-        )
-        self.options = " ".join(
-            words.policy_options(s if isinstance(s, Policy) else session.open(s)[1])
-            for s in sources
-        ).strip()
+        self.options = rule_options(session, policy)
         finders = [session.finder(path) for path in paths]
         self.pruner = Pruner(session, finders, self.policies, Permissions())
         session.failures.clear()  # the survey meets them again
@@ -112,7 +107,25 @@ class _Previewer:
             plan = self.pruner.plan(storage, scan, latest, session.recall(scan.site))
         except CkptctlError as error:
             return str(error)
-        return retention.timeline(scan.run, plan, self.options, self.policies.notes(scan.run))
+        freed = self.pruner.freed
+        size = sum(freed.count(storage, plan.files()).values())
+        notes = [*self.policies.notes(scan.run), *freed.notes()]
+        return retention.timeline(scan.run, plan, self.options, notes, size)
+
+
+def _space(
+    session: Session, paths: Sequence[str], policy: PolicySource | Sequence[PolicySource] | None
+) -> Usage | None:
+    """After the survey, whose fingerprints in the index tell which saves other runs need."""
+    if session.options.depth is Depth.state:
+        return None
+    check = min(session.options.depth, Depth.index if policy else Depth.files).name
+    settings: Settings = {**session.settings, "check": check, "observer": Silent()}
+    try:
+        return du(paths, policy, **settings)
+    except StorageError as error:
+        session.observer.warn(f"The page shows no totals. {error}")
+        return None
 
 
 def report(
@@ -125,12 +138,15 @@ def report(
 ) -> Report:
     """Write one self-contained page to `output`, atomically. Changes no run.
 
-    With `policy`, as for `prune`, the page also shows what a prune would keep and free.
+    With `policy`, as for `prune`, the page also shows what a prune would keep, and what each
+    fate would free.
     """
     limit, given = max_age_limit(max_age), as_list(paths)
     with Session(settings, for_prune=policy is not None) as session:
         storage, path = _destination(session, output)
-        previewer = None if policy is None else _Previewer(session, given, policy)
+        previewer = None
+        if policy is not None and "prune" in fates_with_rules(session, policy):
+            previewer = _Previewer(session, given, policy)
         _index_first(session, given)
         audits, drawn = [], []
         # Only the drawings are kept: a survey holds every file of its run.
@@ -150,9 +166,11 @@ def report(
                 )
             )
         unreadable = [(failure.path, failure.message) for failure in session.failures]
-        rules = previewer.options if previewer else None
+        rules = None if policy is None else rule_options(session, policy)
         outside = list(passed_over.outside_runs(session))
-        content = html.render(drawn, unreadable, outside, session.now(), rules, __version__)
+        space = _space(session, given, policy)
+        unlisted, now = bool(space and space.failures), session.now()
+        content = html.render(drawn, unreadable, outside, now, rules, __version__, space, unlisted)
         storage.export(path, content)
         for _, message in unreadable:
             session.observer.warn(message)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptctl import text
-from ckptctl.analysis.usage import IDLE_DAYS, Saving
-from ckptctl.changes import trash
+from ckptctl.analysis.usage import IDLE_DAYS, NO_ARCHIVE, Saving
+from ckptctl.changes import archive, trash
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.consent import Consent
+from ckptctl.changes.destination import Destination
 from ckptctl.changes.fates import Fate
 from ckptctl.changes.freed import Freed
 from ckptctl.changes.policies import NoRule, Policies, PolicySource
@@ -21,6 +24,7 @@ from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import CkptctlError
 from ckptctl.formats import known
 from ckptctl.model import Depth
+from ckptctl.retention import gate
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
@@ -30,11 +34,13 @@ from ckptctl.session import Session, as_list
 from ckptctl.storage import Storage, Tree
 from ckptctl.views import words
 
+Rules = PolicySource | Sequence[PolicySource]
+
 _USUAL = {"prune": 3, "strip": 1}  # --keep-last, where the user gives no rule
 _IDLE = f"run.idle>{IDLE_DAYS}d"
 
 
-class _Silent:
+class Silent:
     def start(self, what: str, total: int | None, unit: str) -> None: ...
     def advance(self, amount: int) -> None: ...
     def warn(self, message: str) -> None: ...
@@ -52,8 +58,38 @@ class _Command:
     leftovers: bool = False
 
 
+class _Archiving(archive.Archiving):
+    """What would go, wherever to. It never looks at the archive."""
+
+    def __init__(self, whole_run: bool = False) -> None:
+        self.by_rules = not whole_run
+
+    def plan(
+        self, session: Session, storage: Storage, scan: Scan, grounds: gate.Grounds
+    ) -> gate.PrunePlan:
+        return self.choose(scan, grounds)
+
+
 def _fates() -> list[Fate]:
-    return [Removal(), Stripping(estimate=True)]
+    return [Removal(), Stripping(estimate=True), _Archiving()]
+
+
+def fates_with_rules(session: Session, rules: Rules) -> dict[str, Policies]:
+    """A policy file may have rules for only some of the fates."""
+    found: dict[str, Policies] = {}
+    for fate in _fates():
+        with suppress(NoRule):
+            found[fate.name] = Policies(session, rules, fate.name)
+    return found or {"prune": Policies(session, rules)}  # which says what is missing
+
+
+def rule_options(session: Session, rules: Rules) -> str:
+    """As a command line has them."""
+    sources = [rules] if isinstance(rules, Policy | str | os.PathLike) else rules
+    given = (
+        source if isinstance(source, Policy) else session.open(source)[1] for source in sources
+    )
+    return " ".join(filter(None, map(words.policy_options, given)))
 
 
 class Savings:
@@ -65,23 +101,26 @@ class Savings:
         finders: Sequence[Finder],
         rules: Sequence[PolicySource],
         where: Sequence[str],
+        to: str | None = None,
     ) -> None:
+        for finder in finders if to else ():
+            options = session.settings.get("storage_options") or {}
+            Destination(to or "", {}).require_outside(finder.storage, finder.path, options)
         self._finders, self._where, self.by_rules = finders, where, bool(rules)
-        self._given = {fate.name: own for fate in _fates() if (own := _own(session, rules, fate))}
-        if rules and not self._given:
-            Policies(session, rules)  # says what is missing
+        self._given = fates_with_rules(session, rules) if rules else {}
         exclude = [pattern for own in self._given.values() for pattern in own.exclude]
         self.neighbours = Neighbours(session, finders, exclude)
         session.try_index(lambda _: None)  # opened once, for the copy as well
         # A preview's remarks are for whoever runs its command.
         self._session = copy.copy(session)
-        self._session.observer, self._session.failures = _Silent(), []
+        self._session.observer, self._session.failures = Silent(), []
         self._all_formats = False  # some run or save goes only with `--formats all`
         self._fates: list[_Command] = []
         for fate in _fates():
             if policies := self._given.get(fate.name):
-                options = (s if isinstance(s, Policy) else session.open(s)[1] for s in rules)
-                flags = " ".join(filter(None, map(words.policy_options, options)))
+                flags = rule_options(session, rules)
+                if fate.name == "archive" and (to or not policies.destination()[0]):
+                    flags += f" --to {text.quote(to) if to else NO_ARCHIVE}"
                 self._fates.append(self._command(fate.name, fate, policies, flags))
             elif not rules and fate.name in _USUAL:
                 self._fates.append(self._usual(fate.name, fate, _USUAL[fate.name]))
@@ -89,7 +128,11 @@ class Savings:
             policies.check_against([*dict.fromkeys(site.path for _, site in self.neighbours.runs)])
             if note := self._fates[0].pruner.consent.note():
                 session.observer.warn(note)
-        self._idle = self._usual("idle", Removal(), 1)
+        self._last_only = self._idle = self._usual("idle", Removal(), 1)
+        if to:
+            no_rule = Policies(self._session, (), "archive", rules_needed=False)
+            no_rule.formats, flags = frozenset([known.ALL]), f"--whole-run --to {text.quote(to)}"
+            self._idle = self._command("retire", _Archiving(whole_run=True), no_rule, flags)
         self._others: list[tuple[str, int, str, str]] = []  # kind, bytes, run, start of the command
         self._trash: dict[Finder, Freed] = {}
 
@@ -150,7 +193,7 @@ class Savings:
         self, storage: Storage, scan: Scan, latest: int | None, memory: IndexedRun
     ) -> None:
         # Picked from the folder and not named, so that what other runs need of it still stays.
-        alone = replace(self._idle, freed=Freed(), bytes={})
+        alone = replace(self._last_only, freed=Freed(), bytes={})
         if size := self._plan(alone, storage, scan, latest, memory):
             where = f"--where {text.quote(f'run.path={scan.run.path}')}"
             start = f"prune {self._paths()} {where} {alone.options}"
@@ -188,7 +231,7 @@ class Savings:
         folder = any(site not in named for _, site in self.neighbours.runs)
         if formats or (usual and self._all_formats and folder):
             parts.append(f"--formats {text.quote(','.join(sorted(formats or [known.ALL])))}")
-        values = {
+        values: dict[str, Sequence[object]] = {
             "world-size": [settings.get("world_size")],
             "rank-pattern": [settings.get("rank_pattern")],
             "step-pattern": [settings.get("step_pattern")],
@@ -219,10 +262,3 @@ class Savings:
 
     def found(self) -> tuple[Saving, ...]:
         return tuple(sorted(self._all(), key=lambda saving: -saving.bytes))
-
-
-def _own(session: Session, rules: Sequence[PolicySource], fate: Fate) -> Policies | None:
-    try:
-        return Policies(session, rules, fate.name) if rules else None
-    except NoRule:
-        return None

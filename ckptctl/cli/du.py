@@ -20,6 +20,7 @@ from ckptctl.cli.shell import calling, finish, print_json, say
 )
 @options.stack(options.where, options.formats("csv", "prometheus"), options.show_all)
 @options.keep_rules
+@click.option("--to", metavar="URL", help="An archive, for the savings to name. It is not touched.")
 @click.option(
     "--check",
     type=click.Choice(["files", "index"]),
@@ -37,21 +38,20 @@ def du(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     """
     from ckptctl.api.du import du
     from ckptctl.retention.policy import Policy
-    from ckptctl.views import usage_exports
 
     by, given["by"] = _rows_and_metric(given["by"], bool(given["keep_best"]))
-    form, where = options.take_format(given), given.pop("where")
+    form, own = options.take_format(given), {key: given.pop(key) for key in ("where", "to")}
     policies = options.take_policies(given)
     if not given["check"]:
         del given["check"]
     with calling(given) as settings:
-        result = du(paths, None if policies == [Policy()] else policies, where=where, **settings)
+        result = du(paths, None if policies == [Policy()] else policies, **own, **settings)
     if form == "json":
         print_json(result.to_json())
-    elif form == "csv":
-        click.echo(usage_exports.csv(result, by), nl=False)
-    elif form == "prometheus":
-        click.echo(usage_exports.prometheus(result), nl=False)
+    elif form != "text":
+        from ckptctl.views.usage_exports import csv, prometheus
+
+        click.echo(csv(result, by) if form == "csv" else prometheus(result), nl=False)
     else:
         from ckptctl.views.terminal import usages
 

@@ -29,8 +29,8 @@ from ckptctl.cli.shell import calling, print_json
 def report(paths: tuple[str, ...], output: str, max_age: str | None, **given: Any) -> None:
     """Write one HTML page that works offline and can be mailed.
 
-    With keep rules it also shows what a prune would free. It changes no run, and exits 0 once
-    the page is written, whatever the page says.
+    It shows where the bytes are and how each run is doing, and with keep rules what each fate
+    would free. It changes no run, and exits 0 once the page is written, whatever the page says.
 
     \b
     Example: ckptctl report runs/ -o report.html --keep-last 3

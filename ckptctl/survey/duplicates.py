@@ -72,7 +72,7 @@ class Duplicates:
         """Each copy with its original: the one written first, or else by their names."""
         groups = [*_alike([self._outlines], lambda outline: outline.listing)]
         groups = [*_alike(groups, lambda outline: _content(outline, 1))]
-        found = {}
+        found: dict[str, str] = {}
         for group in _alike(groups, lambda outline: _content(outline, _MOST_FILES)):
             first, *copies = sorted(group, key=_original_first)
             found |= {copy.path: first.path for copy in copies if copy.path != first.path}

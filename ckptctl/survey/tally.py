@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from ckptctl import text
-from ckptctl.analysis.usage import AGES, KINDS
+from ckptctl.analysis.usage import AGES, KINDS, RunUsage, Saving, Share, Space, summed
 from ckptctl.errors import StorageError
 from ckptctl.formats import known
 from ckptctl.formats.base import RunLocation
@@ -19,7 +19,7 @@ from ckptctl.scan.discover import Finder
 from ckptctl.scan.load import Scan
 from ckptctl.session import Failure, Session
 from ckptctl.storage import Storage
-from ckptctl.storage.sizes import Entry, Inode, Sizes
+from ckptctl.storage.sizes import Entry, Inode, Sizes, owner, user_name
 
 _LIMITS = [*AGES.values()]
 _TRASH = f"/{DIRECTORY}/{journal.TRASH}/"
@@ -39,6 +39,17 @@ class Holder:
     written: float | None = None
     partial: bool = False  # something under it could not be listed
     shared: int = 0
+    role_of: Callable[[str], str | None] | None = None  # by a file's name, in place of a scan
+    checkpoints: int | None = None
+    duplicate_of: str | None = None
+    frees: Mapping[str, int | None] = field(default_factory=dict)
+
+    @property
+    def kinds(self) -> Counter[str]:
+        kinds = Counter[str]()
+        for (kind, _, _), size in self.cells.items():
+            kinds[kind] += size
+        return kinds
 
 
 @dataclass
@@ -71,11 +82,17 @@ def _kinds(scan: Scan) -> Iterator[tuple[str, str]]:
             yield file.path, kind or save.roles[n]
 
 
+def _shares(parts: Mapping[str | None, Counter[str]]) -> tuple[Share, ...]:
+    shares = (Share(name, summed([kinds])) for name, kinds in parts.items())
+    return tuple(sorted((s for s in shares if s.bytes), key=lambda s: (-s.bytes, s.name or "")))
+
+
 class Tally:
     """Only the files of the runs around the directory at hand are in memory."""
 
     def __init__(self, session: Session, read: Callable[[Holder], Scan | None]) -> None:
         self._session, self._read, self._now = session, read, session.now()
+        self.runs: list[Holder] = []  # those that count
         self.outside: list[Holder] = []
         self.files = 0
         self.linked_outside = 0
@@ -86,6 +103,7 @@ class Tally:
     def count(self, finder: Finder, runs: Sequence[Holder], outside: bool) -> Iterator[Holder]:
         """Yields each run, with its scan, once everything under it has been seen."""
         top, self._all = finder.path, outside
+        self.runs += [run for run in runs if run.counted]
         self._claims = {file.path: ("unread", None) for file in finder.unread}
         at: dict[str, list[Holder]] = {}
         for run in runs:  # a state file or a rank can be named, whose run starts further up
@@ -138,8 +156,12 @@ class Tally:
                 run.written = newest if run.written is None else max(run.written, newest)
         trash, claims, now = _TRASH in f"{base}/", self._claims, self._now
         pointers = _POINTERS.get(holder.site.format, ()) if holder.site else ()
+        role_of = None if footprint.is_ours(base) else holder.role_of
         for name, size, time, uid, inode in files:
-            kind, claimant = claims.pop(f"{base}/{name}", ("other", None))
+            if role_of:
+                kind, claimant = role_of(name) or "other", None
+            else:
+                kind, claimant = claims.pop(f"{base}/{name}", ("other", None))
             whose = claimant or holder
             if not whose.counted:
                 continue
@@ -172,3 +194,44 @@ class Tally:
             loser, old.holder, old.cell = old.holder, new.holder, new.cell
         if loser is not old.holder:
             loser.shared += old.size
+
+    def idle(self, run: Holder) -> float | None:
+        if run.written is None or run.partial:
+            return None
+        return round(max(0.0, self._now - run.written), 3)
+
+    def space(self, finders: Sequence[Finder], savings: Sequence[Saving], by_rules: bool) -> Space:
+        runs = [
+            RunUsage(
+                path=run.path,
+                format=run.site.format,
+                owner=owner(run.storage, run.path),
+                kinds=summed([run.kinds]),
+                idle_seconds=self.idle(run),
+                checkpoints=run.checkpoints,
+                shared_bytes=run.shared,
+                duplicate_of=run.duplicate_of,
+                frees=run.frees,
+            )
+            for run in self.runs
+            if run.site
+        ]
+        owners: dict[str | None, Counter[str]] = {}
+        ages = [Counter[str]() for _ in AGES]
+        for holder in (*self.runs, *self.outside):
+            for (kind, uid, age), size in holder.cells.items():
+                owners.setdefault(user_name(uid), Counter())[kind] += size
+                ages[age][kind] += size
+        only = finders[0] if len(finders) == 1 else None
+        return Space(
+            paths=tuple(finder.path for finder in finders),
+            files=self.files,
+            runs=tuple(sorted(runs, key=lambda run: (-run.bytes, run.path))),
+            outside=_shares({holder.path: holder.kinds for holder in self.outside}),
+            owners=_shares(owners),
+            ages=tuple(Share(name, summed([own])) for name, own in zip(AGES, ages, strict=True)),
+            savings=tuple(savings),
+            by_rules=by_rules,
+            linked_outside_bytes=self.linked_outside,
+            free_bytes=only.storage.free_bytes(only.path) if only else None,
+        )

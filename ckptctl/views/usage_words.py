@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptctl import text
-from ckptctl.analysis.usage import IDLE_DAYS, Saving, Space
+from ckptctl.analysis.usage import IDLE_DAYS, NO_ARCHIVE, Saving, Space
 
 KINDS = {
     "weights": "weights",
@@ -56,8 +56,10 @@ def saving(one: Saving, space: Space, folder: str = "") -> str:
             "prune": f"Delete older checkpoints of {runs}",
             "strip": f"Drop older resume state of {runs}, and keep the weights",
             "archive": f"Move older checkpoints of {runs} to other storage",
+            "retire": f"Move {runs} idle for over {IDLE_DAYS} days to other storage",
             "trash": f"Empty the trash of {runs}",
         }[one.kind]
+    what += ", once you set ARCHIVE to its URL" * (bool(one.runs) and NO_ARCHIVE in one.command)
     return what + (f" (it refuses {text.count(one.refused, 'run')})" if one.refused else "")
 
 

@@ -1,11 +1,13 @@
 """The page as Chromium shows it."""
 
+import os
 import shutil
 from itertools import combinations
 
 import pytest
 
 from ckptctl import text
+from ckptctl.api.du import du
 from ckptctl.api.report import report
 from ckptctl.retention.policy import Policy
 from tests.report import runs
@@ -93,10 +95,43 @@ def test_a_folder_opens_with_its_worst_runs_and_links_to_each(visit, out, folder
     names = texts(page, ".runs tbody th")
     assert names[:3] == ["rank-02-copy", "electra-4rank/checkpoints", "rollback/checkpoints"]
     assert names == texts(page, "h2") and len(names) == 6
-    assert texts(page, "h1") == ["2 of 6 runs need attention"]
-    assert texts(page, ".runs tbody td:last-child")[0] == "refused"
+    assert texts(page, "h1 span")[1] == "2 of 6 runs need attention"
+    assert texts(page, ".runs tbody td[data-name='Prune frees']")[0] == "refused"
+    assert not page.locator("h2:text('verl-ppo')").is_visible()  # healthy, so folded away
     page.click(".runs >> text=verl-ppo")
+    page.locator(":target h2").wait_for()
+    assert "Lineage" not in texts(page, ":target h3")
     assert page.inner_text(":target h2") == "verl-ppo"
+
+
+def test_the_page_opens_with_capacity_and_its_table_sorts_and_filters(visit, out, folder):
+    shutil.copytree(folder / "hf-2rank", folder / "hf-copy")
+    for path in (folder / "verl-ppo").rglob("*"):
+        os.utime(path, (runs.EPOCH,) * 2)
+    (folder / "foreign.onnx").write_bytes(b"x" * 5000)
+    report(folder, out)
+    page, usage = visit(out), du(folder)
+
+    def shown():
+        return texts(page, ".runs tbody tr:not([hidden]) th")
+
+    assert texts(page, "h1 .total") == [f"{text.size(usage.bytes)} of storage"]
+    assert "5.0 kB in saves that are not read" in texts(page, ".tiles a")
+    assert {saving.command for saving in usage.savings} == {*texts(page, ".savings pre")}
+    assert "same as hf-2rank" in page.inner_text("#unused")
+    page.click("th >> text=Size")
+    sizes = {run.path.removeprefix(f"{folder}/"): run.bytes for run in usage.runs}
+    assert [sizes[name] for name in shown()] == sorted(sizes.values(), reverse=True)
+    page.click("th >> text=Size")
+    assert [sizes[name] for name in shown()] == sorted(sizes.values())
+    page.fill("input", "HUGGING copy")
+    assert shown() == ["hf-copy"]
+    assert page.inner_text("output") == f"1 of 7 runs, {text.size(sizes['hf-copy'])}"
+    page.fill("input", "")
+    page.select_option("#only", "idle")
+    assert "verl-ppo" in shown() and len(shown()) == sum(run.idle for run in usage.runs)
+    plain = visit(out, java_script_enabled=False)
+    assert plain.locator(".runs").is_visible() and not plain.locator("input").is_visible()
 
 
 @pytest.mark.parametrize("width", [340, 700, 780, 1100])
@@ -104,6 +139,7 @@ def test_nothing_overflows_or_overlaps(visit, out, folder, width):
     runs.write_series(folder / ("long" * 40), runs.steady(3))
     report(folder, out, Policy(keep_last=1))
     page = visit(out, width)
+    page.click(".healthy > summary")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     groups = page.evaluate(
         """[...document.querySelectorAll(".ticks, .labels, .axis.x")].map(group =>
@@ -140,6 +176,6 @@ def test_hostile_names_stay_text(visit, out, tmp_path):
         next(saves.glob("*-2000.index")).write_bytes(b"")
     report(tmp_path / "runs", out, Policy(keep_last=1))
     page = visit(out)
-    assert page.locator("img, script, iframe, [onerror]").count() == 0
+    assert page.locator("img, script, iframe, [onerror]").count() == 1  # its own script
     assert set(texts(page, "h2")) >= {text.printable(name) for name in runs.HOSTILE}
     assert not set(out.read_text()) & set("\x1b\x07\x9b\r\u202e")

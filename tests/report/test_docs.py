@@ -13,10 +13,11 @@ SCRIPT = [sys.executable, ROOT / "scripts/make_readme_demo.py"]
 
 def test_the_demo_replaces_only_its_block_and_draws_a_small_picture(tmp_path, chromium):
     readme, picture = tmp_path / "README.md", tmp_path / "report.png"
-    readme.write_text("before\n<!-- audit:start -->\nstale text\n<!-- audit:end -->\nafter\n")
+    blocks = (f"<!-- {n}:start -->\nstale text\n<!-- {n}:end -->\n" for n in ("du", "audit"))
+    readme.write_text(f"before\n{''.join(blocks)}after\n")
     subprocess.run([*SCRIPT, "--readme", readme, "--picture", picture], check=True)
     first = readme.read_text()
-    assert first.startswith("before\n<!-- audit:start -->\n```console\n$ ckptctl audit runs/")
+    assert first.startswith("before\n<!-- du:start -->\n```console\n$ ckptctl du runs\n2.3 TB")
     assert first.endswith("```\n<!-- audit:end -->\nafter\n")
     assert "Resume from step 11000" in first and "stale text" not in first
     assert not re.search(r"\s/\w", first)  # no absolute path

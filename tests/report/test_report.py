@@ -74,7 +74,7 @@ def test_the_plan_is_the_one_that_prune_makes(tmp_path, out):
 
 def test_no_rules_means_no_retention(tmp_path, out):
     cli("report", copy_run("rollback", tmp_path), "-o", out)
-    assert "Retention" not in words(out) and "Prune frees" not in words(out)
+    assert "Retention" not in words(out) and "keep rules" not in words(out)
     assert "abandoned" in words(out) and "back to 2500" in words(out)
 
 

@@ -1,7 +1,9 @@
-"""The HTML report: values in, one page out. It has no script and fetches nothing."""
+"""The HTML report: values in, one page out. It fetches nothing, and reads without its script."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +14,10 @@ import jinja2
 from markupsafe import Markup
 
 from ckptctl import text
+from ckptctl.analysis.usage import IDLE_DAYS, Space
 from ckptctl.model import Finding
-from ckptctl.views import words
+from ckptctl.views import usage_words, words
+from ckptctl.views.html import capacity
 from ckptctl.views.html.sections import Section
 
 START = b"<!doctype html>"
@@ -49,13 +53,16 @@ def render(
     now: float,
     policy: str | None,
     version: str,
+    space: Space | None = None,
+    unlisted: bool = False,
 ) -> bytes:
     """`unreadable` holds paths with their errors, and `unread` tells of files in no run.
 
-    `policy` is the keep rules as options.
+    `policy` is the keep rules as options. `unlisted`: `space` lacks what could not be listed.
     """
+    loader = jinja2.PackageLoader("ckptctl.views.html")
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ckptctl.views.html"),
+        loader=loader,
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_printable,
@@ -63,7 +70,11 @@ def render(
         lstrip_blocks=True,
     )
     folder = _folder([*(section.path for section in sections), *(path for path, _ in unreadable)])
-    runs = sorted(sections, key=lambda section: section.urgency)
+    if space and len(space.paths) == 1 and folder.startswith(top := f"{space.paths[0]}/"):
+        folder = top  # what lies beside the runs is counted too
+    usage = {(run.path, run.format): run for run in reversed(space.runs if space else ())}
+    runs = [replace(run, usage=usage.pop((run.path, run.format), None)) for run in sections]
+    runs.sort(key=lambda section: section.urgency)
     # Two state files in one directory are two runs with one path.
     copies: Counter[str] = Counter()
     for n, run in enumerate(runs):
@@ -79,10 +90,20 @@ def render(
         short=lambda path: path.removeprefix(folder),
     )
     environment.globals.update(
-        now=now, words=words, anchors={run.family.path: run.anchor for run in runs}
+        now=now,
+        words=words,
+        usage_words=usage_words,
+        anchors={run.family.path: run.anchor for run in runs},
     )
     template = environment.get_template("page.html")
+    # The page lets no script run but this very one.
+    script = loader.get_source(environment, "page.js")[0]
     page = template.render(
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        capacity=capacity.draw(space) if space and space.bytes else None,
+        unlisted=unlisted,
+        idle_days=IDLE_DAYS,
         runs=runs,
         verdicts=words.runs_by_verdict([(r.errors, r.warnings) for r in runs], len(unreadable)),
         unreadable=unreadable,

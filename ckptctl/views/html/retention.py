@@ -36,7 +36,7 @@ def _steps(run: Run, chosen: Collection[int]) -> str:
     return words.step_list(own, others)
 
 
-def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str]) -> Timeline:
+def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str], freed: int) -> Timeline:
     checkpoints, going = run.checkpoints, set(plan.remove)
     fates = ["k" if n in plan.keep else "r" if n in going else "p" for n in range(len(checkpoints))]
     spans = maps.columns(len(fates))
@@ -58,7 +58,7 @@ def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str]) -> T
         kept_bytes=sum(checkpoints[n].bytes for n in plan.keep),
         removed=len(going),
         removed_steps=_steps(run, going),
-        freed_bytes=sum(checkpoints[n].bytes for n in going),
+        freed_bytes=freed,
         reasons=[(_steps(run, own), why) for own, why in reasons[:_MOST_REASONS]],
         more_reasons=max(0, len(reasons) - _MOST_REASONS),
         notes=notes,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.analysis.usage import RunUsage
 from ckptctl.lineage.graph import Lineage
 from ckptctl.model import Depth, Finding, Run
 from ckptctl.views import words
@@ -51,6 +52,7 @@ class Resume(NamedTuple):
 @dataclass(frozen=True)
 class Section:
     path: str
+    format: str
     anchor: str
     facts: Sequence[str]
     checked: Depth
@@ -66,12 +68,19 @@ class Section:
     pins: Mapping[int, str]
     map: maps.Map | None
     speed: speed.Charts | None
+    timed: bool  # its speed is known
     pace: str
     lags: Sequence[Lag]
     skew: str
     plan: Timeline | None
     refusal: str | None  # why there is no plan
     family: family.Family
+    usage: RunUsage | None = None
+
+    @property
+    def size(self) -> int | None:
+        """Of all its files where they were counted, and else of its checkpoints."""
+        return self.usage.bytes if self.usage else self.bytes
 
     @property
     def level(self) -> str:
@@ -86,7 +95,8 @@ class Section:
     def urgency(self) -> tuple[object, ...]:
         """Sorts the worst first."""
         worst = (not self.errors, bool(self.resume), -self.errors, not self.warnings)
-        return (*worst, -(self.stalled_seconds or 0), -self.warnings, self.path.split("/"))
+        lost = self.stalled_seconds or 0
+        return (*worst, -lost, -self.warnings, -(self.size or 0), self.path.split("/"))
 
 
 def _groups(findings: Sequence[Finding]) -> list[Group]:
@@ -152,6 +162,7 @@ def draw(
     key = f"{run.format} {run.path}".encode(errors="backslashreplace")
     return Section(
         path=run.path,
+        format=run.format,
         anchor=f"run-{hashlib.sha256(key).hexdigest()[:10]}",
         facts=words.facts(run.format, run.ranks, count, size, checked.name, live),
         checked=checked,
@@ -167,6 +178,7 @@ def draw(
         pins=pins,
         map=maps.draw(run, latest),
         speed=speed.draw(cadence),
+        timed=bool(cadence.seconds_per_step),
         pace=words.pace(cadence) if cadence.seconds_per_step else words.NO_SPEED,
         lags=_lags(cadence),
         skew=words.skew(cadence),
