@@ -78,7 +78,7 @@ class Saving(NamedTuple):
     bytes: int
     runs: tuple[str, ...]
     command: str  # it only shows its plan
-    refused: int = 0  # the runs that it would leave alone, with an error
+    refused: int = 0  # the runs and directories that it would leave alone, with an error
 
     def to_json(self) -> dict[str, Any]:
         return {**self._asdict(), "runs": [*self.runs]}

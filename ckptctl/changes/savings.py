@@ -109,7 +109,9 @@ class Savings:
         self._finders, self._where, self.by_rules = finders, where, bool(rules)
         self._given = fates_with_rules(session, rules) if rules else {}
         exclude = [pattern for own in self._given.values() for pattern in own.exclude]
+        before = len(session.failures)
         self.neighbours = Neighbours(session, finders, exclude)
+        self._unsearched = len(session.failures) - before  # each command reports these too
         session.try_index(lambda _: None)  # opened once, for the copy as well
         # A preview's remarks are for whoever runs its command.
         self._session = copy.copy(session)
@@ -252,13 +254,13 @@ class Savings:
                 options += " --leftovers" * command.leftovers + self._ending(not asked)
                 line = f"ckptctl {command.pruner.fate.name} {self._paths()} {options}"
                 runs = tuple(run for run, own in command.bytes.items() if own)
-                yield Saving(command.kind, size, runs, line, command.refused)
+                yield Saving(command.kind, size, runs, line, command.refused + self._unsearched)
         alike: dict[tuple[str, str], dict[str, int]] = {}
         for kind, size, run, start in self._others:
             alike.setdefault((kind, start), {})[run] = size
         for (kind, start), sizes in alike.items():
             line = f"ckptctl {start}{self._ending(True, stopped=kind != 'trash')}"
-            yield Saving(kind, sum(sizes.values()), (*sizes,), line)
+            yield Saving(kind, sum(sizes.values()), (*sizes,), line, self._unsearched)
 
     def found(self) -> tuple[Saving, ...]:
         return tuple(sorted(self._all(), key=lambda saving: -saving.bytes))

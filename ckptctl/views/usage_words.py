@@ -60,7 +60,9 @@ def saving(one: Saving, space: Space, folder: str = "") -> str:
             "trash": f"Empty the trash of {runs}",
         }[one.kind]
     what += ", once you set ARCHIVE to its URL" * (bool(one.runs) and NO_ARCHIVE in one.command)
-    return what + (f" (it refuses {text.count(one.refused, 'run')})" if one.refused else "")
+    return what + (
+        f" (it will refuse {text.count(one.refused, 'other path')})" if one.refused else ""
+    )
 
 
 def caveats(space: Space) -> list[str]:

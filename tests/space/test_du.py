@@ -60,7 +60,7 @@ def share(tmp_path):
     (top / "data/.git").mkdir(parents=True)
     (top / "data/.git/pack").write_bytes(b"x" * 300)
     (top / "data/link").symlink_to(top / "hf")
-    (top / "data/dangling").symlink_to("nowhere")
+    (top / "data/notes.txt").symlink_to("gone.txt")
     os.mkfifo(top / "data/pipe")
     os.link(steps(top / "hf")[-1] / "model.safetensors", top / "a-best.txt")
     return top
@@ -194,6 +194,15 @@ def test_each_fate_follows_its_own_section(share, tmp_path):
     assert "Archive frees" in (tmp_path / "page.html").read_text()
     assert "once you set ARCHIVE" in cli("du", share / "hf", "--keep-last", 1).stdout
     assert "is inside" in cli("du", share, "--to", share / "cold", code=2).stderr
+
+
+def test_a_saving_tells_of_what_its_command_will_refuse(share):
+    (share / "rollback/checkpoints/checkpoint").unlink()
+    (share / "rollback/checkpoints/checkpoint").write_text("nonsense {")
+    (share / "checkpoints").symlink_to("/nowhere/checkpoints")
+    saving = next(s for s in ckptctl.du(share).savings if s.kind == "prune")
+    planned = cli_json(*shlex.split(saving.command)[1:], code=5)
+    assert saving.refused == len(planned["failures"]) == 2
 
 
 def test_a_run_with_the_same_names_and_sizes_is_no_copy(share):
