@@ -24,8 +24,8 @@ from ckptctl.session import Session
 from ckptctl.storage import DiskFull, Storage
 from ckptctl.survey import survey
 
-FP32_NOTE = (
-    "The optimizer's files hold the only fp32 weights, and 16-bit ones stay. To keep the fp32 "
+_FP32 = (
+    "{} optimizer's files hold the only fp32 weights, and 16-bit ones stay. To keep the fp32 "
     "weights, export them first (DeepSpeed has zero_to_fp32.py), or use ckptctl archive."
 )
 
@@ -60,12 +60,14 @@ class Stripping(Fate):
         if several:  # a folder's table shows no reasons
             reasons = {reason for own in plan.keep.values() for reason in own}
             whole = (stripping.SHARED_FILES, stripping.ONLY_WEIGHTS)
-            kind = f"A {scan.run.format} save stays whole if"
-            notes += [f"{kind} {reason}." for reason in whole if reason in reasons]
+            notes += [f"A save stays whole if {reason}." for reason in whole if reason in reasons]
         ends = () if self.estimate or scan.depth is Depth.state else plan.remove
         for n in {*ends[:1], *ends[-1:]}:
             if resume_state.loses_fp32(storage, scan, scan.run.checkpoints[n], plan.going(n)):
-                return [FP32_NOTE, *notes]
+                return [
+                    _FP32.format(f"In some {scan.run.format} runs, the" if several else "The"),
+                    *notes,
+                ]
         return notes
 
     def carry_out(self, job: LockedRun, plan: gate.PrunePlan, live: bool) -> Outcome:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ckptctl
 from tests.formats import helpers as h
+from tests.formats import test_verl_backends as backends
 from tests.support import FIXTURES, cli_json, tree
 
 STRIP = ("--keep-last", 1, "--apply")
@@ -25,8 +26,31 @@ RUNS = {
 }
 
 
+def fsdp(save):
+    (save / "optimizer.pt").unlink()
+    for name in "pytorch_model_fsdp_0", "optimizer_0":
+        shutil.copytree(h.RUNS / "dcp-2rank/step-10", save / name)
+
+
+def single_export_alone(actor):
+    backends.single_export(actor)
+    (actor / "transformer_config.json").unlink()
+
+
+_VERL = (backends.split_shards, backends.single_export, backends.migrated, backends.by_rank)
+# Other layouts, made from a fixture: which one, the directories to change, and the change.
+VARIANTS = {
+    f"verl-{f.__name__}": ("verl-megatron", "*/actor", f) for f in (*_VERL, single_export_alone)
+}
+VARIANTS["trainer-fsdp"] = ("trainer", "checkpoint-*", fsdp)
+EVERY_RUN = [*RUNS, *VARIANTS]
+
+
 def copy(name, target):
+    name, places, change = VARIANTS.get(name, (name, "none", None))
     run = Path(shutil.copytree(FIXTURES / RUNS.get(name, name), target))
+    for place in [*run.glob(places)]:
+        change(place)
     h.date(run, h.START)
     return run
 

@@ -49,7 +49,7 @@ def points(name, stride):
     return itertools.count(1) if EVERY else itertools.count(1 + len(name) % stride, stride)
 
 
-@pytest.mark.parametrize("name", s.RUNS if EVERY else ["deepspeed-experts", "trainer-zero2"])
+@pytest.mark.parametrize("name", s.EVERY_RUN if EVERY else ["deepspeed-experts", "trainer-zero2"])
 def test_a_failure_at_every_storage_operation(name, tmp_path):
     trial = Trial(name, tmp_path)
     for at in points(name, 1 if name == "deepspeed-experts" else 9):
@@ -75,7 +75,7 @@ def killed(args, at):
 
 
 @pytest.mark.parametrize("options", [(), ("--trash",)] if EVERY else [("--trash",)])
-@pytest.mark.parametrize("name", s.RUNS if EVERY else ["verl", "accelerate", "orbax"])
+@pytest.mark.parametrize("name", s.EVERY_RUN if EVERY else ["verl", "accelerate", "orbax"])
 def test_kill_9(name, options, tmp_path):
     trial = Trial(name, tmp_path, *options)
     for at in points(name, 29 if name == "verl" else 11):
@@ -86,7 +86,7 @@ def test_kill_9(name, options, tmp_path):
     assert at > 5
 
 
-@pytest.mark.parametrize("name", s.RUNS if EVERY else ["trainer"])
+@pytest.mark.parametrize("name", s.EVERY_RUN if EVERY else ["trainer"])
 def test_kill_9_in_an_undo(name, tmp_path):
     trial = Trial(name, tmp_path, "--trash")
     undo = ["undo", trial.run, "--apply", "--db", tmp_path]

@@ -24,7 +24,7 @@ def run(tmp_path):
     return s.copy("trainer", tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", s.RUNS)
+@pytest.mark.parametrize("name", s.EVERY_RUN)
 def test_older_saves_become_weights_only_wherever_they_go(name, tmp_path):
     run = s.copy(name, tmp_path / "run")
     before, older = tree(run), len(s.statuses(run)) - 1
@@ -79,7 +79,7 @@ def test_a_folder_needs_consent_and_tells_of_the_saves_that_stay_whole(tmp_path)
     for name in ("trainer", "deepspeed", "torch-runs/dcp-2rank", "trainer-zero2"):
         s.copy(name, tmp_path / name)
     result = cli("strip", tmp_path, *s.STRIP)
-    assert "1 deepspeed run" in result.stderr and "A dcp save stays whole" in result.stdout
+    assert "1 deepspeed run" in result.stderr and "A save stays whole" in result.stdout
     assert {p.parts[-3] for p in tmp_path.rglob(".ckptctl-stripped-*")} == {"trainer"}
     cli("strip", tmp_path, *s.STRIP, "--formats", "all")
     assert len({p.parts[-3] for p in tmp_path.rglob(".ckptctl-stripped-*")}) == 3
@@ -148,6 +148,9 @@ def test_a_changed_byte_keeps_the_optimizers_copy_of_the_weights(tmp_path):
     h.flip(model, model.read_bytes().index(numbers))
     assert len(cli_json("strip", run, "--keep-last", 1)["runs"][0]["remove"]) == 2
     assert s.strip(run, "--check", "data")[0] == [4]
+    cli("verify", run, code=1)
+    shutil.rmtree(run / ".ckptctl")  # so that only the index knows
+    assert s.strip(run)[0] == []
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: path.write_bytes(b"other")])
@@ -195,11 +198,29 @@ def test_a_strip_does_not_make_saves_look_new(tmp_path):
     run = h.copy("hf-2rank", tmp_path)
     s.strip(run)
     assert not cli_json("audit", run)["runs"][0]["live"]
+    assert cli_json("du", run)["runs"][0]["idle_seconds"] > 86400
+    assert cli_json("ls", tmp_path, "--where", "run.idle>1d")["runs"]
     [planned] = cli_json("prune", run, "--keep-within", "15m", "--file-times")["runs"]
     assert [item["step"] for item in planned["remove"]] == [10, 20]
 
 
-def test_stripped_saves_are_no_change_of_settings_but_show_a_lost_optimizer(tmp_path):
+def test_stripped_saves_are_not_kept_as_signs_of_a_change_of_settings(run):
+    h.remove(run, "*/training_args.bin")
+    s.strip(run)
+    cli("prune", run, *s.STRIP)
+    assert s.statuses(run) == ["consistent"]
+
+
+def test_a_torn_save_over_a_stripped_one_is_damage(tmp_path):
+    run, fresh = s.copy("deepspeed", tmp_path / "run"), s.copy("deepspeed", tmp_path / "fresh")
+    s.strip(run)
+    h.remove(fresh, "global_step2/*zero_pp_rank_0_*")
+    h.date(fresh, h.START + 30)
+    shutil.copytree(fresh / "global_step2", run / "global_step2", dirs_exist_ok=True)
+    assert s.statuses(run)[0] == "broken"
+
+
+def test_stripped_saves_show_that_the_newest_has_lost_its_optimizer(tmp_path):
     run = s.copy("verl", tmp_path / "run")
     s.strip(run)
     for file in run.glob("global_step_50/*/optim_*"):
