@@ -108,6 +108,7 @@ class Layout(ABC):
     def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
         folder = Folder(tree, path, step, self)
         marked = folder.names.pop(self.trainer.stripped_mark, None)
+        folder.stripped = marked is not None  # until `describe` has shown what is left
         self.describe(folder, tree, options)
         if marked:
             stripped.adopt(folder, self.trainer.stripped_mark, marked)

@@ -62,6 +62,9 @@ def titan_directory(save: str) -> str:
 def find(folder: Folder, roles: Sequence[str], tree: Tree, options: Options) -> Backends:
     """`roles`: those that have no FSDP shards."""
     shown = names.megatron_roles(folder.names).intersection(roles) if roles else set()
+    if folder.stripped:  # its export may be all that is left of a role
+        exports = (names.split(name) for name in folder.names if names.fsdp_role(name) == "weights")
+        shown |= {role for role, inner in exports if inner.startswith("huggingface/")} & {*roles}
     obstacles = {
         role: what
         for role in shown

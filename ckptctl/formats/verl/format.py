@@ -18,7 +18,7 @@ from ckptctl.formats.stepdirs.pointer import PointerFormat, number
 from ckptctl.formats.verl import backends, fsdp, names
 from ckptctl.formats.verl.megatron_backend import UNKNOWN
 from ckptctl.formats.verl.names import POINTER, PREFIX
-from ckptctl.model import Depth, Edit, File, Finding, Leftover, Role, Run, Save, Verdict
+from ckptctl.model import Depth, Edit, Finding, Leftover, Role, Run, Save, Verdict
 from ckptctl.storage import Listing, Storage, Tree
 
 _EXPORTS = (*(f"{directory}/" for directory in names.EXPORTS), names.EXPORT)
@@ -157,10 +157,6 @@ class Verl(PointerFormat):
             return True
         # The Megatron backend may have put its only weights there.
         return bool(folder.opt_in and folder.weights_harmed)
-
-    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
-        """Only its keys' names said that this part has no model, and an adapter's may differ."""
-        return names.split(file.path[len(save.path) + 1 :])[1].startswith("model/")
 
     def has_master_weights(self, path: str) -> bool:
         return path.endswith(".distcp") or text.name(path).startswith("distrib_optim")

@@ -67,7 +67,7 @@ def obstacle(folder: Folder, role: str, tree: Tree, options: Options) -> str | N
         there = dist_checkpointing.inside(inner, part)
         if METADATA in there and MARKER not in there and COMMON not in there:
             found = dist_checkpointing.contents(folder, base + part, tree, options)
-            if not (found and found.common):
+            if not (folder.stripped or (found and found.common)):  # a strip takes this file last
                 return UNKNOWN
     export = _inside(inner, _export(inner))
     if any(n.endswith(".safetensors") and "/" not in n and not pretrained.role(n) for n in export):
