@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ckptctl.model import STRIPPED
 from ckptctl.records import DIRECTORY
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.storage import Storage
@@ -32,7 +33,7 @@ def measure(storage: Storage, top: str, exclusion: Exclusion) -> Footprint:
         for name, size, time, _, inode in files:
             if exclusion and exclusion.matches(f"{base}/{name}"):
                 continue
-            if not ours and (written is None or time > written):
+            if (written is None or time > written) and not (ours or name.startswith(STRIPPED)):
                 written = time
             if inode not in seen:
                 total += size

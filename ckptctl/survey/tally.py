@@ -13,6 +13,7 @@ from ckptctl.analysis.usage import AGES, KINDS, RunUsage, Saving, Share, Space, 
 from ckptctl.errors import StorageError
 from ckptctl.formats import known
 from ckptctl.formats.base import RunLocation
+from ckptctl.model import STRIPPED
 from ckptctl.records import DIRECTORY, journal
 from ckptctl.scan import footprint
 from ckptctl.scan.discover import Finder
@@ -150,8 +151,9 @@ class Tally:
         return self.outside[-1]
 
     def _add(self, base: str, files: list[Entry], holder: Holder, around: Iterable[Holder]) -> None:
-        if files and not footprint.is_ours(base):
-            newest = max([entry[2] for entry in files])
+        times = [entry[2] for entry in files if entry[1] or not entry[0].startswith(STRIPPED)]
+        if times and not footprint.is_ours(base):
+            newest = max(times)
             for run in around:
                 run.written = newest if run.written is None else max(run.written, newest)
         trash, claims, now = _TRASH in f"{base}/", self._claims, self._now
