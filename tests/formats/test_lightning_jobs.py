@@ -62,6 +62,14 @@ def test_repair_can_go_over_to_the_other_job(tmp_path):
     assert L.left(run) == before
 
 
+def test_the_job_that_a_repair_chose_goes_on_though_its_next_save_is_cut(tmp_path):
+    run = L.copy("clash", tmp_path)
+    L.repair(run, "--to", 8)
+    h.cut(run / "last.ckpt")
+    h.date(run / "last.ckpt", (run / "last-repair-8.ckpt").stat().st_mtime + 600)
+    assert L.latest(run) in ("epoch=3-step=8.ckpt", "last-repair-8.ckpt")
+
+
 def test_a_repair_leaves_the_other_jobs_higher_steps_and_can_be_undone(tmp_path):
     run = L.copy("clash", tmp_path)
     h.cut(run / "last-v1.ckpt")

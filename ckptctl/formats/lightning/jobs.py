@@ -183,7 +183,9 @@ def _ended_last(job: Job, jobs: Sequence[Job]) -> bool:
     own = [save for other in jobs for save in other.saves if save.own]
     top = [save for save in job.saves if save.own]
     top = [save for save in top if save.place == top[0].place]
+    copies = [save for save in top if names.is_copy(save.relative)]  # a repair chose this job then
     first = min((save.written for save in top), default=job.written)
+    first = max([first, *(copy.written for copy in copies)])
     return all(save.written <= first for save in own if save not in top)
 
 
