@@ -265,6 +265,10 @@ def renamed(tmp_path, *tags):
         ("global_step2.bak v2 global_step6", 0, 2),
         ("ep3 ep1 ep2", 0, 2),
         ("stage1 stage2 stage3", 0, 2),
+        ("ckpt_model1 ckpt_model2 ckpt_model3", 0, 2),
+        ("stage1_epoch3 stage2_epoch1 stage2_epoch2", 1, 2),
+        ("task1-step2 task2-step4 task2-step6", 1, 2),
+        ("1epochs 2epochs 3epochs", 2, 2),
         ("model_002 model_004 model_006", 2, 2),
     ],
 )

@@ -19,7 +19,10 @@ _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _CHOSEN = re.compile(r"best|last|final", re.IGNORECASE)
 _NO_SERIES = re.compile(r"(?<![a-z])(fold|seed|rank|shard|trial|run|layer)s?[-_=]?[0-9]", re.I)
 # Other numbered tags may each be a result: `stage2`, `task3`, `v4`.
-_PROGRESS = re.compile(r"step|iter|epoch|ckpt|checkpoint|(?<![a-z])(ep?|it)[-_=]?0|^0$", re.I)
+_COUNTER = r"(step|iter|iteration|epoch|ckpt|checkpoint|(?<![a-z])(ep?|it))s?"
+_PROGRESS = re.compile(rf"{_COUNTER}[-_=.]?0|0[-_]?(step|iter|epoch)|^0$", re.I)
+# Each has a series of its own, whose last save is its result.
+_STAGE = re.compile(r"(?<![a-z])(?:stage|phase|task|version|v)[-_=]?([0-9]+)", re.I)
 
 
 def default(listing: Listing) -> list[tuple[int, str]]:
@@ -117,11 +120,12 @@ def _steps_of(tree: Tree, path: str, members: Sequence[str]) -> list[int | None]
 
 def keep_those_of_no_series(folders: Sequence[Folder], pointer: str | None) -> None:
     """A job's regular saves are named alike. Any other name was chosen for a reason."""
-    families: dict[str, list[Folder]] = {}
+    families: dict[tuple[str, ...], list[Folder]] = {}
     for folder in sorted(folders, key=lambda folder: _natural(folder.name)):
         if not names.DEFAULT_TAG.fullmatch(folder.name):
-            families.setdefault(family(folder.name), []).append(folder)
-    for stem, members in families.items():
+            key = family(folder.name), *_STAGE.findall(folder.name)
+            families.setdefault(key, []).append(folder)
+    for (stem, *_), members in families.items():
         order = [folder.step for folder in members if folder.step is not None]
         rising = all(a < b for a, b in pairwise(order))
         regular = rising and any(folder.path == pointer for folder in members)
