@@ -89,6 +89,9 @@ def test_round_numbers_make_a_series_that_stays_on_a_guess(tmp_path):
         ("0 10 42", None, [0, 10, 42]),
         ("0 1 2", "metadata", [2]),
         ("100 200 249", None, [249]),
+        ("391 782 1173", None, [1173]),
+        ("111 222 333", None, [111, 222, 333]),
+        ("13 42 1337", None, [13, 42, 1337]),
     ],
 )
 def test_saves_of_several_items_may_be_seeds(numbers, sign, left, tmp_path):
@@ -234,6 +237,8 @@ def test_keep_best_reads_the_metrics_that_orbax_stored(by, best, tmp_path):
         ("quality", (9, 3, 4), [10, 20, 30]),
         ("neg_loss", (9, 3, 4), [10, 20, 30]),
         ("step", (10, 20, 30), [30]),
+        ("loss", ([9], [3], [4]), [20, 30]),
+        ("loss", ["too large to read".ljust(1 << 20)] * 3, [10, 20, 30]),
     ],
 )
 def test_what_may_be_the_managers_best_stays(metric, values, left, tmp_path):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ckptctl import text
@@ -94,7 +95,7 @@ def find(tree: Tree, path: str, options: Options) -> Found:
             if kind == "managed" or (kind and told):
                 return Found(prefix, found[prefix], begun.get(prefix, ()))
             if kind == "listed":
-                managed = _are_round(found[prefix]) or _has_root_metadata(tree, listing)
+                managed = _are_regular(found[prefix]) or _has_root_metadata(tree, listing)
                 return Found(prefix, found[prefix], begun.get(prefix, ()), not managed)
         if any(kinds):
             managed = "items" in kinds and (prefix in begun or _has_root_metadata(tree, listing))
@@ -118,10 +119,15 @@ def _is_padded(name: str) -> bool:
     return len(digits) >= _PADDED and digits.startswith("0") and not _DATE.search(prefix)
 
 
-def _are_round(steps: Steps) -> bool:
-    """Most are: a job also saves when it is stopped, and at its end."""
+def _are_regular(steps: Steps) -> bool:
+    """Round, or evenly far apart. Most are: a job also saves when it is stopped, and at its end."""
     numbers = [step for step, _ in steps if step]
-    return 2 * sum(step % 10 == 0 for step in numbers) > len(numbers)
+    if 2 * sum(step % 10 == 0 for step in numbers) > len(numbers):
+        return True
+    gaps = [later - earlier for (earlier, _), (later, _) in pairwise(steps)]
+    [(usual, times)] = Counter(gaps or [0]).most_common(1)
+    seedlike = usual < 10 or {*str(usual)} == {"1"}  # 1, 2, 3 or 111, 222, 333
+    return not seedlike and times > max(len(gaps) // 2, 1)
 
 
 def _kind(tree: Tree, path: str) -> Literal["managed", "listed", "items", "single"] | None:

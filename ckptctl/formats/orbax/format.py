@@ -235,17 +235,18 @@ def _read_metrics(draft: Draft) -> None:
     def read(folder: Folder) -> Edit | None:
         file, raw = folder.file(METRICS), b""
         try:
+            if file.size > _METRICS_LIMIT:
+                raise TooLarge(METRICS)
             raw = notes.read(storage, file) if file.size else b""
             folder.metrics |= notes.numbers(notes.any_json(raw))
         except (Archived, TooLarge):
-            pass
+            folder.keep("its metrics were not read, and it may be the manager's best", guess=True)
         except Damage:
             # Not `{}`, which the manager would hand to its `best_fn`.
             return Edit(file.path, raw, b"null", "unreadable metrics -> none")
         return None
 
     scored = [f for f in draft.folders if METRICS in f.own]
-    scored = [f for f in scored if f.file(METRICS).size <= _METRICS_LIMIT]
     bad = [(f, e) for f, e in zip(scored, storage.each(read, scored), strict=True) if e]
     draft.edits += [edit for _, edit in bad]
     if bad:

@@ -14,6 +14,7 @@ from ckptctl.storage import Storage
 
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _DEEPEST_METRIC = 4
+_LONGEST_METRIC = 8  # a longer list is a curve or a histogram
 
 
 class Marker(NamedTuple):
@@ -90,6 +91,8 @@ def leaves(raw: bytes) -> Leaves:
 
 def numbers(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, float]]:
     """The metrics in a JSON value. A nested one is named `eval/loss`, and a bare one `metric`."""
+    if isinstance(value, list) and len(value) <= _LONGEST_METRIC:
+        value = {str(at): inner for at, inner in enumerate(value)}
     if isinstance(value, dict) and len(path) < _DEEPEST_METRIC:
         for key, inner in value.items():
             yield from numbers(inner, (*path, key))
