@@ -320,6 +320,17 @@ def test_a_job_that_started_from_megatrons_save_is_still_a_dcp_run(start, tmp_pa
     assert formats(tmp_path) == ["dcp"] and cli_json("latest", m.age(tmp_path))["step"] == 20
 
 
+@pytest.mark.parametrize("earlier", [True, False])
+def test_a_copy_that_stopped_after_the_shards_is_no_dcp_run(earlier, tmp_path):
+    path = m.copy("torch-dist", tmp_path)
+    h.remove(path, "latest*", f"{NEWEST}/common.pt", f"{NEWEST}/metadata.json")
+    if earlier:
+        assert cli_json("latest", path)["step"] == 4
+    else:
+        h.remove(path, "iter_000000[24]")
+        cli("latest", path, code=4)
+
+
 def test_any_other_release_directory_is_no_save(tmp_path):
     path = h.copy("verl-ppo", tmp_path)
     (path / "release").mkdir()

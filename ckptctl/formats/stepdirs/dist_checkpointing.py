@@ -31,6 +31,8 @@ _MARKER_LIMIT = 1 << 20
 _ITERATION = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,17})")
 _SHARDS = re.compile(rb"__[0-9]{1,6}_[0-9]{1,9}\.distcp")
 _COMMON_ITEM = b"common_state/shard_0_1"
+# What megatron-core adds to PyTorch's `.metadata`. It shows a save that was copied only in part.
+_OWN_ITEM = re.compile(rb"/shard_[0-9][0-9.]{0,40}_[0-9]|mcore_data|all_local_plans")
 _OPTIMIZER_ITEM = re.compile(rb"\x8c.(?:chained_[0-9]+\.)*optimizer\.", re.DOTALL)
 _NOT_MODEL = re.compile(
     r"(chained_[0-9]+\.)*(optimizer|lr_scheduler|opt_param_scheduler|common_state|\w*rng_state)\b"
@@ -89,7 +91,7 @@ def wrote_run(tree: Tree, run: str, saves: Sequence[str]) -> bool:
     for files in (tree.list(path).files for path in paths):
         if METADATA in files and MARKER not in files and COMMON not in files:
             with suppress(Damage, Archived):
-                if _COMMON_ITEM not in read_whole(tree.storage, files[METADATA], LIMIT):
+                if not _OWN_ITEM.search(read_whole(tree.storage, files[METADATA], LIMIT)):
                     return False
                 shown = True
     return shown
