@@ -329,7 +329,7 @@ def test_an_interrupted_keras_save_shows_by_its_size(tmp_path):
     assert re.match(r"epoch2.weights.h5 is unfinished: it has [\d,]+ bytes", h.skipped(run)[0])
     small = (run / "epoch2.weights.h5").read_bytes()
     h.write(run, {"epoch3.weights.h5": small, "epoch4.weights.h5": small})  # a change of settings
-    assert h.pruned(run) == "epoch2.weights.h5 epoch4.weights.h5"
+    assert h.pruned(run) == "epoch1.weights.h5 epoch2.weights.h5 epoch4.weights.h5"
 
 
 def test_a_saved_model_leaves_the_users_files(tmp_path):

@@ -1,6 +1,7 @@
 """Which numbered files are a series, and which of them a prune takes."""
 
 import csv
+import json
 import shutil
 from collections import defaultdict
 
@@ -54,6 +55,14 @@ def test_names_that_show_a_series(tmp_path, files, step):
         each("model_{}.pt", (1, 2, 3), lambda n: state(epoch=n)),
         each("{:06}.pth.tar", (0, 1, 2), lambda n: state(epoch=n + 1)),
         each("resnet50_{}.pt", (1, 2, 3), lambda n: state(meta={"iter": n})),
+        each("epoch{}.pt", (1, 2, 3), {"weight": TENSOR, "bias": TENSOR}),
+        each("epoch{}.pt", (1, 2, 3), {"model": {"w": TENSOR}}),
+        each("epoch{}.pt", (1, 2, 3), {"state_dict": {"table": TENSOR}}),
+        each("epoch{}.pt", (1, 2, 3), {"w": TENSOR, "optimizer": optimizer()}),
+        each("model_epoch{}.pt", (1, 2, 3), {"w": TENSOR}),
+        {f"ep{5 * n}_s{n}.pt": state(step=n) for n in (1, 2, 3)},
+        {f"weights.00{n}-0.0{4 - n}.pt": WEIGHTS for n in (1, 2, 3)},
+        each("w.00{0}-0.5{0}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(9 * n))),
         each("net{}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(391 * n))),
     ],
 )
@@ -89,6 +98,8 @@ NO_SERIES = {
     ),
     "what a named model put out": each("step_{}.pt", (1, 2), FEATURES | {"model": {"name": "a"}}),
     "the best of each number": each("best_model_{}.pt", (0, 1, 2), WEIGHTS),
+    "thousands": each("model_step{}k.pt", (2, 4, 6), WEIGHTS),
+    "billions": each("ckpt_{}b.pt", (10, 20, 30), WEIGHTS),
     "layers": each("layer_{}.pt", (0, 1, 2), WEIGHTS),
     "tasks in turn": each("skill_{}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(50 * n))),
     "ranks with optimizers": each("model_{}.pt", (0, 1), WEIGHTS)
@@ -145,6 +156,11 @@ DOUBTFUL = {
     "short seeds": each("model_ep1_s{}.pt", (42, 43, 44), WEIGHTS),
     "rates": dict.fromkeys(["ep7_0.01.pt", "ep9_0.001.pt", "ep12_0.05.pt"], WEIGHTS),
     "embeddings": each("checkpoint_{}.pt", (1000, 2000, 3000), TENSOR),
+    "attention maps": each("step_{}.pt", (1, 2, 3), lambda n: {"weights": TENSOR, "step": n}),
+    "episodes": each("episode_{}.pt", (1, 2, 3), {"world_model": {"pred": TENSOR}}),
+    "padded folds": each(
+        "model_00{0}-0.8{0}.pt", (1, 2, 3), lambda n: state(optimizer=optimizer(400 + n * n))
+    ),
     "other weights": each("ckpt_{}.pt", (10, 20, 30), lambda n: {f"h.{n}.weight": TENSOR}),
 }
 
@@ -156,6 +172,32 @@ def test_what_may_be_no_series_is_read_and_kept(tmp_path, kind):
     assert h.pruned(run).split() == sorted(files)
     assert h.pruned(run, "--include-doubtful", keep=2).split() == sorted(files[-2:])
     assert h.latest(run) == files[-1]
+
+
+def test_a_smaller_keras_model_is_not_replaced_by_a_larger(tmp_path):
+    raw = min((h.RUNS / "keras-legacy").iterdir()).read_bytes()
+    run = h.write(tmp_path, {f"epoch{n}.h5": raw + bytes(5000 * (n > 2)) for n in (1, 2, 3, 4)})
+    assert h.pruned(run) == "epoch2.h5 epoch4.h5"
+
+
+def test_a_prune_of_doubtful_files_does_not_vouch_for_the_rest(tmp_path):
+    run = h.write(tmp_path, DOUBTFUL["round numbers"])
+    assert h.pruned(run, "--include-doubtful", keep=2) == h.pruned(run)
+
+
+def test_safetensors_of_another_shape_are_another_model(tmp_path):
+    def weights(n):
+        entry = {"dtype": "U8", "shape": [size := 1 + (n > 2)], "data_offsets": [0, size]}
+        header = json.dumps({"fc.weight": entry}).encode()
+        return len(header).to_bytes(8, "little") + header + bytes(size)
+
+    run = h.write(tmp_path, each("epoch{}.safetensors", (1, 2, 3), weights))
+    assert h.pruned(run) == "epoch2.safetensors epoch3.safetensors"
+
+
+def test_a_job_may_end_between_its_usual_steps(tmp_path):
+    run = h.write(tmp_path, each("ckpt_{}.pt", (500, 1000, 1500, 1733), WEIGHTS))
+    assert h.pruned(run) == "ckpt_1733.pt"
 
 
 def test_a_series_stays_one_when_a_prune_has_thinned_it(tmp_path):

@@ -176,3 +176,8 @@ def test_public_state_files():
         steps = [step for _, step in read_steps([re.split(r"[/\\]", p)[-1] for p in paths])]
         labels = [*expected["steps"], expected["head_step"]]
         assert steps == [allowed.get(directory.name[:3], step) for step in labels], directory.name
+
+
+def test_a_number_of_thousands_is_no_step():
+    names = ["step2k", "step4k", "epoch3k5"]
+    assert [step for _, step in read_steps(names)] == [None, None, 3]

@@ -20,11 +20,13 @@ def of(series: Series, pruned: Collection[int]) -> str | None:
         return None
     if not _count_saves(series, pruned):
         return "folds, seeds or other separate models"
-    if _may_be_sweep(main.readings):
+    if _may_be_sweep(main.readings) and not proof.record_their_step(main.directory, main.readings):
         return "the results of a sweep"
     records = [part.sample[1] for part in series if part.sample]
     if not any(record.model or record.optimizer or record.counters for record in records):
         return "data, as only their names say that they hold a model"
+    if not main.first.says_model and all(r.vague and not r.optimizer for r in records):
+        return "data, as they hold no layers and no optimizer"
     return None
 
 
@@ -42,17 +44,25 @@ def _count_saves(series: Series, pruned: Collection[int]) -> bool:
         return False
     if first.basis == "label after":
         return spacing.is_even(numbers)
-    keras = first.scores and (first.padded or first.before not in words.CHECKPOINT)
-    if keras or spacing.is_wide(numbers):
+    # Folds have scores too, and each stops after its own number of updates.
+    few = numbers[-1] <= min(len(numbers), _MORE_THAN_FOLDS)
+    folds = few and proof.are_out_of_line(directory, series[0].readings)
+    if (_has_keras_score(first) and not folds) or spacing.is_wide(numbers):
         return True
     return spacing.is_even(numbers) and min(len(numbers), numbers[-1]) >= _MORE_THAN_FOLDS
+
+
+def _has_keras_score(reading: Reading) -> bool:
+    """As `weights.03-0.02` has."""
+    own = reading.padded or reading.before not in words.CHECKPOINT
+    return reading.basis == "habit" and bool(reading.scores) and own
 
 
 def _may_be_sweep(readings: Sequence[Reading]) -> bool:
     """`epoch10_batch32` may give a batch size, `epoch10_s42` a seed, and `epoch7_0.001` a rate."""
     first = readings[0]
     scores = {score for reading in readings for score in reading.scores}
-    if len(scores) > 1 and scores <= _RATES and not first.metrics:
+    if len(scores) > 1 and scores <= _RATES and not (first.metrics or _has_keras_score(first)):
         return True
     if first.epoch is None or (first.batch is None and first.before != "s"):
         return False

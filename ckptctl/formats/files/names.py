@@ -217,10 +217,10 @@ def _columns(
     """Which of the numbers are the epoch, the step and the batch."""
     found: dict[str, int] = {}
     basis: Basis = "label"
-    plain = []
+    name, plain = name_numbers.Name(tuple(numbers), texts[-1]), []
     for column, (before, digits, kind) in enumerate(numbers):
         after, is_last = texts[column + 1], column + 1 == len(numbers)
-        if not digits.isdigit() or words.NOT_COUNTING.search(before):
+        if not digits.isdigit() or words.NOT_COUNTING.search(before) or name.has_unit(column):
             continue
         follows = _IN_EPOCH.fullmatch(before) if found.get("epoch") == column - 1 else None
         label = _LABEL_AFTER.match(after) if not before[-1:].isalpha() and is_last else None

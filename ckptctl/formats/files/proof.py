@@ -69,6 +69,18 @@ def stand_still(directory: Directory, readings: Sequence[Reading]) -> bool:
     return bool(own) and all(map(_is_constant, own))
 
 
+def are_out_of_line(directory: Directory, readings: Sequence[Reading]) -> bool:
+    """Whether the files record counts, and none is in proportion to the number."""
+    own = [pairs for pairs in _counts(directory, readings).values() if pairs[1:]]
+    return bool(own) and not any(map(in_proportion, own))
+
+
+def record_their_step(directory: Directory, readings: Sequence[Reading]) -> bool:
+    """Whether the files confirm that the 500 in `ep5_s500` is a step."""
+    own = (pairs for key, pairs in _counts(directory, readings).items() if "epoch" not in key)
+    return readings[0].step is not None and any(pairs[1:] and are_equal(pairs) for pairs in own)
+
+
 def _may_be_in_proportion(reading: Reading) -> bool:
     """One optimizer can train `skill_1`, then `skill_2`."""
     return not reading.before or reading.before in words.MODEL | words.PARTS or not reading.job

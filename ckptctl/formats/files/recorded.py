@@ -44,6 +44,7 @@ class Recorded:
     tensors: bool = True  # of any kind
     keras: bool = False
     foreign: bool = False  # another format reads such files
+    vague: bool = False  # only a word such as `weights` or `net` shows a model
     shapes: int = 0  # a hash of the names and shapes of its weights
     counters: Mapping[str, int] = field(default_factory=dict)
     identities: frozenset[int] = frozenset()  # its fold, seed or rank
@@ -124,7 +125,8 @@ def _of_safetensors(header: safetensors.Header) -> Recorded:
     }
     model = _are_parameters([*header.tensors])
     shapes = _hash({(key, str(_items(entry).get("shape"))) for key, entry in entries.items()})
-    return Recorded(model=model, tensors=header.data_bytes > 0, shapes=shapes, counters=counters)
+    vague, tensors = not _are_layers([*header.tensors]), header.data_bytes > 0
+    return Recorded(model=model, tensors=tensors, vague=vague, shapes=shapes, counters=counters)
 
 
 def _hash(shapes: Collection[tuple[str, object]]) -> int:
@@ -139,10 +141,22 @@ def _are_parameters(keys: list[str]) -> bool:
     return bool(fitting) and (len(fitting) == len(keys) or any("." in key for key in fitting))
 
 
+def _are_layers(keys: list[str]) -> bool:
+    """`fc.weight`, or a `bias` beside a `weight`. Attention maps and samples have `weights` too."""
+    fitting = [key for key in keys if _PARAMETER.fullmatch(key[-200:])]
+    named = any("." in key or "/" in key for key in fitting)
+    return named or (len(keys) == len(fitting) > 1 and "bias" in keys)
+
+
 def _items(node: object) -> dict[Any, Any]:
     if isinstance(node, Call):
         return node.items or (node.state if isinstance(node.state, dict) else {})
     return node if isinstance(node, dict) else {}
+
+
+def _keys(node: object) -> list[str]:
+    """Those of its tensors."""
+    return [k for k, v in _items(node).items() if isinstance(k, str) and isinstance(v, Tensor)]
 
 
 def _dicts(top: object) -> Iterator[dict[Any, Any]]:
@@ -162,9 +176,11 @@ def _of_torch(file: torch_files.TorchFile, tensors: bool | None) -> Recorded:
     top = _items(file.value)
     model = isinstance(file.value, Call) and file.value.name.startswith("__torch__.")
     optimizer, counters, shapes = False, dict[str, int](), set[tuple[str, object]]()
+    sure = model
     for items in _dicts(file.value):
-        keys = [k for k, v in items.items() if isinstance(k, str) and isinstance(v, Tensor)]
+        keys = _keys(items)
         model = model or "_parameters" in items or _are_parameters(keys)
+        sure = sure or "_parameters" in items or _are_layers(keys)
         shapes.update((key, items[key].shape) for key in keys)
         if "param_groups" in items:
             optimizer, first = True, next(iter(_items(items.get("state")).values()), None)
@@ -182,7 +198,9 @@ def _of_torch(file: torch_files.TorchFile, tensors: bool | None) -> Recorded:
         for key, value in items.items():
             name = key.lower() if isinstance(key, str) and len(key) < 100 else ""
             if _MODEL_KEY.fullmatch(name) and not re.search("optim|sched|scaler", name):
-                model = model or (isinstance(value, dict | Call) and _has_tensors(value))
+                holds = isinstance(value, dict | Call) and _has_tensors(value)
+                sure = sure or (holds and ("state" in name or _are_parameters(_keys(value))))
+                model = model or holds
             elif _COUNTER.fullmatch(name):
                 if (count := _count(file.scalar(value))) is not None:
                     counters.setdefault(name, count)
@@ -196,6 +214,7 @@ def _of_torch(file: torch_files.TorchFile, tensors: bool | None) -> Recorded:
         optimizer,
         tensors,
         foreign=foreign,
+        vague=not sure,
         shapes=_hash(shapes),
         counters=counters,
         identities=frozenset(identities),

@@ -62,11 +62,14 @@ def of(directory: Directory, series: Series, phase: str, thorough: bool) -> list
         if one.readings[0].place == other.readings[0].place:
             one.save.keep(f"{other.save.name} has the same step")
             other.save.keep(f"{one.save.name} has the same step")
-    if thorough:
-        _keep_other_models(directory, found)
     sample = series[0].sample
     if sample and sample[1].keras and sample[0].name.endswith((".h5", ".hdf5")):
         sizes.compare([saved.save for saved in found if saved.save.files])
+    if thorough:
+        _keep_other_models(directory, found)
+    if thorough and sample and sample[1].keras and sample[0].name not in directory.shards:
+        whole = (s.save for s in found if not s.save.problem and directory.recorded(s.readings[0]))
+        sizes.keep_other_models([*whole])
     return found
 
 

@@ -10,6 +10,8 @@ from math import gcd
 def is_even(numbers: Sequence[int]) -> bool:
     """A job's first and last saves may be off its beat."""
     inner = numbers[1:-1] if len(numbers) > 4 else numbers
+    if len(numbers) == 4 and numbers[3] - numbers[2] < numbers[1] - numbers[0]:
+        inner = numbers[:-1]
     gaps = {b - a for a, b in pairwise(inner)}
     return len(gaps) == 1 and (len(inner) > 2 or numbers[0] % min(gaps) == 0)
 

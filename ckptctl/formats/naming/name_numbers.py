@@ -41,6 +41,11 @@ class Name(NamedTuple):
     def columns(self, *kinds: Kind) -> list[int]:
         return [column for column, number in enumerate(self.numbers) if number.kind in kinds]
 
+    def has_unit(self, column: int) -> bool:
+        """As in `step2k`, which is not step 2, and may have been rounded."""
+        later = self.numbers[column + 1 :]
+        return bool(_UNIT.match(later[0].before + "0" if later else self.end))
+
     def without(self, columns: Collection[int]) -> str:
         """The name less these numbers, each with the separator that led to it."""
         text = ""
@@ -75,6 +80,7 @@ _PART_OF_TIME = re.compile(rf"(?<!\d)(?:{_YEAR}-{_MONTH}|{_DATE}-{_HOUR})\Z", _F
 _OPEN_END = re.compile(
     rf"{_YEAR}.{{0,13}}\Z|\de\Z|(?:\d|{_MONTH_NAME})[-_.]\d\d\Z|{_MONTH_NAME}\Z", _FLAGS
 )
+_UNIT = re.compile(r"[km](?![a-z0-9])", _FLAGS)
 _UNFILLED = re.compile(r"(?:\{\w*:|%)\Z")  # the width in `{epoch:04d}` or `%04d`
 
 

@@ -28,7 +28,7 @@ def read_steps(
     """The stem and the step of each name of one series: listed ones first, in save order.
 
     The stem is the name less its step and the numbers that change with it, such as a loss.
-    `habits`: trust names such as `ckpt_9` and `70-8.25`, as the first release did not.
+    `habits`: trust `ckpt_9` and `70-8.25`, and not `step2k`, unlike the first release.
     """
     if pattern is not None:
         return [_by_pattern(name, pattern) for name in names]
@@ -132,6 +132,8 @@ def _rise_together(pairs: Collection[tuple[int, int]]) -> bool:
 def _without_counter(family: Mapping[str, Name], habits: bool) -> dict[str, Reading]:
     rows = list(family.values())
     columns = _step_columns(rows, habits)
+    if habits and any(map(rows[0].has_unit, columns)):
+        columns = []
     drop = {*columns, *rows[0].columns(*_VOLATILE)}
     if not columns:
         drop = set(rows[0].columns(Kind.METRIC, Kind.FRACTION))
