@@ -17,6 +17,7 @@ from ckptctl.records import files
 from ckptctl.storage import Storage, is_denied
 
 _FOLDER, _PREFIX, _SIGN = "checkpoints", "checkpoint_", "random_states_"
+_EARLY = re.compile(rf"{_PREFIX}[1-9]?[0-9]")  # a first save, as automatic naming spells it
 _PROBED = 5  # saves from each end
 _STRIDE = 50  # numbers that are all this far apart are a job's own steps, and no count of saves
 
@@ -29,7 +30,8 @@ def require(storage: Storage, root: str, is_run: bool = True) -> None:
         return
     listing = storage.list(root)
     names = {*listing.files, *listing.dirs, *listing.links} - {files.DIRECTORY}
-    if not has_saves and (is_run or not names or not all(n.startswith(_PREFIX) for n in names)):
+    begun = not is_run and names and names <= {*filter(_EARLY.fullmatch, listing.dirs)}
+    if not (has_saves or begun):
         return
     # Then it is no automatic folder, or one that fails already. A hidden name may be litter.
     if any(re.fullmatch(r"[^.0-9][^0-9]*", name) for name in names) and not _is_link(root, real):
@@ -70,7 +72,9 @@ def _is_link(root: str, real: str) -> bool:
 def _has_automatic_saves(storage: Storage, root: str) -> bool:
     names = (name for name in storage.list(root, _PREFIX).dirs if name[len(_PREFIX) :].isdecimal())
     saves = sorted(names, key=lambda name: (len(name), name), reverse=True)
-    if saves[1:] and math.gcd(*(int(name[len(_PREFIX) :]) for name in saves)) >= _STRIDE:
+    # Every number divides 0, which is the first save after each resume.
+    numbers = [number for name in saves if (number := int(name[len(_PREFIX) :]))]
+    if numbers[1:] and math.gcd(*numbers) >= _STRIDE:
         return False
     for name in dict.fromkeys(saves[:_PROBED] + saves[-_PROBED:]):
         try:

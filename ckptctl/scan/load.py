@@ -165,8 +165,8 @@ def _pruned(run: Run, root: str, changes: list[journal.Change], depth: Depth) ->
                 # Remains are no newer than the plan; the trainer's next save of that name is.
                 pruned = unfinished and not save.whole and (save.mtime or 0) <= (entry.mtime or 0)
             else:
-                # A finished prune left no empty directory: the trainer has begun to save again.
-                pruned = unfinished or bool(save.user_files) or not save.directories
+                # A format keeps an empty directory that its trainer may have begun to fill again.
+                pruned = unfinished or bool(save.user_files) or not save.hold_is_guess
             if pruned:
                 found[save.path] = save._replace(presence="pruned", problem=None)
     return found

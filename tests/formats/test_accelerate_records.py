@@ -223,3 +223,30 @@ def test_prune_does_not_call_a_project_empty_whose_saves_are_behind_a_link(tmp_p
     run, _ = a.copy("auto", tmp_path)
     (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
     assert "Nothing has been saved" not in cli("prune", run, *a.PRUNE, code=2).stderr
+
+
+def test_a_resume_beside_one_high_number_is_not_taken_for_steps(tmp_path):
+    for number, source in (57, 2), (0, 3):
+        save = a.RUNS / f"auto/checkpoints/checkpoint_{source}"
+        shutil.copytree(save, tmp_path / f"checkpoint_{number}")
+    cli("pin", tmp_path, 0, code=5)
+    assert not (tmp_path / ".ckptctl").exists()
+
+
+@pytest.mark.parametrize("name", ["checkpoint_1.json", "checkpoint_000001/a", "checkpoint_500/a"])
+def test_names_that_are_not_automatic_ones_do_not_stop_a_link(name, tmp_path):
+    (file := tmp_path / "checkpoints" / name).parent.mkdir(parents=True)
+    file.touch()
+    parent = a.copy("steps", tmp_path)[0]
+    cli("lineage", "link", tmp_path / "checkpoints", f"{parent}@10")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "save"), [("hf-1rank", "checkpoint-10"), ("dcp-2rank", "step-10")]
+)
+def test_a_pruned_save_stays_pruned_when_the_user_takes_their_file_out(fixture, save, tmp_path):
+    run = h.copy(fixture, tmp_path)
+    (notes := run / save / "notes.txt").write_text("mine")
+    cli("prune", run, *a.PRUNE)
+    notes.unlink()
+    assert not a.findings(run)
