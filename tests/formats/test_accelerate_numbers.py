@@ -200,6 +200,7 @@ def test_a_job_that_went_back_and_numbered_on_is_no_restart(apart, newest, tmp_p
 
 def test_a_job_that_names_its_saves_by_step_may_keep_other_files_beside_them(tmp_path):
     saves = project(tmp_path, {500: 50, 1000: 30})
+    h.date(saves[1], h.START + 600)
     (tmp_path / "checkpoints/train.log").touch()
     for _ in range(2):
         assert a.latest(tmp_path) == saves[1] and not a.findings(tmp_path)
@@ -213,3 +214,24 @@ def test_lineage_shows_each_launch_and_no_lost_work(tmp_path):
     shown = cli("lineage", "show", tmp_path).stdout
     assert "steps 4 to 5" in shown and shown.count("numbers that started again") == 2
     assert "abandoned" not in shown and "rollback" not in shown
+
+
+@pytest.mark.parametrize("name", ["custom_checkpoint_0.pkl", "scheduler.bin"])
+def test_a_count_that_began_again_does_not_hide_the_newest_work(name, tmp_path):
+    """A step within the epoch, or a scheduler that the resume did not restore."""
+    saves = project(tmp_path, {2: 30, 3: 40, 0: 50, 1: 60})
+    for save, source in zip(saves, (0, 1, 2, 3), strict=True):
+        shutil.copy(a.RUNS / f"resumed/checkpoints/checkpoint_{source}/scheduler.bin", save / name)
+        h.date(save, h.START)
+    cli("prune", tmp_path, *a.PRUNE)
+    if name == "scheduler.bin":  # which is also how a new optimizer looks
+        assert "rollback" in a.findings(tmp_path) and a.left(saves) == saves
+    else:
+        assert a.latest(tmp_path) == saves[-1]
+
+
+def test_numbers_that_only_look_like_steps_do_not_lose_the_newest_work(tmp_path):
+    saves = project(tmp_path, {100: 40, 50: 60})  # rotation has left these two
+    assert "rollback" in a.findings(tmp_path)
+    cli("prune", tmp_path, *a.PRUNE)
+    assert a.left(saves) == saves

@@ -19,8 +19,10 @@ from ckptctl.formats.stepdirs.times import LONG
 from ckptctl.model import Finding
 from ckptctl.storage import Archived, Storage
 
-# The smallest file first. A scheduler that is not prepared is often registered as a custom state.
-_SOURCES = (names.SCHEDULER, names.OPTIMIZER, names.TAG, "custom_checkpoint_0.pkl")
+# The surest first: a job can begin a new scheduler and go on. A custom state is often a scheduler
+# that was not prepared, but its step may be one within the epoch.
+_SOURCES = (names.OPTIMIZER, names.TAG, names.SCHEDULER, "custom_checkpoint_0.pkl")
+_SMALL = (names.SCHEDULER,)
 _COUNTS = ("last_epoch", "global_step", "global_steps", "step")
 _PARAMETERS = 3  # of an optimizer's, this many are asked for their step
 _FEW = 20  # saves: `latest` reads the counts of this many, and else starts with the two ends
@@ -45,21 +47,17 @@ class Progress:
         return self._counts[folder, name]
 
     def is_known(self, folder: Folder) -> bool:
-        return any(self._count(folder, name) for name in _SOURCES)
+        return any(self._count(folder, name) for name in (*_SMALL, *_SOURCES))
 
-    def compare(self, lower: Folder, higher: Folder) -> int | None:
-        """Positive if the lower number had trained for longer, and None if nothing tells.
-
-        Any count that rises bears the numbers out: a job can begin a new scheduler and go on.
-        """
+    def compare(self, one: Folder, other: Folder, sources: Sequence[str] = _SOURCES) -> int | None:
+        """Positive if `one` had trained for longer, and None if nothing tells."""
         answer = None
-        for name in _SOURCES:
-            a, b = self._count(lower, name), self._count(higher, name)
-            if a is None or b is None:
+        for name in sources:
+            if (a := self._count(one, name)) is None or (b := self._count(other, name)) is None:
                 continue
-            if a < b:
-                return -1
-            answer = answer or int(a > b)
+            if a != b:
+                return 1 if a > b else -1
+            answer = 0
         return answer
 
     def rises(self, lowest: Folder, highest: Folder) -> bool:
@@ -86,6 +84,10 @@ def arrange(draft: Draft) -> None:
     folders, storage = draft.folders, draft.tree.storage
     if len(folders) < 2:
         return
+    # Rotation can leave numbers that look like steps, so file times or counts must bear them out.
+    are_steps = names.are_steps([folder.step or 0 for folder in folders])
+    if are_steps and _long_before(folders[0], folders[-1]):
+        return
     progress = Progress(storage)
     many = draft.options.resume_only and len(folders) > _FEW
     if many and progress.rises(folders[0], folders[-1]):
@@ -93,12 +95,15 @@ def arrange(draft: Draft) -> None:
     known = storage.each(progress.is_known, folders)
     counted = [folder for folder, yes in zip(folders, known, strict=True) if yes]
     launches = [counted[:1]]
+    ends_rise = bool(counted) and progress.rises(counted[0], counted[-1])
     for before, folder in pairwise(counted):
+        # With the ends in order, the small file is proof enough.
+        quick = ends_rise and progress.compare(before, folder, _SMALL) == -1
         accepted = (before.path, int(before.time or 0)) in draft.options.in_order
-        if progress.compare(before, folder) == 1 and not accepted:
+        if not (quick or accepted) and progress.compare(before, folder) == 1:
             launches.append([])
         launches[-1].append(folder)
-    if all(_went_on(progress, low, high) for low, high in pairwise(launches)):
+    if all(not are_steps and _went_on(progress, *pair) for pair in pairwise(launches)):
         if launches[1:]:
             draft.folders = _reversed(folders, launches)
             draft.findings.append(_renumbered(draft, launches))
@@ -115,9 +120,15 @@ def _went_on(progress: Progress, low: Sequence[Folder], high: Sequence[Folder]) 
     """Whether the low numbers are a later launch, which resumed from the high ones."""
     # Once rotation has taken the early saves, a job that went back to one has the same counts.
     unbroken = low[0].step and (low[-1].step or 0) + 1 == high[0].step
-    if unbroken and (high[0].time or 0) - (low[-1].time or 0) > LONG:
+    if unbroken and _long_before(low[-1], high[0]):
+        return False
+    if progress.compare(low[-1], high[0], _SMALL) == -1:  # either it or the optimizer began again
         return False
     return progress.compare(low[0], high[-1]) in (0, 1)
+
+
+def _long_before(one: Folder, other: Folder) -> bool:
+    return one.time is not None and (other.time or 0) - one.time > LONG
 
 
 def _reversed(folders: Sequence[Folder], launches: Sequence[Sequence[Folder]]) -> list[Folder]:

@@ -80,7 +80,7 @@ class Spelling(StepFormat):
 
     def judge(self, draft: Draft) -> None:
         peers.disown_additions(draft)
-        if self.automatic and not names.are_steps([f.step or 0 for f in draft.folders]):
+        if self.automatic:
             order.arrange(draft)
         draft.findings += peers.compare(draft.folders, draft.options.world_size)
 
