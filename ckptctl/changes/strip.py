@@ -191,7 +191,7 @@ def _with_plan(job: LockedRun, change: Change, plan: gate.PrunePlan, stripper: _
 
 def _finish(job: LockedRun, change: Change, stripper: _Stripper) -> None:
     """A finished record holds only what was really stripped: a newer pin may have spared some."""
-    entries, stripped = [], {}
+    entries, stripped = [], dict[str, Save]()
     for entry in change.saves:
         save = stripper.whole.get(f"{job.root}/{entry.path}")
         done = save is None or save.path in stripper.outcome.gone
