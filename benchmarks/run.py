@@ -2,7 +2,8 @@
 
     python benchmarks/run.py [--scale] [--repeat N] [--only NAME ...] [--in DIRECTORY]
 
-Needs tensorflow-cpu, and 3 GB of disk (8 GB with --scale).
+Needs tensorflow-cpu, and 3 GB of disk (8 GB with --scale). `archive` also needs s3fs, `weed` and
+`rclone` (conda-forge has seaweedfs and rclone), and 4 GB more for each repeat.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import runs
+import s3
 
 PYTHON = shlex.quote(sys.executable)
 CKPTCTL = f"{PYTHON} -m ckptctl"
@@ -55,8 +57,8 @@ def row(work: str, ours: Cost, peer: str, result: str, target: str, met: bool) -
 class Bench:
     """Commands run in a scratch directory that holds the runs."""
 
-    def __init__(self, repeat: int) -> None:
-        self.repeat = repeat
+    def __init__(self, repeat: int, share: float) -> None:
+        self.repeat, self.share = repeat, share
 
     def time(self, command: str, before: Callable[[], object] = int) -> Cost:
         costs = []
@@ -125,6 +127,20 @@ class Bench:
         result = f"{ratio:.1f}x `rm`, less {scan:.2f} s of scan"
         row("`prune` of 90%", ours, f"`xargs rm`: {rm:.2f} s", result, "3x", ratio <= 3)
 
+    def archive(self) -> None:
+        def fresh() -> None:
+            once("rm -rf copy index.db && cp -r ended copy && sync")
+            os.environ["TO"] = f"bucket/{time.time_ns()}"
+
+        once(f"{PEER} write-2gb ended {self.share}")
+        with s3.serving(Path("s3")):
+            command = f"{CKPTCTL} archive copy --to s3://$TO --whole-run --stopped --apply"
+            ours, peer = self.time(command, fresh), self.time("rclone move copy cold:$TO", fresh)
+        ratio = ours.seconds / peer.seconds
+        work, met = f"`archive` to S3, {2 * self.share:g} GB", ratio <= 1.5 and ours.mib < 300
+        row(work, ours, f"`rclone move`: {peer}", f"{ratio:.1f}x `rclone`", "1.5x, 300 MiB", met)
+        once("rm -r ended copy s3")
+
     def scale(self) -> None:
         runs.make(Path("huge"), 2560, 182)
         for number in range(1000):
@@ -147,10 +163,11 @@ class Bench:
 
 
 def main() -> None:
-    names = ["latest", "audit", "verify", "prune"]
+    names = ["latest", "audit", "verify", "prune", "archive"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", action="store_true", help="also a million files, and 1,000 runs")
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--share", type=float, default=1, help="of the 2 GB that `archive` moves")
     parser.add_argument("--only", nargs="*", choices=names, default=names)
     parser.add_argument("--in", dest="parent", help="where to put the scratch directory")
     args = parser.parse_args()
@@ -158,11 +175,12 @@ def main() -> None:
         os.chdir(scratch)
         os.environ["CKPTCTL_DB"] = "index.db"
         runs.make(Path("small"), 8, 182)
-        runs.make(Path("large"), 256, 182)
+        if args.scale or {*args.only} - {"verify", "archive"}:
+            runs.make(Path("large"), 256, 182)
         once(f"sync && {CKPTCTL} verify small")
         print("| Work | ckptctl | Peer | Result | Target | |\n|---|---|---|---|---|---|")
         for name in [*args.only, *(["scale"] if args.scale else [])]:
-            getattr(Bench(args.repeat), name)()
+            getattr(Bench(args.repeat, args.share), name)()
 
 
 if __name__ == "__main__":

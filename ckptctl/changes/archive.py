@@ -191,7 +191,7 @@ class _Move:
         # Those that are to go count too, for as long as a kill leaves them here.
         here = (save.path for c in run.checkpoints for save in c.saves[:1] if not c.gone)
         stayed = {*here} - ({point.saves[0].path} if latest in plan.remove else set())
-        first = next((save for save in point.saves if save.files), point.saves[0])
+        first = next((save for save in point.saves if save.presence != "swept"), point.saves[0])
         return shelf._replace(
             resume=job.relative(first.path), stayed=tuple(sorted(map(job.relative, stayed)))
         )

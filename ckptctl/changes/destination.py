@@ -17,7 +17,7 @@ from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import Depth, Listed
-from ckptctl.records import DIRECTORY
+from ckptctl.records import DIRECTORY, receipts
 from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage, Tree, open_storage, uploads
 
@@ -99,8 +99,17 @@ class Destination:
         if ours:
             return True
         names = [file.path[len(place) :] for file in files]
-        copies = [n for n in names if f"/{DIRECTORY}/" not in n and not uploads.is_staged(n)]
-        return all(storage.each(lambda name: storage.stat(root + name), copies))
+        copies = [
+            n for n in names if not n.startswith(f"/{DIRECTORY}/") and not uploads.is_staged(n)
+        ]
+        originals = storage.each(lambda name: storage.stat(root + name), copies)
+        if not all(originals):
+            return False
+        # A job that is run again writes the same names, and may write the same bytes.
+        times = {file.path: file.mtime for file in originals if file}
+        parcels = (p for receipt in receipts.read(self.storage, place) for p in receipt.parcels)
+        markers = (marker for parcel in parcels for marker in parcel.markers)
+        return all(one.like.dates(times.get(f"{root}/{one.path}", 0)) for one in markers)
 
     def prepare(self, place: str, like: uploads.Traits) -> None:
         storage, top = self.storage, self.url

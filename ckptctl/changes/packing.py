@@ -129,7 +129,8 @@ class Packer:
             own = [save for save in c.saves if save.files]
             if not own:
                 continue
-            first = job.relative(own[0].path)
+            # The same name on a second try, when a kill has taken that save's files.
+            first = job.relative(next(save for save in c.saves if save.presence != "swept").path)
             yield Parcel(
                 Shelved(first, c.step, c.phase, c.time, c.estimated, c.bytes),
                 tuple(job.relative(save.path) for save in own),

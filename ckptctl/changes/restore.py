@@ -88,7 +88,7 @@ def choose(root: str, held: Sequence[Receipt], steps: Sequence[int]) -> list[Wan
     """Newest first, so that a run can resume before all of it is back."""
     found: dict[str, Wanted] = {}
     for new in (Wanted(parcel, receipt) for receipt in held for parcel in receipt.parcels):
-        name = next((path for path in new.parcel.saves if path in found), new.parcel.what.path)
+        name = new.parcel.what.path
         old = found.get(name)
         # What a kill or a strip left of a checkpoint can follow it into the archive.
         if not old or not _content(new) < _content(old):
@@ -114,7 +114,7 @@ def lacking(storage: Storage, scan: Scan, parcel: Parcel) -> list[Stored] | None
         return None
     if any(one.size != file.size for one, file in pairs):
         return None
-    unsure = [(one, f) for one, f in pairs if abs(f.mtime - one.like.mtime_ns / 1e9) > 1e-5]
+    unsure = [(one, f) for one, f in pairs if not one.like.dates(f.mtime)]
     digests = Transfer(storage, storage).digests(storage, [file for _, file in unsure])
     if any(one.sha256 != digest for (one, _), digest in zip(unsure, digests, strict=True)):
         return None

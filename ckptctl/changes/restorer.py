@@ -16,7 +16,7 @@ from ckptctl.records.journal import Change, Entry
 from ckptctl.records.receipts import Parcel, Receipt, Stored
 from ckptctl.scan import archived
 from ckptctl.scan.load import Scan
-from ckptctl.storage import Conflict, Missing, Storage
+from ckptctl.storage import Archived, Conflict, Missing, Storage
 from ckptctl.storage.transfer import BadSource
 
 
@@ -109,7 +109,7 @@ def carry_out(job: LockedRun, found: Restoring, sources: Sources, live: bool) ->
             wanted, needed = item
             try:
                 restore.fetch(job, sources.of(wanted.receipt), wanted.parcel, needed)
-            except (BadSource, Missing, Conflict) as error:
+            except (Archived, BadSource, Conflict, Missing) as error:
                 found.coming.remove(item)
                 found.refuse(wanted, str(error))
         for receipt in found.others:

@@ -9,7 +9,7 @@ from ckptctl import text
 from ckptctl.errors import NoUsableCheckpoint, StorageError
 from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.model import Checkpoint, Finding
+from ckptctl.model import Checkpoint, Depth, Finding, Save
 from ckptctl.records import DIRECTORY, journal, receipts
 from ckptctl.records.journal import Change
 from ckptctl.records.shelf import Shelved
@@ -41,8 +41,13 @@ def _shelved(changes: list[Change]) -> Iterator[Away]:
 
 def _present(scan: Scan) -> set[str]:
     root, checkpoints = f"{scan.run.path}/", scan.run.checkpoints
-    saves = (save for c in checkpoints for save in c.saves if save.presence == "present")
+    saves = (save for c in checkpoints for save in c.saves if _is_here(scan, save))
     return {save.path.removeprefix(root) for save in saves}
+
+
+def _is_here(scan: Scan, save: Save) -> bool:
+    """A pointer that names what has gone makes a save with no files."""
+    return save.presence == "present" and (bool(save.files) or scan.depth is Depth.state)
 
 
 def away(scan: Scan) -> list[Away]:
@@ -74,7 +79,8 @@ def merged(scan: Scan) -> Iterator[int | Away]:
     waiting, root = away(scan)[::-1], f"{scan.run.path}/"
     paths = {root + one.what.path for one in waiting}
     for position, checkpoint in enumerate(scan.run.checkpoints):
-        if paths and checkpoint.gone and any(save.path in paths for save in checkpoint.saves):
+        named = paths and any(save.path in paths for save in checkpoint.saves)
+        if named and not any(_is_here(scan, save) for save in checkpoint.saves):
             continue
         while waiting and _is_before(waiting[-1].what, checkpoint):
             yield waiting.pop()

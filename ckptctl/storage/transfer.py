@@ -25,6 +25,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MEMORY = 64 << 20  # of parts on their way. One that is larger travels alone
+_LARGE = 1 << 20
+_STREAMS = 6
 
 
 class Order(NamedTuple):
@@ -40,6 +42,13 @@ class BadSource(StorageError):
 
 class BadCopy(StorageError):
     """The destination does not hold what it was sent."""
+
+
+class _Streams(Threads):
+    """Few, since the allocator keeps a part or two for each thread that has ever held one."""
+
+    def __init__(self) -> None:
+        self._spare = threading.Semaphore(_STREAMS - 1)
 
 
 class _Abandoned(Exception):
@@ -74,7 +83,8 @@ class Transfer:
     ) -> None:
         self._source, self._target, self._progress = source, target, progress
         self._read_back = read_back  # even where the store's own checksum agrees
-        self._threads = Threads() if _takes_threads(source) and _takes_threads(target) else None
+        self._parallel = _takes_threads(source) and _takes_threads(target)
+        self._small, self._large = Threads(), _Streams()
         self._state = threading.Condition()
         self._held = 0
         self._failure: BaseException | None = None
@@ -84,20 +94,23 @@ class Transfer:
 
         Raises Conflict if a target has other content.
         """
-        return self._all(lambda order: self._copy(root, order), orders)
+        return self._all(lambda n: self._copy(root, orders[n]), [one.source for one in orders])
 
     def digests(self, storage: Storage, files: Sequence[File]) -> list[str]:
-        return self._all(lambda file: self._stream(storage, file), files)
+        return self._all(lambda n: self._stream(storage, files[n]), files)
 
-    def _all(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        self._failure = None
+    def _all(self, function: Callable[[int], str], files: Sequence[File]) -> list[str]:
+        self._failure, found = None, dict[int, str]()
         try:
-            return self._map(function, items)
+            for threads, large in ((self._large, True), (self._small, False)):
+                own = [n for n, file in enumerate(files) if (file.size > _LARGE) is large]
+                found.update(zip(own, self._map(threads, function, own), strict=True))
+            return [found[n] for n in range(len(files))]
         except _Abandoned:
             assert self._failure is not None
             raise self._failure from self._failure.__cause__
 
-    def _map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def _map(self, threads: Threads, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """The first failure stops every thread at its next part."""
 
         def one(item: T) -> R:
@@ -108,7 +121,7 @@ class Transfer:
                 raise
 
         try:
-            return self._threads.map(one, items) if self._threads else [*map(one, items)]
+            return threads.map(one, items) if self._parallel else [*map(one, items)]
         except KeyboardInterrupt as error:  # it can come while this thread only waits
             self._fail(error)
             raise
@@ -168,7 +181,7 @@ class Transfer:
                 del data
             self._progress(end - start if take else 0)
 
-        self._map(part, range(max(1, -(-file.size // size))))
+        self._map(self._large, part, range(max(1, -(-file.size // size))))
         return digest.hexdigest()
 
     def _copy(self, root: str, order: Order) -> str:

@@ -28,6 +28,10 @@ class Traits(NamedTuple):
     uid: int | None = None
     gid: int | None = None
 
+    def dates(self, mtime: float) -> bool:
+        """Whether this is its time, as nearly as a float can say."""
+        return abs(mtime - self.mtime_ns / 1e9) < 1e-5
+
 
 def traits(storage: Storage, path: str, mtime: float = 0.0) -> Traits:
     if not isinstance(storage, LocalStorage):

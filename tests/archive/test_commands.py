@@ -14,6 +14,7 @@ from ckptctl.storage import LocalStorage
 from tests.archive.helpers import KEEP_ONE, exact, make, place, problems, statuses
 from tests.formats import helpers as h
 from tests.jobs import SHARD, START, Job, codes, steps_on_disk, write_series
+from tests.storage.test_filesystems import hdfs, sftp  # noqa: F401
 from tests.support import cli, cli_json, tree
 
 
@@ -100,7 +101,10 @@ def test_two_runs_of_one_name_and_two_jobs_at_one_path_never_meet(run, cold, tmp
     move(write_series(tmp_path / "other" / "a", [1, 2, 3]), cold)
     shutil.rmtree(run)
     move(write_series(run, [7, 8]), cold)
-    assert sorted(map(steps_on_disk, cold.iterdir())) == [[1, 2], [1, 2], [7]]
+    shutil.rmtree(run)
+    h.date(write_series(run, [1, 2, 4, 5]), START + 100)
+    move(run, cold, "--keep-step", 1, "--keep-step", 2)
+    assert sorted(map(steps_on_disk, cold.iterdir())) == [[1, 2], [1, 2], [4], [7]]
     assert first.items() <= tree(cold).items()
 
 
@@ -286,3 +290,12 @@ def test_no_secret_is_recorded(run, s3_store):
     records = [path.read_bytes() for path in run.glob(".ckptctl/*/*")]
     records += map(s3_store.get, s3_store.names())
     assert not any(b"testsecret" in data or b"testkey" in data for data in records)
+
+
+@pytest.mark.parametrize("server", ["sftp", "hdfs"])
+def test_a_server_with_one_connection(server, run, cold, request):
+    there, before = request.getfixturevalue(server), exact(run)
+    cli("archive", run, "--to", f"{there.url}/cold", "--keep-last", 1, "--apply", *there.args)
+    assert statuses(place(cold)) == {1: "consistent", 2: "consistent"}
+    cli("restore", run, "--apply", *there.args)
+    assert exact(run) == before

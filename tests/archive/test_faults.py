@@ -37,7 +37,8 @@ class Trial:
         ]
         self.step = ckptctl.latest(self.run).step
         # No index, which is not under test here and would double the time.
-        common = ["--apply", "--db", tmp_path]
+        self.db = tmp_path
+        common = ["--apply", "--db", self.db]
         self.args = ["archive", self.run, "--to", self.cold, *COMMANDS[command], *common]
         self.back = ["restore", self.run, *common]
         if command == "restore":
@@ -65,6 +66,8 @@ class Trial:
         cli(*self.args)
         assert tree(self.top) == self.expected
         assert not any(change.unfinished for change in journal.read(LocalStorage(), str(self.run)))
+        steps = [row.step for row in ckptctl.ls(self.run, db=self.db).runs[0].checkpoints]
+        assert len(steps) == len(self.saves)
         if self.command != "restore":
             cli(*self.back)
         assert exact(self.run) == self.original
@@ -90,7 +93,7 @@ def test_a_failure_at_every_storage_operation(name, command, stride, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "command", "stride"),
-    [("series", "rules", 5), ("hf-2rank", "whole", 37), ("deepspeed", "restore", 29)],
+    [("tensorflow", "rules", 9), ("hf-2rank", "whole", 37), ("deepspeed", "restore", 29)],
 )
 def test_kill_9(name, command, stride, tmp_path):
     context = multiprocessing.get_context("forkserver")
