@@ -41,7 +41,7 @@ def serving(directory: Path) -> Iterator[None]:
     )
     server = subprocess.Popen(["weed", "server", f"-dir={directory}", *flags.split()], **QUIET)
     try:
-        ready = ["rclone", "rcat", "cold:bucket/ready", "--retries", "1", "--low-level-retries", "1"]
+        ready = ["rclone", "rcat", "cold:bucket/ready", "--retries=1", "--low-level-retries=1"]
         deadline = time.monotonic() + 60
         while subprocess.run(ready, input=b"a volume is writable", **QUIET).returncode:
             if server.poll() is not None or time.monotonic() > deadline:

@@ -252,11 +252,20 @@ def test_the_resume_point_never_changes_in_silence(cold, tmp_path):
     assert "changed from step 10 to step 30" in cli("restore", run, 30, "--apply").stdout
 
 
-def test_one_old_step_does_not_bring_a_run_out_of_retirement(cold, tmp_path):
+def test_no_file_joins_another_save_of_the_same_name(cold, tmp_path):
     run = make("hf-2rank", tmp_path / "run")
+    move(run, cold)
+    (run / "checkpoint-10").mkdir()
+    shutil.copy(run / "checkpoint-40/model.safetensors", run / "checkpoint-10/pytorch_model.bin")
+    assert "written again" in cli("restore", run, 10, "--apply", code=5).stderr
+
+
+@pytest.mark.parametrize(("name", "step"), [("hf-2rank", 10), ("accelerate", 1)])
+def test_one_old_step_does_not_bring_a_run_out_of_retirement(name, step, cold, tmp_path):
+    run = make(name, tmp_path / "run")
     move(run, cold, "--whole-run")
-    cli("restore", run, 10, "--apply")
-    assert "--to 10" in cli("latest", run, code=4).stderr
+    cli("restore", run, step, "--apply")
+    assert f"--to {step}" in cli("latest", run, code=4).stderr
     assert "not archived" in cli("restore", run, 15, code=2).stderr
 
 
