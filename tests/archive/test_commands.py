@@ -260,12 +260,12 @@ def test_no_file_joins_another_save_of_the_same_name(cold, tmp_path):
     assert "written again" in cli("restore", run, 10, "--apply", code=5).stderr
 
 
-@pytest.mark.parametrize(("name", "step"), [("hf-2rank", 10), ("accelerate", 1)])
-def test_one_old_step_does_not_bring_a_run_out_of_retirement(name, step, cold, tmp_path):
-    run = make(name, tmp_path / "run")
+def test_old_steps_do_not_bring_a_run_out_of_retirement(cold, tmp_path):
+    run = make("hf-2rank", tmp_path / "run")
     move(run, cold, "--whole-run")
-    cli("restore", run, step, "--apply")
-    assert f"--to {step}" in cli("latest", run, code=4).stderr
+    cli("restore", run, 10, 20, 30, "--apply")
+    with mock.patch("ckptctl.formats.stepdirs.runs.FEW", 2):  # so that latest tries its short cut
+        assert "--to 30" in cli("latest", run, code=4).stderr
     assert "not archived" in cli("restore", run, 15, code=2).stderr
 
 

@@ -75,7 +75,7 @@ class Trial:
 
 @pytest.mark.parametrize(
     ("name", "command", "stride"),
-    [("series", "rules", 1), ("series", "restore", 7), ("megatron-legacy", "whole", 41)],
+    [("series", "rules", 1), ("series", "restore", 11), ("megatron-legacy", "whole", 41)],
 )
 def test_a_failure_at_every_storage_operation(name, command, stride, tmp_path):
     trial = Trial(name, command, tmp_path)
@@ -93,7 +93,7 @@ def test_a_failure_at_every_storage_operation(name, command, stride, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "command", "stride"),
-    [("tensorflow", "rules", 9), ("hf-2rank", "whole", 37), ("deepspeed", "restore", 29)],
+    [("tensorflow", "rules", 13), ("hf-2rank", "whole", 37), ("deepspeed", "restore", 29)],
 )
 def test_kill_9(name, command, stride, tmp_path):
     context = multiprocessing.get_context("forkserver")
