@@ -41,7 +41,7 @@ def one(
     """The only run that the PATH can mean, and a note on any that it was preferred to."""
     runs, note = named(at_top, inside, options), ""
     if not (runs or any(map(was_read, inside))):
-        runs = [site for site in at_top if _has_series(tree, site)]
+        runs = [site for site in at_top if site.basis == "records" or _has_series(tree, site)]
     runs = runs or [*at_top, *inside]
     if not options.formats and len(old := [*filter(was_read, runs)]) == 1:
         runs = old

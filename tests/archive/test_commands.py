@@ -15,7 +15,7 @@ from tests.archive.helpers import KEEP_ONE, exact, make, place, problems, status
 from tests.formats import helpers as h
 from tests.jobs import SHARD, START, Job, codes, steps_on_disk, write_series
 from tests.storage.test_filesystems import hdfs, sftp  # noqa: F401
-from tests.support import cli, cli_json, tree
+from tests.support import FIXTURES, cli, cli_json, tree
 
 
 @pytest.fixture
@@ -308,3 +308,12 @@ def test_a_server_with_one_connection(server, run, cold, request):
     assert statuses(place(cold)) == {1: "consistent", 2: "consistent"}
     cli("restore", run, "--apply", *there.args)
     assert exact(run) == before
+
+
+def test_an_older_launch_does_not_stand_in_for_a_retired_one(cold, tmp_path):
+    logs = shutil.copytree(FIXTURES / "lightning-runs/versions/lightning_logs", tmp_path / "logs")
+    h.date(logs, START)
+    newest = os.path.dirname(ckptctl.latest(logs).path)
+    move(newest, cold, "--whole-run")
+    assert "restore" in cli("latest", logs, code=4).stderr
+    assert ckptctl.du(logs).bytes > 0

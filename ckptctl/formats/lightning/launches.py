@@ -29,6 +29,8 @@ def choose(tree: Tree, sites: Sequence[RunLocation], load: Callable[[RunLocation
     ends: list[tuple[RunLocation, Record]] = []
     skipped = ""
     for site in newest_first:
+        if site.basis == "records" and not ends:  # it is archived, and no older one stands in
+            return Choice(site)
         run = load(site)
         if (position := resume.latest(run)) is None:
             if not ends and any(c.weights_only or c.unjudged for c in run.checkpoints):
