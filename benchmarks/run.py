@@ -3,7 +3,7 @@
     python benchmarks/run.py [--scale] [--repeat N] [--only NAME ...] [--in DIRECTORY]
 
 Needs tensorflow-cpu, and 3 GB of disk (8 GB with --scale). `archive` also needs s3fs, `weed` and
-`rclone` (conda-forge has seaweedfs and rclone), and 4 GB more for each repeat.
+`rclone` (conda-forge has seaweedfs and rclone), and 6 GB more, plus 4 GB for each repeat.
 """
 
 from __future__ import annotations
@@ -134,6 +134,7 @@ class Bench:
 
         once(f"{PEER} write-2gb ended {self.share}")
         with s3.serving(Path("s3")):
+            once("rclone copy ended cold:bucket/first")  # a new server is slow for whoever is first
             command = f"{CKPTCTL} archive copy --to s3://$TO --whole-run --stopped --apply"
             ours, peer = self.time(command, fresh), self.time("rclone move copy cold:$TO", fresh)
         ratio = ours.seconds / peer.seconds
