@@ -116,7 +116,8 @@ def _read(fd: int) -> tuple[list[Entry], list[str]]:
         except FileNotFoundError:
             continue
         if stat.S_ISREG(info.st_mode):
-            files.append(_entry(name, info))
+            alone = name, info.st_size, info.st_mtime, info.st_uid, None  # no call: there are many
+            files.append(alone if info.st_nlink < 2 else _entry(name, info))
         elif stat.S_ISDIR(info.st_mode):
             directories.append(name)
     return files, sorted(directories)

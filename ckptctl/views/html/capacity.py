@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptctl.analysis.usage import RunUsage, Saving, Share, Space, summed
+from ckptctl.analysis.usage import KINDS, RunUsage, Saving, Share, Space, summed
 
 _ROWS = 6
-_COPIES = 3
+_COPIES = 2
+_SAVES = ("weights", "resume", "mixed", "side")  # all that is compared of a copy
 FATES = ("prune", "strip", "archive")
 
 
 class Runs(NamedTuple):
     """The largest of some runs, and the sum of them all."""
 
-    shown: Sequence[RunUsage]
+    shown: Sequence[tuple[RunUsage, int]]
     number: int
     bytes: int
 
@@ -42,8 +43,10 @@ def _largest(shares: Sequence[Share]) -> Sequence[Share]:
     return [*shares[:_ROWS], Share(f"{len(rest):,} others", summed(s.kinds for s in rest))]
 
 
-def _runs(runs: Sequence[RunUsage]) -> Runs:
-    return Runs(runs[:_ROWS], len(runs), sum(run.bytes for run in runs))
+def _runs(runs: Sequence[RunUsage], kinds: Sequence[str] = KINDS) -> Runs:
+    sized = [(run, sum(run.kinds[kind] for kind in kinds)) for run in runs]
+    sized.sort(key=lambda pair: -pair[1])
+    return Runs(sized[:_ROWS], len(runs), sum(size for _, size in sized))
 
 
 def draw(space: Space) -> Capacity:
@@ -58,6 +61,6 @@ def draw(space: Space) -> Capacity:
         savings=[saving for saving in space.savings if saving not in hidden],
         more_copies=len(hidden),
         idle=_runs([run for run in space.runs if run.idle]),
-        copies=_runs([run for run in space.runs if run.duplicate_of]),
+        copies=_runs([run for run in space.runs if run.duplicate_of], _SAVES),
         fates=[fate for fate in FATES if fate in useful],
     )
