@@ -23,15 +23,14 @@ _FULL = {"float32", "F32"}
 
 def files(storage: Storage, format: str, save: Save) -> list[File]:
     """In the order in which they go."""
-    reader = registry.get(format)
     state = stripping.with_role(save, "resume")
-    state = [file for file in state if not reader.may_hold_weights(storage, save, file)]
+    spared = {*registry.get(format).with_weights(storage, save, state)}
 
     def order(file: File) -> tuple[bool, bool, str]:
         # Without its optimizer a trainer fails, where without its RNG state it would go on.
         return describes_others(file), not stripping.is_optimizer(save, file), file.path
 
-    return sorted(state, key=order)
+    return sorted({*state} - spared, key=order)
 
 
 def describes_others(file: File) -> bool:

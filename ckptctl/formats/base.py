@@ -178,9 +178,9 @@ class Format(ABC):
         """False for a whole checkpoint that has only such things as positions in the data."""
         return True
 
-    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
-        """Whether a file whose role is `resume` must outlast a strip all the same."""
-        return False
+    def with_weights(self, storage: Storage, save: Save, state: Sequence[File]) -> Iterable[File]:
+        """Of a save's `resume` files, those that may hold weights, and so outlast a strip."""
+        return ()
 
     def has_master_weights(self, path: str) -> bool:
         """Whether in mixed precision such a `resume` file has the weights in fp32."""

@@ -65,7 +65,7 @@ def of_save(save: Save, state: Sequence[File]) -> str | None:
         return None if save.stripped and state else _ALREADY  # a killed strip leaves some state
     if save.no_optimizer:
         return _NO_OPTIMIZER
-    mixed = with_role(save, "mixed")
+    mixed = {*with_role(save, "mixed"), *with_role(save, "resume")}.difference(state)
     if any(is_optimizer(save, file) for file in state) or (state and not mixed):
         return None
     # To take the RNG state alone would end resuming, and free nothing.

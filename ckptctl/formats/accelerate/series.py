@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ckptctl import text
@@ -45,9 +45,9 @@ class Spelling(StepFormat):
         files = tree.list(path).files
         return self.trainer.stripped_mark in files or any(map(names.is_rng, files))
 
-    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
+    def with_weights(self, storage: Storage, save: Save, state: Sequence[File]) -> Iterable[File]:
         """Whatever the job registered for checkpointing, which is often an average of weights."""
-        return text.name(file.path).startswith("custom_checkpoint_")
+        return [file for file in state if text.name(file.path).startswith("custom_checkpoint_")]
 
     def is_lone_save(self, tree: Tree, path: str) -> bool:
         hosts = map(known.named, self.trainer.yields_to)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptctl import text
@@ -33,10 +33,12 @@ class Files(FileFormat):
         elif found := jobs.find(Directory(draft.tree, draft.path, draft.options.step_pattern)):
             found.gather(draft)
 
-    def may_hold_weights(self, storage: Storage, save: Save, file: File) -> bool:
+    def with_weights(self, storage: Storage, save: Save, state: Sequence[File]) -> Iterable[File]:
         """Its role comes from its name and one sample of the series, so each file is asked."""
-        found = recorded.read(storage, file)
-        return found is None or found.model or found == recorded.Recorded()
+        for file in state:
+            found = recorded.read(storage, file)
+            if found is None or found.model or found == recorded.Recorded():
+                yield file
 
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         return checking.inspect(storage, save)[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -11,7 +11,15 @@ from typing import Literal
 from ckptctl import text
 from ckptctl.containers.reading import JSON_LIMIT, too_large
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.formats.huggingface import headers, histories, names, on_deepspeed, records, staging
+from ckptctl.formats.huggingface import (
+    headers,
+    histories,
+    names,
+    on_deepspeed,
+    records,
+    staging,
+    trained,
+)
 from ckptctl.formats.huggingface.names import SHARD_SUFFIXES
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
@@ -20,7 +28,7 @@ from ckptctl.formats.stepdirs.engine import names as engine
 from ckptctl.formats.stepdirs.engine import state
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
-from ckptctl.model import Depth, Role, Save
+from ckptctl.model import Depth, File, Role, Save
 from ckptctl.storage import Archived, Storage, Tree
 
 _TRAINING = Piece("", "optimizer, scheduler or RNG state", optimizer=True)
@@ -188,6 +196,9 @@ class HuggingFace(StepFormat):
     def inspect(self, inspection: Inspection) -> None:
         tagged = on_deepspeed.tags(inspection.files)
         headers.inspect(inspection, on_deepspeed.inspect if tagged else None)
+
+    def with_weights(self, storage: Storage, save: Save, state: Sequence[File]) -> Iterable[File]:
+        return trained.only_in_engine(storage, save, state)
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         return super().unchecked(save, depth) or state.unchecked(save, depth)
