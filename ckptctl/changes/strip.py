@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from ckptctl import text
@@ -21,12 +21,16 @@ from ckptctl.retention.protections import Stops
 from ckptctl.scan import checks, discover
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import DiskFull, Storage
+from ckptctl.storage import DiskFull, Storage, directory_times
 from ckptctl.survey import survey
 
 _FP32 = (
     "{} optimizer's files hold the only fp32 weights, and 16-bit ones stay. To keep the fp32 "
     "weights, export them first (DeepSpeed has zero_to_fp32.py), or use ckptctl archive."
+)
+_LOOK_NEW = (
+    "Only its owner can keep a directory's time, so the stripped saves now look the newest. If the "
+    "job goes on with the Trainer's save_total_limit, that deletes resumable saves before them."
 )
 
 
@@ -96,6 +100,18 @@ class _Stripper(prune.Remover):
         self.mark = registry.get(job.scan.run.format).stripped_mark()
 
     def remove(self, units: Sequence[Sequence[Save]]) -> None:  # type: ignore[override]
+        with self.keeping_times(save.path for unit in units for save in unit):
+            self._strip(units)
+
+    @contextmanager
+    def keeping_times(self, saves: Iterable[str]) -> Iterator[None]:
+        """Or the Trainer's rotation would take them for the newest, and delete resumable ones."""
+        with directory_times.kept(self.job.storage, self.job.root, saves) as refused:
+            yield
+        if refused and _LOOK_NEW not in self.outcome.notes:
+            self.outcome.notes.append(_LOOK_NEW)
+
+    def _strip(self, units: Sequence[Sequence[Save]]) -> None:
         job, saves = self.job, list[Save]()
         files = [file for unit in units for save in unit for file in self.whole[save.path].files]
         changed = job.storage.changed(job.root, files) | self._lost(units)
@@ -135,9 +151,11 @@ class _Stripper(prune.Remover):
         job = self.job
 
         def write(save: Save) -> bool:
-            path = f"{save.path}/{self.mark}"
+            path, whole = f"{save.path}/{self.mark}", self.whole[save.path]
+            # One that is older than the save is an earlier strip's.
+            marked = any(f.path == path and f.mtime >= (whole.mtime or 0) for f in whole.files)
             try:
-                if self.mark and all(file.path != path for file in self.whole[save.path].files):
+                if self.mark and not marked:
                     job.storage.mark(job.root, path, b"")
             except DiskFull:
                 if room_needed:
@@ -199,7 +217,9 @@ def _finish(job: LockedRun, change: Change, stripper: _Stripper) -> None:
             entries.append(entry)
             stripped |= {entry.path: save} if save and save.stripped else {}
     # A kill may have come between a save's last file and the rest of the work on it.
-    stripper.leave_marks([s for s in stripped.values() if s.path not in stripper.outcome.gone])
+    rest = [save for save in stripped.values() if save.path not in stripper.outcome.gone]
     emptied = (d for d in change.directories if not stripped.keys().isdisjoint(text.ancestry(d)))
-    remove_directories(job, [f"{job.root}/{path}" for path in sorted(emptied, reverse=True)])
+    with stripper.keeping_times(save.path for save in rest):
+        stripper.leave_marks(rest)
+        remove_directories(job, [f"{job.root}/{path}" for path in sorted(emptied, reverse=True)])
     job.record(replace(change.only(entries), stage="finished"))

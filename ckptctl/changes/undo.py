@@ -30,7 +30,7 @@ from ckptctl.scan import checks, discover, load
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import Storage, Tree
+from ckptctl.storage import Storage, Tree, directory_times
 
 _OTHERS_SHOWN = 3
 
@@ -342,12 +342,36 @@ def _redate_cuts(job: LockedRun, undoing: Undoing, options: Options) -> None:
         job.record(repair)
 
 
+def _redate_strips(job: LockedRun, undoing: Undoing, options: Options) -> None:
+    """A store dates a file by its last move, so stripped saves would pass for new ones."""
+    change = undoing.change
+    back = {e.path: e.mtime or 0 for e in change.saves if not (e.target or e in undoing.staying)}
+    strips = [c for c in job.scan.changes if c.kind.strips_saves and c.name < change.name]
+    if not (job.storage.remote and strips and back) or change.kind.strips_saves:
+        return
+    found = discover.again(job.storage, job.scan.site, options)
+    present = obstacles.saves_present(load.scan(found, options))
+
+    def now(entry: Entry) -> Entry:
+        save = present.get(entry.path) if entry.path in back else None
+        same = save and save.weights_only and back[entry.path] <= (entry.mtime or 0)
+        return entry._replace(mtime=save.mtime) if save and same else entry
+
+    for strip in strips:
+        if (saves := tuple(map(now, strip.saves))) != strip.saves:
+            job.record(replace(strip, saves=saves))
+
+
 def carry_out(job: LockedRun, undoing: Undoing, options: Options) -> None:
     storage, root, change = job.storage, job.root, undoing.change
     for repair in undoing.repairs:  # first, so that no kill leaves a save back and not cut off
         job.record(repair)
     job.record(replace(change, stage="undoing"))
-    with begun("undo", root, f"To give it up: {change.undo_command(root, '--give-up')}"):
+    stripped = (f"{root}/{entry.path}" for entry in change.saves if change.kind.strips_saves)
+    with (
+        begun("undo", root, f"To give it up: {change.undo_command(root, '--give-up')}"),
+        directory_times.kept(storage, root, stripped),
+    ):
         for source, target in undoing.moves:
             job.lock.confirm()
             storage.move(root, source, target)
@@ -361,6 +385,7 @@ def carry_out(job: LockedRun, undoing: Undoing, options: Options) -> None:
             raise StorageError(f"Cannot delete {path}: {cause}.")
         if change.kind.removes_saves:
             _redate_cuts(job, undoing, options)
+        _redate_strips(job, undoing, options)
         remove_directories(job, contents(storage, change.trash(root))[2])
         if undoing.staying:
             rest = change.only(entry for entry in change.saves if entry in undoing.staying)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.timeline import last_write
-from ckptctl.model import Checkpoint, Depth, File, Leftover, Run, Save
+from ckptctl.model import STRIPPED, Checkpoint, Depth, File, Leftover, Run, Save
 from ckptctl.retention import rules
 
 
@@ -228,6 +228,17 @@ def _of_save(
         elif written is not None and facts.now - written < allowed.grace:
             reason = f"unfinished, and {_recent(allowed)}"
             yield Protection(subject, reason, _LEAVING | Stops.MOVE)
+    if _saved_over_strip(save) and facts.now - (save.mtime or 0) < allowed.grace:
+        reason = f"changed since it was stripped, and {_recent(allowed)}"
+        yield Protection(subject, reason, _LEAVING | Stops.MOVE)
+
+
+def _saved_over_strip(save: Save) -> bool:
+    """Until the job has written all of it again, the old mark makes it look settled."""
+    if save.whole and not save.weights_only:
+        return False
+    marks = (file for file in save.files if not file.size and STRIPPED in file.path)
+    return any(mark.mtime < (save.mtime or 0) for mark in marks)
 
 
 def _not_opted_in(

@@ -1,11 +1,14 @@
 """What a strip takes and leaves, and how the other commands then see it."""
 
+import json
 import os
 import shutil
 import time
 import zipfile
-from itertools import product
+from itertools import accumulate, pairwise, product
+from math import prod
 
+import fsspec
 import pytest
 
 import ckptctl
@@ -291,3 +294,89 @@ def test_the_gate_gives_a_strip_no_weights_and_a_prune_no_plan_of_a_strip():
         gate.strip(chosen, {save.path: save.files}, [])
     with pytest.raises(TypeError, match="another fate"):
         gate.require(chosen, known.run, Stops.PRUNE)
+
+
+def rewrite_copy(save, change):
+    """Make the gathered copy hold the tensors whose sizes `change` gives."""
+    raw = (file := save / "model.safetensors").read_bytes()
+    header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
+    sizes = change([prod(entry["shape"]) for entry in header.values() if "shape" in entry])
+    spans = pairwise([0, *accumulate(sizes)])
+    entries = ({"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for a, b in spans)
+    raw = json.dumps({f"t{n}": entry for n, entry in enumerate(entries)}).encode()
+    h.rewrite(file, len(raw).to_bytes(8, "little") + raw + bytes(sum(sizes)))
+
+
+@pytest.mark.parametrize(
+    ("change", "complete"),
+    [
+        (lambda sizes: sizes[1:], False),
+        (lambda sizes: [*sizes[1:], 99_999], False),  # frozen weights make up for none
+        (lambda sizes: [*sizes, 99_999], True),
+        (lambda sizes: [*sizes[2:], sizes[0] + sizes[1]], True),  # as experts are fused
+    ],
+)
+def test_the_engines_weights_stay_if_the_copy_lacks_some(change, complete, tmp_path):
+    for name in ("trainer-zero2", "trainer-zero3-gather"):
+        save = s.copy(name, tmp_path / name) / "checkpoint-2"
+        rewrite_copy(save, change)
+        stripped, reasons = s.strip(save.parent)
+        assert any(save.glob("*/*model_states.pt")) != complete
+        if name == "trainer-zero2" or complete:
+            assert stripped == [2] and s.statuses(save.parent) == ["weights-only", "consistent"]
+            assert not any(save.glob("*/*optim_states.pt")) and not s.strip(save.parent)[0]
+        else:
+            assert "only weights" in reasons[2] and (save / "scheduler.pt").exists()
+
+
+def test_the_order_in_which_the_trainer_rotates_stays(run, monkeypatch):
+    for n, save in enumerate(saves := h.saves(run)):
+        os.utime(save, (n, n))
+    s.strip(run, "--trash")
+    assert [*map(os.path.getmtime, saves)] == [0, 1, 2, 3]
+    cli("undo", run, "--apply")
+    assert [*map(os.path.getmtime, saves)] == [0, 1, 2, 3]
+
+    def utime(path, *, ns=None, real=os.utime, **more):
+        if ns:
+            raise PermissionError
+        real(path, **more)
+
+    monkeypatch.setattr(os, "utime", utime)
+    assert "save_total_limit" in cli("strip", run, *s.STRIP).stdout
+
+
+def test_a_stripped_step_that_is_being_saved_again_has_its_grace(tmp_path):
+    run = s.copy("verl", tmp_path / "run")
+    save, doubtful = run / "global_step_20", (*s.STRIP, "--include-doubtful")
+    s.strip(run)
+    h.date(save / ".ckptctl-stripped-verl", time.time() - 60)
+    next(save.glob("actor/model_*")).touch()
+    cli("prune", run, *doubtful)
+    assert save.exists() and not (run / "global_step_30").exists()
+    cli("prune", run, *doubtful, "--grace", 0)
+    assert not save.exists()
+
+
+def test_a_second_strip_of_a_step_renews_its_mark(run, tmp_path):
+    s.strip(run)
+    h.date(run, h.START)
+    fresh = s.copy("trainer", tmp_path / "fresh") / "checkpoint-20"
+    shutil.copytree(fresh, run / fresh.name, dirs_exist_ok=True, copy_function=shutil.copy)
+    h.date(run / "checkpoint-40", time.time())
+    assert s.strip(run, "--include-doubtful")[0] == [20]
+    cli("prune", run, *s.STRIP, "--include-doubtful")
+    assert s.statuses(run) == ["consistent"]
+
+
+@pytest.mark.parametrize("then", [("repair", "--to", 10), ("prune", "--keep-last", 1, "--trash")])
+def test_on_a_store_a_strip_is_undone_after_a_later_change_is(run, then, tmp_path):
+    url, memory = f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
+    memory.pipe({f"{url}/{file.relative_to(run)}": file.read_bytes() for file in h.files(run)})
+    cli("pin", url, 10)
+    s.strip(url, "--trash")
+    cli(then[0], url, *then[1:], "--apply", "--stopped")
+    for _ in range(2):
+        cli("undo", url, "--apply", "--stopped")
+    assert s.statuses(url) == ["consistent"] * 4
+    memory.rm(url, recursive=True)
