@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from ckptctl.analysis.usage import Space
 from ckptctl.errors import InputError, StorageError
@@ -18,9 +18,6 @@ from ckptctl.scan.discover import Finder, Found
 from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list
 from ckptctl.storage import is_denied
 from ckptctl.survey.tally import Holder, Tally
-
-if TYPE_CHECKING:
-    from ckptctl.changes.policies import PolicySource
 
 _MANY_FILES = 50_000
 
@@ -99,7 +96,7 @@ def _by_names(session: Session, finder: Finder) -> Space | None:
 
 def du(
     paths: Paths,
-    policy: PolicySource | Sequence[PolicySource] | None = None,
+    policy: Policy | Path | Sequence[Policy | Path] | None = None,
     *,
     where: Sequence[str] = (),
     to: Path | None = None,

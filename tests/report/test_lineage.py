@@ -37,6 +37,7 @@ def test_both_ends_show_an_edge_whichever_is_scanned_first(visit, tmp_path, name
         shutil.copy(file, top / name)
     report(top, tmp_path / "report.html", Policy(keep_last=1))
     page = visit(tmp_path / "report.html")
+    page.click(".healthy > summary")
     for own in ("base", name):
         tree = section(page, own).locator(".tree")
         assert tree.locator(".node > :first-child").all_inner_texts() == ["base", name]

@@ -142,7 +142,7 @@ def test_saves_with_no_step_go_by_name(tmp_path, out):
         file.rename(run / file.name.replace("ckpt-500", "best"))
     (run / "checkpoint").write_text('model_checkpoint_path: "best"\n')
     report(run, out)
-    assert "Resume from best" in words(out) and "Speed is unknown" in words(out)
+    assert "Resume from best" in words(out) and "Time per step" not in words(out)
 
 
 @pytest.mark.parametrize(
