@@ -10,6 +10,7 @@ from typing import Any, Unpack
 from ckptctl.analysis.usage import Space
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
+from ckptctl.formats.base import Options
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
 from ckptctl.retention.policy import Policy
@@ -42,6 +43,13 @@ class Usage(Space):
         }
 
 
+class _NoRuns(Finder):
+    """For a PATH in which something closed hides what run it is. The rest can still be counted."""
+
+    def _look_at_top(self, options: Options) -> None:
+        self._named = self.at_top = []
+
+
 def _finders(session: Session, paths: Sequence[str]) -> list[Finder]:
     """Less any path that lies in another."""
     if not paths:
@@ -50,11 +58,12 @@ def _finders(session: Session, paths: Sequence[str]) -> list[Finder]:
     for path in paths:
         try:
             finder = session.finder(path)
-            found.setdefault(f"{finder.storage.real(finder.path).rstrip('/')}/", finder)
         except StorageError as error:
-            if not (paths[1:] and is_denied(error)):
+            if not is_denied(error):
                 raise
-            session.failures.append(Failure.of(session.open(path)[1], error))
+            finder = _NoRuns(*session.open(path), session.options, session.exclude)
+            session.observer.warn(f"Any saves in {finder.path} count as other files. {error}")
+        found.setdefault(f"{finder.storage.real(finder.path).rstrip('/')}/", finder)
     return [
         finder
         for real, finder in found.items()

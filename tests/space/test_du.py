@@ -123,6 +123,21 @@ def test_a_closed_directory_is_said_and_its_run_is_not_called_idle(share, monkey
     assert "run.idle is not known" in selected.stderr and "selects none" in selected.stderr
 
 
+def test_a_run_with_a_closed_save_is_counted_as_far_as_it_is_open(tmp_path, monkeypatch):
+    run = shutil.copytree(HF, tmp_path / "run")
+    closed, rest = str(steps(run)[0]), on_disk(run) - on_disk(steps(run)[0])
+    for name in ("open", "scandir"):
+
+        def refuse(path, *args, real=getattr(os, name), **kwargs):  # noqa: B008
+            if path == closed:
+                raise PermissionError(13, "Permission denied")
+            return real(path, *args, **kwargs)
+
+        monkeypatch.setattr(os, name, refuse)
+    result = cli_json("du", run, code=5)
+    assert (result["bytes"], [one["path"] for one in result["failures"]]) == (rest, [closed])
+
+
 def test_a_store(tmp_path):
     import fsspec
 
