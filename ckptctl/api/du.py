@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from ckptctl.analysis.usage import Space
 from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
-from ckptctl.formats.base import Options
+from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth
 from ckptctl.records import DIRECTORY
 from ckptctl.retention.policy import Policy
@@ -46,8 +46,8 @@ class Usage(Space):
 class _NoRuns(Finder):
     """For a PATH in which something closed hides what run it is. The rest can still be counted."""
 
-    def _look_at_top(self, options: Options) -> None:
-        self._named = self.at_top = []
+    def _resolve(self) -> list[RunLocation]:
+        return []
 
 
 def _finders(session: Session, paths: Sequence[str]) -> list[Finder]:
