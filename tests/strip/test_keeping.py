@@ -32,6 +32,9 @@ def test_one_part_that_must_stay_whole_holds_back_the_others():
     state = {"/r/a": [optimizer], "/r/b": []}
     assert not stripping.obstacle(replace(checkpoint, saves=(split,)), state)
     assert "share files" in stripping.obstacle(replace(checkpoint, saves=(split, mixed)), state)
+    assert "not whole" in stripping.obstacle(
+        replace(checkpoint, saves=(split,), complete=False), state
+    )
     gone = mixed._replace(presence="pruned")
     assert "is gone" in stripping.obstacle(replace(checkpoint, saves=(split, gone)), state)
 
