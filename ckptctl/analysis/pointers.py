@@ -115,7 +115,7 @@ def findings(
     clauses = [f"{_who(run, own)} {what}" for what, own in targets.items()]
     designed = _by_design(run, chosen) and not any(series.pointer_fault for series in astray)
     ended = [c for c in _newer(run, chosen).values() if c.weights_only]
-    if ended and resume.is_trainers_pick(run, ended[-1]):
+    if ended and resume.is_trainers_pick(run, ended[-1]) and not ended[-1].saves[0].stripped:
         yield Finding(
             "unsafe-resume",
             "warning",

@@ -11,6 +11,7 @@ from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, Storage
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
+from ckptctl.records.journal import STRIP_TO_TRASH
 from ckptctl.scan import archived, around, checks, corruption, load, tiers, unread
 from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found, all_gone
 from ckptctl.scan.load import Scan
@@ -160,6 +161,8 @@ def require(session: Session, scan: Scan, position: int | None, named: bool = Fa
         cause = "Saves are listed, and none has any file here (--check state reads the list alone)."
     elif run.absent_ranks:
         cause = f"There are no saves from {text.writers(run.absent_ranks)}; see --world-size."
+    elif strips := [c for c in scan.changes if c.kind == STRIP_TO_TRASH and c.stage == "finished"]:
+        cause = f"The trash has resume state that a strip took: {strips[-1].undo_command(run.path)}"
     else:
         cause = f"For the causes: ckptctl audit {text.quote(run.path)}"
     message = f"No checkpoint in {run.path} can be resumed from.{also} {cause}{archived.hint(scan)}"

@@ -91,3 +91,13 @@ def test_on_a_store_no_state_comes_back_to_an_abandoned_save(tmp_path):
     refusal = cli("undo", url, "--apply", code=5)
     assert "has abandoned" in refusal.stderr
     memory.rm(url, recursive=True)
+
+
+def test_when_the_newest_is_lost_the_way_out_is_named(tmp_path):
+    run = s.copy("trainer", tmp_path / "run")
+    cli("pin", run, 10)
+    s.strip(run, "--trash")
+    h.remove(run, "checkpoint-40")
+    assert "ckptctl repair" in cli("audit", run, code=1).stdout  # or it takes a fresh optimizer
+    h.remove(run, "checkpoint-10")
+    assert "ckptctl undo" in cli("latest", run, code=4).stderr
