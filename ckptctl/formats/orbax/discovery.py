@@ -126,8 +126,11 @@ def _are_regular(steps: Steps) -> bool:
         return True
     gaps = [later - earlier for (earlier, _), (later, _) in pairwise(steps)]
     [(usual, times)] = Counter(gaps or [0]).most_common(1)
-    seedlike = usual < 10 or {*str(usual)} == {"1"}  # 1, 2, 3 or 111, 222, 333
-    return not seedlike and times > max(len(gaps) // 2, 1)
+    if usual < 10 or {*str(usual)} == {"1"} or usual.bit_count() == 1:
+        return False  # seeds or sizes: 1, 2, 3 or 111, 222, 333 or 16, 32, 48
+    # Steps are counted from 0 or 1, unlike the seeds 123, 456, 789.
+    on_beat = sum((step + 1) % usual < 3 for step, _ in steps)
+    return min(times, on_beat - 1) > max(len(gaps) // 2, 1)
 
 
 def _kind(tree: Tree, path: str) -> Literal["managed", "listed", "items", "single"] | None:
