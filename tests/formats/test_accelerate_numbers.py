@@ -235,3 +235,14 @@ def test_numbers_that_only_look_like_steps_do_not_lose_the_newest_work(tmp_path)
     assert "rollback" in a.findings(tmp_path)
     cli("prune", tmp_path, *a.PRUNE)
     assert a.left(saves) == saves
+
+
+def test_a_new_optimizer_under_a_registered_scheduler_is_no_restart(tmp_path):
+    saves = project(tmp_path, {0: 50, 1: 60, 2: 30, 3: 40})
+    for save, source in zip(saves, a.ORDER["resumed"], strict=True):
+        h.remove(save, "scheduler.bin")
+        shutil.copy(a.RUNS / "resumed" / source / "scheduler.bin", save / "custom_checkpoint_0.pkl")
+        h.date(save, h.START + 600 * saves.index(save))
+    assert a.latest(tmp_path) == saves[-1]
+    cli("prune", tmp_path, *a.PRUNE)
+    assert a.left(saves) == saves

@@ -21,7 +21,8 @@ from ckptctl.storage import Archived, Storage
 
 # The surest first: a job can begin a new scheduler and go on. A custom state is often a scheduler
 # that was not prepared, but its step may be one within the epoch.
-_SOURCES = (names.OPTIMIZER, names.TAG, names.SCHEDULER, "custom_checkpoint_0.pkl")
+_SCHEDULES = (names.SCHEDULER, "custom_checkpoint_0.pkl")
+_SOURCES = (names.OPTIMIZER, names.TAG, *_SCHEDULES)
 _SMALL = (names.SCHEDULER,)
 _COUNTS = ("last_epoch", "global_step", "global_steps", "step")
 _PARAMETERS = 3  # of an optimizer's, this many are asked for their step
@@ -122,7 +123,7 @@ def _went_on(progress: Progress, low: Sequence[Folder], high: Sequence[Folder]) 
     unbroken = low[0].step and (low[-1].step or 0) + 1 == high[0].step
     if unbroken and _long_before(low[-1], high[0]):
         return False
-    if progress.compare(low[-1], high[0], _SMALL) == -1:  # either it or the optimizer began again
+    if progress.compare(low[-1], high[0], _SCHEDULES) == -1:  # it or the optimizer began again
         return False
     return progress.compare(low[0], high[-1]) in (0, 1)
 
