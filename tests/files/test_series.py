@@ -155,6 +155,9 @@ DOUBTFUL = {
     "batch sizes in the first epoch": each("model_epoch1_batch{}.pt", (16, 32, 64), WEIGHTS),
     "short seeds": each("model_ep1_s{}.pt", (42, 43, 44), WEIGHTS),
     "rates": dict.fromkeys(["ep7_0.01.pt", "ep9_0.001.pt", "ep12_0.05.pt"], WEIGHTS),
+    "padded rates": dict.fromkeys(
+        ["net_010-0.01.pt", "net_020-0.001.pt", "net_030-0.05.pt"], WEIGHTS
+    ),
     "embeddings": each("checkpoint_{}.pt", (1000, 2000, 3000), TENSOR),
     "attention maps": each("step_{}.pt", (1, 2, 3), lambda n: {"weights": TENSOR, "step": n}),
     "episodes": each("episode_{}.pt", (1, 2, 3), {"world_model": {"pred": TENSOR}}),

@@ -62,7 +62,8 @@ def _may_be_sweep(readings: Sequence[Reading]) -> bool:
     """`epoch10_batch32` may give a batch size, `epoch10_s42` a seed, and `epoch7_0.001` a rate."""
     first = readings[0]
     scores = {score for reading in readings for score in reading.scores}
-    if len(scores) > 1 and scores <= _RATES and not (first.metrics or _has_keras_score(first)):
+    losses = _has_keras_score(first) and min(scores) >= 0.01  # as `{val_loss:.2f}` gives them
+    if len(scores) > 1 and scores <= _RATES and not (first.metrics or losses):
         return True
     if first.epoch is None or (first.batch is None and first.before != "s"):
         return False
