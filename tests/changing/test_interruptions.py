@@ -34,8 +34,8 @@ def shape(root):
 
 
 def points(name):
-    """Where to stop a change. The later formats share its code, so they get a rising sample."""
-    if name not in SPECIMENS or os.environ.get("EVERY_FAULT"):
+    """Where to stop a change: a rising sample, or in CI everywhere for the first four formats."""
+    if os.environ.get("EVERY_FAULT") or (os.environ.get("CI") and name not in SPECIMENS):
         return itertools.count(1)
     return itertools.accumulate(itertools.count(2 + len(name) % 3, 3))
 

@@ -87,7 +87,7 @@ def test_nothing_saved_is_not_nothing_usable(tmp_path):
     (tmp_path / "ckpt-1_temp/part-00000-of-00001.index").touch()
     assert cli_json("latest", tmp_path, code=3)["step"] is None
     assert cli_json("audit", tmp_path, code=3)["runs"] == []
-    (tmp_path / "epoch=1.ckpt").touch()
+    (tmp_path / "model.onnx").touch()
     assert "another format" in cli("latest", tmp_path, code=4).stderr
 
 
