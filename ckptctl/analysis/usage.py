@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-KINDS = ("weights", "resume", "mixed", "side", "trash", "leftover", "unread", "other")
+SAVES = ("weights", "resume", "mixed", "side")
+KINDS = (*SAVES, "trash", "leftover", "unread", "other")
 _DAY = 86400
 IDLE_DAYS = 90
 NO_ARCHIVE = '"${ARCHIVE:?}"'  # in a command, where the user has named none

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ckptctl.analysis.usage import IDLE_DAYS, Space
+from ckptctl.analysis.usage import IDLE_DAYS, SAVES, Space
 from ckptctl.changes import facts
 from ckptctl.changes.policies import PolicySource
 from ckptctl.changes.savings import Savings
@@ -68,7 +69,8 @@ class Accounting:
 
     def space(self) -> Space:
         session, savings = self.session, self.savings
-        several = sum(map(len, self.runs.values())) > 1
+        # A copy's command picks a directory, and so would reach another format's run in it.
+        runs_in = Counter(run.path for own in self.runs.values() for run in own)
         for finder, own in self.runs.items():
             for run in self.tally.count(finder, own, outside=not self.where):
                 session.observer.advance(1)
@@ -80,8 +82,10 @@ class Accounting:
                 run.checkpoints = sum(not c.gone for c in scan.run.checkpoints)
                 if run.kinds["trash"] or (run.shared and scan.records.changes):
                     savings.add_trash(finder, scan)
-                if several and run.shared <= sum(run.cells.values()):
-                    self.duplicates.add(run.storage, scan.run)
+                alone = len(runs_in) > runs_in[run.path] == 1
+                if alone and run.shared <= sum(run.cells.values()):
+                    held = run.shared + sum(run.kinds[kind] for kind in (*SAVES, "leftover"))
+                    self.duplicates.add(run.storage, scan.run, held)
         originals = self.duplicates.originals()
         for run in (run for run in self.tally.runs if run.path in originals):
             run.duplicate_of = originals[run.path]

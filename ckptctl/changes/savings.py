@@ -109,6 +109,7 @@ class Savings:
         self._finders, self._where, self.by_rules = finders, where, bool(rules)
         self._given = fates_with_rules(session, rules) if rules else {}
         exclude = [pattern for own in self._given.values() for pattern in own.exclude]
+        self._policy_exclude = [*dict.fromkeys(exclude)]
         before = len(session.failures)
         self.neighbours = Neighbours(session, finders, exclude)
         self._unsearched = len(session.failures) - before  # each command reports these too
@@ -197,7 +198,8 @@ class Savings:
         # Picked from the folder and not named, so that what other runs need of it still stays.
         alone = replace(self._last_only, freed=Freed(), bytes={})
         if size := self._plan(alone, storage, scan, latest, memory):
-            where = f"--where {text.quote(f'run.path={scan.run.path}')}"
+            path = scan.run.path + "/" * scan.run.path[-1].isspace()  # a condition is trimmed
+            where = f"--where {text.quote(f'run.path={path}')}"
             start = f"prune {self._paths()} {where} {alone.options}"
             self._others.append(("duplicate", size, scan.run.path, start))
 
@@ -238,7 +240,8 @@ class Savings:
             "rank-pattern": [settings.get("rank_pattern")],
             "step-pattern": [settings.get("step_pattern")],
             "layout": as_list(settings.get("layout") or ()),
-            "exclude": as_list(settings.get("exclude") or ()),
+            # A command that does not name the policy must spare what that leaves out.
+            "exclude": [*as_list(settings.get("exclude") or ()), *self._policy_exclude * usual],
             "db": [settings.get("db")],
         }
         parts += [f"--{k} {text.quote(str(v))}" for k, own in values.items() for v in own if v]

@@ -42,7 +42,12 @@ class Filter:
         if condition.sign == "~":
             return condition
         if condition.key == "run.path":
-            return condition._replace(value=self._session.open(condition.value)[1])
+            storage, path = self._session.open(condition.value)
+            if condition.sign == "!=" and not storage.kind(path):  # it would select every run
+                raise InputError(
+                    f"--where {condition.given!r}: {path} does not exist. Check the spelling."
+                )
+            return condition._replace(value=storage.real(path))
         if condition.key == "run.format":  # with !=, a misspelling would select every run
             names = sorted(registry.names(self._session.options))
             if values.folded(condition.value) not in names:
@@ -55,6 +60,14 @@ class Filter:
     def of_run(self, storage: Storage, path: str, format: str) -> dict[str, object]:
         """The `run.…` keys that were asked for. One that is not known is left out, with a word."""
         found: dict[str, object] = {"run.format": format, "run.path": path}
+        why = {"run.owner": "the store tells no owner"}
+        for condition in (c for c in self.conditions if c.key == "run.path" and c.sign != "~"):
+            real = storage.real(path)
+            if real == condition.value:  # by whichever link either was reached
+                found["run.path"] = real
+            elif condition.sign == "!=" and real.startswith(f"{condition.value.rstrip('/')}/"):
+                self.doubt(path, f"{condition.given} names a folder that it is in")
+                return {}
         if "run.owner" in self.run_keys:
             found["run.owner"] = sizes.owner(storage, path)
         if not self.run_keys.isdisjoint(("run.idle", "run.size")):
@@ -62,10 +75,12 @@ class Filter:
             with suppress(StorageError):
                 size, written = footprint.measure(storage, path, exclusion)
                 if written is not None:
-                    found |= {"run.size": size, "run.idle": max(0, self._session.now() - written)}
+                    idle = footprint.idle(written, self._session.now())
+                    found |= {"run.size": size, "run.idle": idle}
+                    why["run.idle"] = "its files have lost their times"
         for key in sorted(key for key in self.run_keys if found.get(key) is None):
-            why = "the store tells no owner" if key == "run.owner" else "its files cannot be listed"
-            self.doubt(path, f"{key} is not known where {why}")
+            cause = why.get(key, "its files cannot be listed")
+            self.doubt(path, f"{key} is not known where {cause}")
         return {key: found[key] for key in self.run_keys if found.get(key) is not None}
 
     def doubt(self, name: str, why: str) -> None:
@@ -135,7 +150,9 @@ class Selection:
             self._session.observer.warn(f"{root} was not selected. {error}")
             return False
         own = self._filter.of_run(storage, root, site.format)
-        if not self._filter.accepts(root, [own, attached, *map(self._cells, hits)]):
+        holds = self._filter.accepts(root, [own, attached, *map(self._cells, hits)])
+        # A manifest's or a table's key of the same name stands in for no unknown value.
+        if not holds or own.keys() != self._filter.run_keys:
             return False
         for hit in hits:
             self._selected.setdefault(hit[:2], []).append(root)

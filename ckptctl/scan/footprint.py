@@ -10,6 +10,8 @@ from ckptctl.scan.exclusion import Exclusion
 from ckptctl.storage import Storage
 from ckptctl.storage.sizes import Inode, Sizes
 
+_EARLIEST = 1_420_070_400  # 2015. Images, zip files and some mounts date every file 1970 or 1980.
+
 
 class Footprint(NamedTuple):
     bytes: int
@@ -19,6 +21,11 @@ class Footprint(NamedTuple):
 def is_ours(path: str) -> bool:
     """Whether a directory is among ckptctl's records."""
     return f"/{DIRECTORY}/" in f"{path}/"
+
+
+def idle(written: float | None, now: float) -> float | None:
+    """None where the files' times have been lost."""
+    return None if written is None or written < _EARLIEST else round(max(0.0, now - written), 3)
 
 
 def measure(storage: Storage, top: str, exclusion: Exclusion) -> Footprint:

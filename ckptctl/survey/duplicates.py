@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckptctl.errors import StorageError
-from ckptctl.model import File, Run
+from ckptctl.model import File, Run, Save
 from ckptctl.storage import Storage
 
 _MOST_FILES = 24
@@ -37,6 +37,13 @@ def _content(outline: _Outline, most: int) -> Hashable:
         return outline.path  # like no other
 
 
+def _by_size(saves: Sequence[Save]) -> tuple[list[File], list[File]]:
+    """The resume state, and the rest. A sweep's largest files may all be frozen weights."""
+    state = {f for s in saves for f, r in zip(s.files, s.roles, strict=False) if r == "resume"}
+    files = sorted((file for save in saves for file in save.files), key=lambda file: -file.size)
+    return [file for file in files if file in state], [file for file in files if file not in state]
+
+
 def _original_first(outline: _Outline) -> tuple[object, ...]:
     return outline.written, len(_COPY.findall(outline.path)), len(outline.path), outline.path
 
@@ -55,17 +62,22 @@ class Duplicates:
     def __init__(self) -> None:
         self._outlines: list[_Outline] = []
 
-    def add(self, storage: Storage, run: Run) -> None:
+    def add(self, storage: Storage, run: Run, held: int) -> None:
+        """`held` is the bytes of its saves that were counted for it, or are hard links."""
         saves = [[s for s in c.saves if s.files and not s.outside] for c in run.checkpoints]
-        owns = [[file for save in own for file in save.files] for own in reversed(saves) if own]
-        if not owns:
+        owns = [own for own in reversed(saves) if own]
+        every = {file.path: file.size for own in owns for save in own for file in save.files}
+        if not every or held < sum(every.values()):  # the rest is behind symbolic links
             return
-        names = "\0".join([f"{f.path[len(run.path) :]} {f.size}" for own in owns for f in own])
-        listing = hashlib.sha256(f"{run.format} {names}".encode(errors="replace")).digest()
-        # Half from the newest checkpoint, and then the largest file of others across the run.
-        files = sorted(owns[0], key=lambda file: -file.size)[: _MOST_FILES // 2]
-        older = owns[1 :: 1 + len(owns) * 2 // _MOST_FILES]
-        files += [max(own, key=lambda file: file.size) for own in older]
+        names = "\0".join([f"{path[len(run.path) :]} {size}" for path, size in every.items()])
+        # Where one is known to be damaged, the other may have the only good copy.
+        whole = [not save.problem for own in owns for save in own]
+        listing = hashlib.sha256(f"{run.format} {whole} {names}".encode(errors="replace")).digest()
+        # Half from the newest checkpoint, and then one file of others across the run.
+        state, rest = _by_size(owns[0])
+        files = [*state[: _MOST_FILES // 4], *rest][: _MOST_FILES // 2]
+        older = map(_by_size, owns[1 :: 1 + len(owns) * 2 // _MOST_FILES])
+        files += [(state or rest)[0] for state, rest in older]
         self._outlines.append(_Outline(run.path, storage, listing, files, files[0].mtime))
 
     def originals(self) -> dict[str, str]:

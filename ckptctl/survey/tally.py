@@ -198,9 +198,7 @@ class Tally:
             loser.shared += old.size
 
     def idle(self, run: Holder) -> float | None:
-        if run.written is None or run.partial:
-            return None
-        return round(max(0.0, self._now - run.written), 3)
+        return None if run.partial else footprint.idle(run.written, self._now)
 
     def space(self, finders: Sequence[Finder], savings: Sequence[Saving], by_rules: bool) -> Space:
         runs = [

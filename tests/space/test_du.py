@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 import shlex
 import shutil
@@ -221,13 +222,86 @@ def test_a_saving_tells_of_what_its_command_will_refuse(share):
 
 
 def test_a_run_with_the_same_names_and_sizes_is_no_copy(share):
-    def copies():
-        return {run.path: run.duplicate_of for run in ckptctl.du(share).runs if run.duplicate_of}
-
-    assert copies() == {f"{share}/hf-backup": f"{share}/hf"}
+    assert copies(share) == {"hf-backup": f"{share}/hf"}
     weights = steps(share / "hf-backup")[-1] / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
-    assert copies() == {}
+    assert not copies(share)
+
+
+def copies(top):
+    return {Path(r.path).name: r.duplicate_of for r in ckptctl.du(top).runs if r.duplicate_of}
+
+
+def test_a_sweep_on_frozen_weights_has_no_copies(tmp_path):
+    for name in "ab":
+        save = tmp_path / name / "checkpoint-10"
+        shutil.copytree(HF / save.name, save)
+        (save / "model.safetensors").unlink()
+        shards = [f"model-{n:05}-of-00013.safetensors" for n in range(1, 14)]
+        for shard in shards:
+            (save / shard).write_bytes(bytes(50_000))
+        index = {"weight_map": {shard: shard for shard in shards}}
+        (save / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert copies(tmp_path)
+    with (save / "optimizer.pt").open("r+b") as file:
+        file.seek(1000)
+        file.write(b"other")
+    assert not copies(tmp_path)
+
+
+def test_no_run_is_a_copy_of_links_to_it(tmp_path):
+    run = shutil.copytree(HF, tmp_path / "the-real-one")
+    shutil.copytree(run, tmp_path / "a", copy_function=os.symlink)
+    assert not copies(tmp_path)
+
+
+def test_nor_is_another_format_s_run_in_a_copy_s_directory(tmp_path):
+    for name in "ab":
+        shutil.copytree(HF, tmp_path / name)
+    shutil.copytree(FIXTURES / "torch-runs/verl-ppo", tmp_path / "b", dirs_exist_ok=True)
+    assert len(ckptctl.du(tmp_path).runs) == 3 and not copies(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["hf ", " hf", "=hf", "-hf", "it's $x"])
+def test_a_copy_s_command_as_printed_picks_the_copy(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(shutil.copytree(HF, tmp_path / "hf"), tmp_path / name)
+    [line] = [line for line in cli("du", ".").stdout.splitlines() if "run.path" in line]
+    [run] = cli_json(*shlex.split(line)[1:])["runs"]
+    assert run["path"] == str(tmp_path / name)
+
+
+def test_no_saving_reaches_what_the_policy_leaves_out(share, tmp_path):
+    age(share / "hf", 200)
+    (policy := tmp_path / "policy.toml").write_text('exclude = ["team"]\nkeep-last = 3\n')
+    saving = next(s for s in ckptctl.du(share, policy).savings if s.kind == "idle")
+    planned = cli_json(*shlex.split(saving.command)[1:])["runs"]
+    assert [run["path"] for run in planned] == [*saving.runs] == [f"{share}/hf"]
+
+
+def test_a_run_that_has_lost_its_times_is_not_idle(tmp_path):
+    run = shutil.copytree(HF, tmp_path / "run")
+    for path in run.rglob("*"):
+        os.utime(path, (0, 0))
+    assert ckptctl.du(run).runs[0].idle_seconds is None
+    (manifest := tmp_path / "launch.json").write_text('{"run": {"idle": 99999999}}')
+    cli("lineage", "attach", run, manifest)
+    for path in run.rglob("*"):
+        os.utime(path, (0, 0))
+    shown = cli("prune", run, "--keep-last", 1, "--where", "run.idle>90d")
+    assert "lost their times" in shown.stderr and "selects none" in shown.stderr
+
+
+def test_a_path_that_is_to_be_spared_is_spared_however_it_is_named(share, tmp_path):
+    def picked(path):
+        return {Path(run.path).name for run in ckptctl.du(share, where=[f"run.path!={path}"]).runs}
+
+    (tmp_path / "link").symlink_to(share)
+    everything = picked(share / "data")
+    assert everything - picked(tmp_path / "link/hf") == {"hf"}
+    assert everything - picked(share / "team") == {"old"}
+    with pytest.raises(InputError, match="does not exist"):
+        picked(share / "fh")
 
 
 def test_where_picks_runs_by_their_directories(share):

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptctl.analysis.usage import KINDS, RunUsage, Saving, Share, Space, summed
+from ckptctl.analysis.usage import KINDS, SAVES, RunUsage, Saving, Share, Space, summed
 
 _ROWS = 6
 _COPIES = 2
-_SAVES = ("weights", "resume", "mixed", "side")  # all that is compared of a copy
 FATES = ("prune", "strip", "archive")
 
 
@@ -61,6 +60,8 @@ def draw(space: Space) -> Capacity:
         savings=[saving for saving in space.savings if saving not in hidden],
         more_copies=len(hidden),
         idle=_runs([run for run in space.runs if run.idle]),
-        copies=_runs([run for run in space.runs if run.duplicate_of], _SAVES),
+        copies=_runs(
+            [run for run in space.runs if run.duplicate_of], SAVES
+        ),  # all that is compared
         fates=[fate for fate in FATES if fate in useful],
     )

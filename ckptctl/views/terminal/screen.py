@@ -40,8 +40,8 @@ def short(message: str) -> str:
         return message
     if here == "/":
         return message
-    # Not before a dash or a tilde, where the rest would read as an option or a home directory.
-    return re.sub(rf"(?<![^\s'(=]){re.escape(here)}/(?![-~])", "", message)
+    # Not where the rest would read as an option, a home directory or part of a condition's sign.
+    return re.sub(rf"(?<![^\s'(=]){re.escape(here)}/(?![-~=<>\s])", "", message)
 
 
 class Screen:
