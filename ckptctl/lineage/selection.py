@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import pwd
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -48,6 +49,14 @@ class Filter:
                     f"--where {condition.given!r}: {path} does not exist. Check the spelling."
                 )
             return condition._replace(value=storage.real(path))
+        if condition[1:3] == ("run.owner", "!=") and not condition.value.isdecimal():
+            try:
+                pwd.getpwnam(condition.value)
+            except (KeyError, ValueError):  # it would select every run
+                raise InputError(
+                    f"--where {condition.given!r}: this machine has no such user. "
+                    "For the owners: ckptctl du PATH --by owner"
+                ) from None
         if condition.key == "run.format":  # with !=, a misspelling would select every run
             names = sorted(registry.names(self._session.options))
             if values.folded(condition.value) not in names:

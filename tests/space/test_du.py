@@ -150,7 +150,7 @@ def test_a_store(tmp_path):
     assert result.runs[0].kinds == ckptctl.du(HF).runs[0].kinds
     assert ckptctl.du(f"{url}/notes.txt").bytes == 5
     assert "tells no owner" in cli("du", url, "--by", "owner").stdout
-    assert not ckptctl.du(url, where=["run.owner!=ana"]).runs
+    assert not ckptctl.du(url, where=["run.owner!=root"]).runs
 
 
 @pytest.mark.parametrize(
@@ -330,6 +330,7 @@ def test_where_picks_runs_by_their_directories(share):
         ("run.idle=90d", "takes < or >"),
         ("run.size>big", "such as 500GB"),
         ("run.owner>3", "takes ="),
+        ("run.owner!=no-one-here", "no such user"),
         ("run.format!=hugging", "Choose from"),
         ("run.idel>3", "Did you mean run.idle"),
     ],
