@@ -165,6 +165,8 @@ def meet(
     if not targets and session.failures:
         raise StorageError(session.failures[0].message)
     if not targets and not pruner.consent.note():
+        if pruner.archives:
+            raise InputError(pruner.archives_note())
         if pruner.neighbours.runs:  # something was saved, so this is no fresh start
             raise InputError("Nothing was changed: every run found is behind a symbolic link.")
         raise nothing_in(finders)

@@ -254,6 +254,7 @@ class _Move:
         for one in (parcel.what for parcel in receipt.parcels):
             if one.path not in known or one.bytes >= known[one.path].bytes:
                 known[one.path] = one
+        resume_point = change.shelf.resume
         change = job.with_saves(change, map(job.entry, saves))
         sizes = {save.path: job.freed[save.path] for save in saves}
         change = job.signed(replace(change, authors=self._authors), sizes)
@@ -263,6 +264,8 @@ class _Move:
         units = [c.saves for c in batch]
         # On a full disk the oldest go first, to make room for the record.
         while not self._record() and units:
+            if any(job.relative(save.path) == resume_point for save in units[0]):
+                raise DiskFull(self._no_room())  # with neither, the run would pass for a new one
             self._publish(receipt)
             self.recorded = True
             self._remover.remove([units.pop(0)])
@@ -288,14 +291,17 @@ class _Move:
         self.recorded = True
         return True
 
+    def _no_room(self) -> str:
+        return (
+            f"{self._job.root} has no room for the record of its archive. What was copied is in "
+            f"{self._packer.place}, which `ckptctl restore` takes as --from."
+        )
+
     def finish(self, live: bool) -> None:
         job, outcome, run = self._job, self.outcome, self._job.scan.run
         self.recorded |= bool(self._unfinished)
         if self._waiting and not self._record():
-            raise Unfinished(
-                f"{job.root} has no room for the record of its archive. The checkpoints are in "
-                f"{self._packer.place}, which `ckptctl restore` takes as --from."
-            )
+            raise Unfinished(self._no_room())
         # A retired run keeps its state files as the trainer left them, for the day it returns.
         if self._plan.fate is not Stops.RETIRE:
             stale = {s.path for c in run.checkpoints for s in c.saves if s.presence == "pruned"}

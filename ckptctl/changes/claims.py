@@ -14,7 +14,7 @@ from ckptctl.formats.base import RunLocation
 from ckptctl.lineage import evidence, secrets
 from ckptctl.lineage.graph import Edge
 from ckptctl.model import Depth, Leftover, Run, Save
-from ckptctl.records import Records
+from ckptctl.records import Records, receipts
 from ckptctl.records import links as lineage
 from ckptctl.retention.protections import Claims, Trashed, paths_of
 from ckptctl.scan import homes
@@ -40,6 +40,7 @@ class Neighbours:
         self.pointed_at: dict[str, str] = {}  # and a run whose trainer would load it
         self.declared: list[Edge] = []  # by children, whose parents may not know
         self.exclusions = [Exclusion([*session.exclude, *exclude], f.path) for f in finders]
+        self._marked: dict[str, bool] = {}
         self.evidence = evidence.Evidence(session)
         for finder in finders:
             for found in session.runs([finder]):
@@ -51,6 +52,17 @@ class Neighbours:
     def excludes(self, run: str) -> bool:
         """A search never finds such a run, but a shell's `runs/*` names it."""
         return any(exclusion.matches(run) for exclusion in self.exclusions)
+
+    def archive_around(self, finder: Finder, site: RunLocation) -> str | None:
+        """The directory of an archive that this run is, or is in."""
+        for path in text.ancestry(site.path):
+            if len(path) < min(len(finder.path), len(site.top)):
+                break
+            if path not in self._marked:
+                self._marked[path] = finder.storage.stat(receipts.mark_path(path)) is not None
+            if self._marked[path]:
+                return path
+        return None
 
     def _add(self, session: Session, found: Found) -> None:
         site, tree = found

@@ -19,9 +19,10 @@ from ckptctl.formats.base import Options
 from ckptctl.model import Depth, Listed
 from ckptctl.records import DIRECTORY, receipts
 from ckptctl.scan.load import Scan
-from ckptctl.storage import Storage, Tree, open_storage, uploads
+from ckptctl.storage import Archived, Storage, Tree, open_storage, uploads
 
 _PLAIN_URL = re.compile(r"https?://[\w.:\[\]-]+(/[\w./-]*)?")
+_NEARLY_URL = re.compile(r"[^/:]+:(?!//)")  # s3:/bucket, or as scp and rclone name a place
 _WORD = re.compile(r"[\w-]+")
 _LETTERS = "bcdfghjkmnpqrstvwxz"  # no digit, which would read as a rank or a step
 
@@ -57,6 +58,11 @@ def connect(url: str, options: Mapping[str, Any], flag: str) -> tuple[Storage, s
 
 class Destination:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        if _NEARLY_URL.match(url):
+            raise InputError(
+                "--to is not a URL such as s3://bucket/runs, so the archive would stay on this "
+                "disk. If you mean a directory with a colon in its name, begin it with ./"
+            )
         self.storage, self.url = connect(url, options, "--to-option")
         self.address = address(self.url, options)
 
@@ -67,8 +73,8 @@ class Destination:
         there, here = (storage.real(one).rpartition("://")[2] for one in (self.url, path))
         if f"{there}/".startswith(f"{here.rstrip('/')}/"):
             raise InputError(
-                f"--to {self.url} is inside {path}, where a later prune would take the archive "
-                "for a run, or for part of one. Choose a place outside it."
+                f"--to {self.url} is inside {path}, so the archive would lie among the runs. "
+                "Choose a place outside it."
             )
 
     def places(self, storage: Storage, scan: Scan) -> Iterator[str]:
@@ -119,6 +125,8 @@ class Destination:
             there = next((path for path in text.ancestry(top) if storage.kind(path)), "/")
             storage.make_directory(there, top)
         uploads.make_directory(storage, top, place, like)
+        with suppress(Archived):  # in an archive tier it can be written and not read
+            receipts.mark(storage, place)
 
     def publish(self, place: str, format: str, options: Options, listed: Sequence[Listed]) -> None:
         """Bring the state files there up to date, so that the trainer finds the newest save."""

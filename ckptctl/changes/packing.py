@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from ckptctl import text
 from ckptctl.changes.common import LockedRun, contents
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
-from ckptctl.model import Checkpoint, File
-from ckptctl.records import DIRECTORY
+from ckptctl.model import Checkpoint, File, Save
+from ckptctl.records import DIRECTORY, receipts
 from ckptctl.records.lock import Lock
 from ckptctl.records.receipts import Parcel, Stored
 from ckptctl.records.shelf import Shelved
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Scan
-from ckptctl.storage import Conflict, Missing, Storage, Tree, is_denied, uploads
+from ckptctl.storage import Archived, Conflict, Missing, Storage, Tree, is_denied, uploads
 from ckptctl.storage.transfer import BadSource, Order, Transfer
 from ckptctl.storage.uploads import Traits
 
@@ -93,12 +94,26 @@ class Packer:
     def fits(self, checkpoints: Sequence[Checkpoint]) -> bool:
         """Whether each name is free, or has the same bytes already. It writes nothing."""
         there = {file.path for file in contents(self._target, self.place)[0]}
-        files = (file for c in checkpoints for save in c.saves for file in save.files)
+        saves = [save for c in checkpoints for save in c.saves]
+        files = (file for save in saves for file in save.files)
+        again = [f for f in files if f"{self.place}/{self._job.relative(f.path)}" in there]
+        if again and self._would_mix(saves):
+            return False
         try:
-            self._copy(f for f in files if f"{self.place}/{self._job.relative(f.path)}" in there)
+            self._copy(again)
         except Conflict:
             return False
         return True
+
+    def _would_mix(self, saves: Sequence[Save]) -> bool:
+        """A save that is there gains no file: not another attempt's, nor the mark of a strip."""
+        relative, held = self._job.relative, dict[str, set[str]]()
+        with suppress(Archived):
+            for parcel in (p for r in receipts.read(self._target, self.place) for p in r.parcels):
+                names = {one.path for one in parcel.files}
+                held |= {path: names for path in parcel.saves if names > held.get(path, set())}
+        known = ((held.get(relative(save.path)), save.files) for save in saves)
+        return any(relative(f.path) not in old for old, files in known if old for f in files)
 
     def is_intact(self, checkpoint: Checkpoint) -> bool:
         """Whether its files are still those of the plan."""

@@ -19,13 +19,14 @@ from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
 from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth
+from ckptctl.records import receipts
 from ckptctl.retention import gate
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
-from ckptctl.session import Session
-from ckptctl.storage import Storage, Tree
+from ckptctl.session import Failure, Session
+from ckptctl.storage import Storage, Tree, is_denied
 from ckptctl.survey import resolving
 
 
@@ -53,6 +54,7 @@ class Pruner:
         self.session, self.policies, self.allowed = session, policies, allowed
         self.neighbours = neighbours or Neighbours(session, finders, policies.exclude)
         self.consent = Consent(self.neighbours.runs, session.options, policies.formats)
+        self.archives: dict[str, None] = {}  # that `targets` left out
         self._blind: dict[tuple[str, ...], list[str]] = {}  # rules, and the runs they cannot judge
 
     def targets(self) -> list[tuple[Storage, RunLocation]]:
@@ -67,11 +69,32 @@ class Pruner:
                 warn(f"{site.path} is a run of its own; name it to {self.fate.name} it.")
             elif not named and real != top + site.path[len(finder.path) :]:
                 warn(f"{site.path} is behind a symbolic link; name it to {self.fate.name} it.")
-            elif self.consent.allows(site):
+            elif not self._is_archive(finder, site) and self.consent.allows(site):
                 targets.setdefault((real, site.format), (storage, site))
         if note := self.consent.note():
             warn(note)
+        if self.archives and (targets or note):
+            warn(self.archives_note())
         return list(targets.values())
+
+    def _is_archive(self, finder: Finder, site: RunLocation) -> bool:
+        """Or may be one."""
+        try:
+            place = self.neighbours.archive_around(finder, site)
+        except StorageError as error:
+            if is_denied(error):  # then so are its records, and its own turn reports that
+                return False
+            self.session.failures.append(Failure.of(site.path, error))
+            return True
+        if place:
+            self.archives[place] = None
+        return bool(place)
+
+    def archives_note(self) -> str:
+        return (
+            f"Left alone, as an archive may hold the only copy: {text.some([*self.archives], 3)}. "
+            f"To treat one as a run, delete its {receipts.mark_path('')[1:]}."
+        )
 
     def plan(
         self, storage: Storage, scan: Scan, latest: int | None, memory: IndexedRun

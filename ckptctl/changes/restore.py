@@ -14,6 +14,7 @@ from ckptctl.errors import InputError, StorageError
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, File
 from ckptctl.records.receipts import Parcel, Receipt, Stored
+from ckptctl.records.shelf import Shelved
 from ckptctl.scan.load import Scan
 from ckptctl.storage import Conflict, Storage
 from ckptctl.storage.transfer import BadSource, Order, Transfer
@@ -121,7 +122,7 @@ def lacking(storage: Storage, scan: Scan, parcel: Parcel) -> list[Stored] | None
     return [one for one, file in zip(files, here, strict=True) if not file]
 
 
-def overtakes(parcel: Parcel, latest: Checkpoint) -> bool:
+def overtakes(parcel: Parcel, latest: Checkpoint | Shelved) -> bool:
     """Whether a trainer that loads its highest or newest save would take it for the latest."""
     what = parcel.what
     if what.phase == latest.phase and what.step is not None and latest.step is not None:

@@ -54,9 +54,11 @@ def plan(
     steps: Sequence[int],
     live: bool,
 ) -> Restoring:
-    root, latest, found = scan.run.path, resume_point(scan), Restoring()
+    root, here, found = scan.run.path, resume_point(scan), Restoring()
+    away = archived.retired(scan)
+    latest = away.what if away else here
     # Beside the resume point that it left with, a checkpoint changes nothing.
-    first = latest and latest.saves[0].path.removeprefix(f"{root}/")
+    first = away.what.path if away else here and here.saves[0].path.removeprefix(f"{root}/")
     alongside = {c.name for c in scan.changes if c.shelf and first and c.shelf.resume == first}
     ahead = []
     for wanted in restore.choose(root, held, steps):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptctl.model import Listed
-from ckptctl.records import files, shelf
+from ckptctl.records import files, pins, shelf
 from ckptctl.records.files import typed
 from ckptctl.records.shelf import Shelved
 from ckptctl.storage import Storage
@@ -18,6 +18,7 @@ from ckptctl.storage.uploads import Traits
 
 FOLDER = "archived"
 VERSION = 2
+_MARK = f"{files.BAR}archive"
 
 
 class Stored(NamedTuple):
@@ -60,6 +61,16 @@ def write(storage: Storage, root: str, receipt: Receipt) -> None:
     name = f"{receipt.change}.{hashlib.sha256(files.encode(content)).hexdigest()[:12]}"
     if storage.stat(files.path(root, FOLDER, f"{name}.json")) is None:
         files.write(storage, root, FOLDER, name, content)
+
+
+def mark_path(place: str) -> str:
+    return files.path(place, pins.FOLDER, f"{_MARK}.json")
+
+
+def mark(storage: Storage, place: str) -> None:
+    """Keep prunes out: the originals are about to go. The version stops the first release."""
+    if storage.stat(mark_path(place)) is None:
+        files.write(storage, place, pins.FOLDER, _MARK, {"version": VERSION})
 
 
 def _path(value: Any) -> str:

@@ -68,6 +68,7 @@ def test_a_policy_file_names_the_rules_and_the_place(run, cold):
         (["--keep-last", 1], "Say where"),
         (["--to", "{cold}"], "no keep rule"),
         (["--to", "{cold}", "--whole-run", "--keep-last", 1], "one or the other"),
+        (["--to", "s3:/cold", "--keep-last", 1], "not a URL"),
         (["--to", "{run}/old", "--keep-last", 1], "is inside"),
         (["--to", "{cold}/link/old", "--keep-last", 1], "is inside"),
         (["--to", "{cold}", "--to-option", "secret", "--keep-last", 1], "--to-option number 1"),
@@ -317,3 +318,38 @@ def test_an_older_launch_does_not_stand_in_for_a_retired_one(cold, tmp_path):
     move(newest, cold, "--whole-run")
     assert "restore" in cli("latest", logs, code=4).stderr
     assert ckptctl.du(logs).bytes > 0
+
+
+def test_no_later_command_takes_the_only_copy_from_the_archive(tmp_path):
+    share = tmp_path / "share"
+    run, cold = make("hf-2rank", share / "a"), share / "cold"
+    move(run, cold)
+    before = tree(cold)
+    for words in (["prune"], ["strip"], ["archive", "--to", tmp_path / "colder"]):
+        words += ["--keep-last", 1, "--apply"]
+        assert "only copy" in cli(*words, share).stderr
+        assert "only copy" in cli(*words, place(cold), code=2).stderr
+    assert tree(cold) == before
+    assert not ckptctl.du(share).savings
+    (place(cold) / ".ckptctl/pins/bar-archive.json").unlink()
+    assert ckptctl.prune(place(cold), KEEP_ONE).runs[0].remove
+
+
+def test_an_earlier_job_does_not_overtake_the_point_that_a_run_retired_at(cold, tmp_path):
+    run = make("dcp-2rank", tmp_path / "run")
+    again = shutil.copytree(run / "step-10", tmp_path / "again")
+    move(run, cold, "--whole-run")
+    h.date(again.rename(run / "step-10"), START + 10**6)  # the job starts afresh
+    move(run, cold, "--whole-run")
+    done = ckptctl.restore(run, apply=True)
+    assert done.resume_after == 10 and "Left in the archive" in done.notes[0]
+
+
+def test_the_archive_reads_as_whole_after_a_stripped_copy_has_followed(cold, tmp_path):
+    run = make("hf-2rank", tmp_path / "run")
+    move(run, cold)
+    first = tree(place(cold))
+    cli("restore", run, "--apply")
+    cli("strip", run, "--keep-last", 1, "--apply")
+    move(run, cold)
+    assert first in map(tree, cold.iterdir())

@@ -149,6 +149,21 @@ def test_a_run_on_a_full_disk_makes_room_for_its_record(tmp_path):
     assert exact(run) == before
 
 
+def test_the_resume_point_never_goes_to_make_room(tmp_path):
+    """With neither it nor a record, the run would read as one that never saved."""
+    run, write = write_series(tmp_path / "run", [1, 2]), LocalStorage.write
+
+    def full(storage, root, path, data):
+        if root == str(run):
+            raise DiskFull("No space left.")
+        write(storage, root, path, data)
+
+    with mock.patch.object(LocalStorage, "write", full):
+        said = cli("archive", run, "--to", tmp_path / "cold", "--whole-run", "--apply", code=6)
+    assert ckptctl.latest(run).step == 2
+    assert "--from" in said.stderr
+
+
 def test_the_original_stays_until_its_record_is_written(tmp_path):
     run = write_series(tmp_path / "run", [1, 2])
     before = tree(run)
