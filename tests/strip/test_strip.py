@@ -13,6 +13,8 @@ import pytest
 
 import ckptctl
 from ckptctl.changes import strip as stripping
+from ckptctl.containers import torch_files
+from ckptctl.formats.huggingface import trained
 from ckptctl.retention import gate
 from ckptctl.retention.protections import Permissions, Stops
 from tests.changing.values import known as facts_of
@@ -327,6 +329,18 @@ def test_the_engines_weights_stay_if_the_copy_lacks_some(change, complete, tmp_p
             assert not any(save.glob("*/*optim_states.pt")) and not s.strip(save.parent)[0]
         else:
             assert "only weights" in reasons[2] and (save / "scheduler.pt").exists()
+
+
+def test_a_frozen_layer_does_not_stand_in_for_a_trained_one_of_its_size(tmp_path, monkeypatch):
+    def with_frozen(storage, file, real=torch_files.read):
+        found = real(storage, file)
+        if file.path.endswith("model_states.pt"):
+            record = trained._table(found.value)
+            record["frozen_param_shapes"] = {"backbone": trained._trained(record)[0]}
+        return found
+
+    monkeypatch.setattr(torch_files, "read", with_frozen)
+    assert "only weights" in s.strip(s.copy("trainer-zero3-gather", tmp_path / "run"))[1][2]
 
 
 def test_the_order_in_which_the_trainer_rotates_stays(run, monkeypatch):

@@ -38,22 +38,32 @@ def only_in_engine(storage: Storage, save: Save, state: Sequence[File]) -> Itera
 
 def _copied(storage: Storage, model: File, files: Mapping[str, File]) -> bool:
     with suppress(Damage, Archived, Missing), in_memory(model.path):
-        trained = _sizes(_trained(torch_files.read(storage, model).value))
+        record = _table(torch_files.read(storage, model).value)
+        trained = _sizes(_trained(record))
         copy = Counter[int]()
         for name in gathered.judge(storage, files).files:
             copy += _sizes(_exported(storage, files[name])) if name in files else Counter()
+        # A frozen layer often has the very size of a head that was trained on top of it.
+        frozen = _sizes(_shapes(record.get("frozen_param_shapes")))
+        copy -= frozen | (_sizes(_module(record)) - trained)
         lacking, other = (sum(rest.elements()) for rest in (trained - copy, copy - trained))
         # An export may split or fuse tensors. Then little but buffers is left over.
         return bool(trained) and (not lacking or lacking <= other <= lacking + lacking // 100)
     return False
 
 
-def _trained(record: object) -> list[object]:
+def _trained(record: Mapping[object, object]) -> list[object]:
     """Without ZeRO nothing says which were trained, so all of them count."""
-    table = _table(record)
-    if (groups := table.get("param_shapes")) is None:
-        tied = {(t.key, t.offset): t.shape for t in pickles.tensors(table.get("module"))}
-        return [*tied.values()]
+    groups = record.get("param_shapes")
+    return _module(record) if groups is None else _shapes(groups)
+
+
+def _module(record: Mapping[object, object]) -> list[object]:
+    tied = {(t.key, t.offset): t.shape for t in pickles.tensors(record.get("module"))}
+    return [*tied.values()]
+
+
+def _shapes(groups: object) -> list[object]:
     distinct = {id(group): group for group in (groups if isinstance(groups, list) else [groups])}
     shapes = (shape for group in distinct.values() for shape in _table(group).values())
     return [s.args[0] if isinstance(s, Call) and s.args else s for s in shapes]
