@@ -15,7 +15,7 @@ from ckptctl.lineage.content import RunFingerprints
 from ckptctl.lineage.graph import Edge, Node, State
 from ckptctl.model import Depth, Run
 from ckptctl.records.links import Link
-from ckptctl.scan import checks, load
+from ckptctl.scan import archived, checks, load
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -40,6 +40,7 @@ def _steps(scan: Scan | None, weights: RunFingerprints) -> dict[int | None, Stat
     }
     pruned = (e for change in scan.changes if change.kind.removes_saves for e in change.saves)
     states.update({entry.step: "pruned" for entry in pruned})
+    states.update({one.what.step: "archived" for one in archived.away(scan)})
     for checkpoint in scan.run.checkpoints:
         save = checkpoint.saves[0]
         if save.presence == "present" and (save.files or scan.depth is Depth.state):

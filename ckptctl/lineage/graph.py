@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ckptctl.lineage.attempts import Life
 
 EvidenceKind = Literal["declared", "listed", "content"]
-State = Literal["present", "pruned", "swept", "gone", "missing", "unknown"]
+State = Literal["present", "pruned", "archived", "swept", "gone", "missing", "unknown"]
 
 _STRENGTH = ("declared", "listed", "content")
 
@@ -29,7 +29,7 @@ class Edge:
     @property
     def pruned(self) -> bool:
         """The parent is there and this checkpoint is not."""
-        return self.state in ("pruned", "swept", "gone")
+        return self.state in ("pruned", "archived", "swept", "gone")
 
     def to_json(self, run: str) -> dict[str, Any]:
         content = {"run": run, **vars(self), "also": [*self.also], "pruned": self.pruned}

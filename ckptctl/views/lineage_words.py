@@ -9,7 +9,7 @@ from ckptctl.lineage.attempts import Attempt, Life, Rollback
 from ckptctl.lineage.graph import Edge, Node
 from ckptctl.views import words
 
-_FATES = {**words.REMOVED_BY, "gone": "no longer there"}
+_FATES = {**words.REMOVED_BY, "archived": "archived", "gone": "no longer there"}
 
 
 def evidence(edge: Edge) -> str:

@@ -353,3 +353,11 @@ def test_the_archive_reads_as_whole_after_a_stripped_copy_has_followed(cold, tmp
     cli("strip", run, "--keep-last", 1, "--apply")
     move(run, cold)
     assert first in map(tree, cold.iterdir())
+
+
+def test_lineage_says_that_a_parent_is_archived(run, cold):
+    child = write_series(run.parent / "child", [1])
+    ckptctl.lineage.link(child, parent=run, step=1)
+    with mock.patch("ckptctl.retention.protections._claimed", return_value=()):  # as if unknown
+        move(run, cold)
+    assert "declared, archived" in cli("lineage", "show", child).stdout
