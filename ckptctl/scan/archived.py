@@ -55,11 +55,16 @@ def away(scan: Scan) -> list[Away]:
     found: dict[str, Away] = {}
     for one in _shelved(scan.changes):
         earlier = found.get(one.what.path)
-        # What a kill or a strip left of a checkpoint can follow it into the archive.
-        if not earlier or one.what.bytes >= earlier.what.bytes:
+        if not earlier or not _is_left_of(one, earlier):
             found[one.what.path] = one
     here = _present(scan) if found else ()
     return sorted((one for path, one in found.items() if path not in here), key=_order)
+
+
+def _is_left_of(one: Away, earlier: Away) -> bool:
+    """What a kill or a strip left of a checkpoint can follow it into the archive."""
+    anew = one.place != earlier.place and (one.what.time or 0) > (earlier.what.time or 0)
+    return one.what.bytes < earlier.what.bytes and not anew
 
 
 def _order(one: Away) -> tuple[float, float]:

@@ -69,6 +69,7 @@ def test_a_policy_file_names_the_rules_and_the_place(run, cold):
         (["--to", "{cold}"], "no keep rule"),
         (["--to", "{cold}", "--whole-run", "--keep-last", 1], "one or the other"),
         (["--to", "s3:/cold", "--keep-last", 1], "not a URL"),
+        (["--to", "memory://cold", "--keep-last", 1], "when this command ends"),
         (["--to", "{run}/old", "--keep-last", 1], "is inside"),
         (["--to", "{cold}/link/old", "--keep-last", 1], "is inside"),
         (["--to", "{cold}", "--to-option", "secret", "--keep-last", 1], "--to-option number 1"),
@@ -274,12 +275,29 @@ def test_a_stripped_copy_does_not_hide_the_full_one(cold, tmp_path):
     run = make("hf-2rank", tmp_path / "run")
     before = exact(run)
     move(run, cold)
+    listed = ckptctl.ls(run).runs[0].checkpoints[:3]
     cli("restore", run, "--apply")
     cli("strip", run, "--keep-last", 1, "--apply")
     move(run, cold)
+    assert ckptctl.ls(run).runs[0].checkpoints[:3] == listed
     cli("restore", run, "--apply")
     assert exact(run) == before
     assert {*statuses(run).values()} == {"consistent"}
+
+
+def test_ls_names_the_copy_that_restore_brings_though_it_is_smaller(cold, tmp_path):
+    run = make("hf-2rank", tmp_path / "run")
+    again = shutil.copytree(run / "checkpoint-10", tmp_path / "again")
+    with open(run / "checkpoint-10/trainer_state.json", "a") as state:
+        state.write("\n")
+    h.date(run / "checkpoint-10", (again / "trainer_state.json").stat().st_mtime - 100)
+    move(run, cold)
+    again.rename(run / "checkpoint-10")
+    move(run, cold)
+    (coming,) = ckptctl.restore(run, [10]).restore
+    assert len([*cold.iterdir()]) == 2
+    rows = cli_json("ls", run)["runs"][0]["checkpoints"]
+    assert [row["archive"] for row in rows if row["step"] == 10] == [coming.source]
 
 
 def test_a_store_that_keeps_no_times_shows_no_rollback(cold, tmp_path, memory_store):
