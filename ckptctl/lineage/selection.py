@@ -84,7 +84,7 @@ class Filter:
             with suppress(StorageError):
                 size, written = footprint.measure(storage, path, exclusion)
                 if written is not None:
-                    idle = footprint.idle(written, self._session.now())
+                    idle = footprint.idle(storage, written, self._session.now())
                     found |= {"run.size": size, "run.idle": idle}
                     why["run.idle"] = "its files have lost their times"
         for key in sorted(key for key in self.run_keys if found.get(key) is None):

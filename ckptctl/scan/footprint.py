@@ -23,9 +23,11 @@ def is_ours(path: str) -> bool:
     return f"/{DIRECTORY}/" in f"{path}/"
 
 
-def idle(written: float | None, now: float) -> float | None:
+def idle(storage: Storage, written: float | None, now: float) -> float | None:
     """None where the files' times have been lost."""
-    return None if written is None or written < _EARLIEST else round(max(0.0, now - written), 3)
+    if written is None or written < _EARLIEST or written == storage.undated:
+        return None
+    return round(max(0.0, now - written), 3)
 
 
 def measure(storage: Storage, top: str, exclusion: Exclusion) -> Footprint:

@@ -80,6 +80,7 @@ class Storage(ABC):
     remote = False  # each operation is a request
     swaps = False  # `replace` is a true compare-and-swap
     resolves_links = True  # `real` knows where a symbolic link leads
+    undated: float | None = None  # the time that it gives a file for which the store tells none
 
     @abstractmethod
     def kind(self, path: str) -> Literal["file", "dir"] | None:

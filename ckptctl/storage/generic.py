@@ -81,7 +81,7 @@ class GenericStorage(ClientStorage):
         self._renames = not (
             self._memory or filesystem.async_impl or filesystem.mv is AbstractFileSystem.mv
         )
-        self._opened = time.time()
+        self.undated: float = time.time()
         self._replaces = False  # a rename onto a file has been seen to work
         self.resolves_links = self._local
 
@@ -131,7 +131,7 @@ class GenericStorage(ClientStorage):
             with suppress(NotImplementedError):
                 mtime = _seconds(self.open().modified(self._key(path)))
         if mtime is None:  # a file of unknown age must not look old enough to delete
-            mtime = self._opened
+            mtime = self.undated
         version = next((info[name] for name in _VERSIONS if info.get(name)), mtime)
         return File(path, int(info["size"]), mtime, str(version))
 

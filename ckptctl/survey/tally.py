@@ -198,7 +198,7 @@ class Tally:
             loser.shared += old.size
 
     def idle(self, run: Holder) -> float | None:
-        return None if run.partial else footprint.idle(run.written, self._now)
+        return None if run.partial else footprint.idle(run.storage, run.written, self._now)
 
     def space(self, finders: Sequence[Finder], savings: Sequence[Saving], by_rules: bool) -> Space:
         runs = [

@@ -292,6 +292,15 @@ def test_a_run_that_has_lost_its_times_is_not_idle(tmp_path):
     assert "lost their times" in shown.stderr and "selects none" in shown.stderr
 
 
+def test_a_run_on_a_store_that_tells_no_times_is_not_recent(memory_store, monkeypatch):
+    url = memory_store.upload(HF, "run")
+    assert ckptctl.du(url, where=["run.idle<1d"]).runs
+    monkeypatch.setattr("ckptctl.storage.generic._seconds", lambda _: None)
+    assert ckptctl.du(url).runs[0].idle_seconds is None
+    shown = cli("prune", url, "--keep-last", 1, "--where", "run.idle<1d")
+    assert "lost their times" in shown.stderr and "selects none" in shown.stderr
+
+
 def test_a_path_that_is_to_be_spared_is_spared_however_it_is_named(share, tmp_path):
     def picked(path):
         return {Path(run.path).name for run in ckptctl.du(share, where=[f"run.path!={path}"]).runs}
