@@ -145,7 +145,8 @@ def s3_server(tmp_path_factory):
             f"-master.port={master} -volume.port={volume} -filer.port={filer} -volume.max=100 "
             f"-volume.minFreeSpace=0 -s3 -s3.port={s3} -s3.port.iceberg=0 -s3.config=s3.json"
         )
-        return [weed, "server", f"-dir={data}", *flags.split()]
+        # Now and then an idle server spins on a core, which would double the time of the tests.
+        return ["nice", "-n", "10", weed, "server", f"-dir={data}", *flags.split()]
 
     # With keys in its environment the server would make an identity of them.
     env = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
