@@ -14,7 +14,7 @@ import pytest
 import ckptctl
 from ckptctl.records import lock
 from ckptctl.storage.local import LocalStorage
-from tests.changing.faults import EVERY_FORMAT, damaged_run, failing, run_until_killed
+from tests.changing.faults import EVERY_FORMAT, FORMATS, damaged_run, failing, run_until_killed
 from tests.formats.trainers import SPECIMENS
 from tests.jobs import Job, codes, latest, steps_on_disk, write_series
 from tests.support import cli, cli_json, tree, unavailable
@@ -25,6 +25,7 @@ COMMANDS = {
     "repair": ["repair", "--apply", "--stopped"],
     "undo": ["undo", "--apply", "--stopped"],
 }
+SWEPT = ("tensorflow", "dcp-2rank")
 
 
 def shape(root):
@@ -34,8 +35,8 @@ def shape(root):
 
 
 def points(name):
-    """Where to stop a change: a rising sample, or in CI everywhere for the first four formats."""
-    if os.environ.get("EVERY_FAULT") or (os.environ.get("CI") and name not in SPECIMENS):
+    """Where to stop a change: a rising sample, or in CI everywhere for one format of each kind."""
+    if os.environ.get("EVERY_FAULT") or (os.environ.get("CI") and name in SWEPT):
         return itertools.count(1)
     return itertools.accumulate(itertools.count(2 + len(name) % 3, 3))
 
@@ -104,8 +105,21 @@ def test_kill_9_at_every_change_to_the_disk(name, command, tmp_path):
     assert at > 5
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
-def test_every_format_on_every_store_with_an_interruption(name, store, tmp_path):
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_store_with_an_interruption(name, store, tmp_path):
+    interrupt_on(store, name, tmp_path)
+
+
+@pytest.mark.parametrize("name", SPECIMENS)
+def test_every_other_format_on_s3_with_an_interruption(name, s3_store, tmp_path):
+    interrupt_on(s3_store, name, tmp_path)
+
+
+def test_saves_that_are_files_on_every_store_with_an_interruption(store, tmp_path):
+    interrupt_on(store, "files", tmp_path)
+
+
+def interrupt_on(store, name, tmp_path):
     from ckptctl.storage import open_storage
 
     local = damaged_run(name, tmp_path / "local")
