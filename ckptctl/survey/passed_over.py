@@ -69,6 +69,9 @@ def newer(session: Session, scan: Scan, checkpoint: Checkpoint) -> list[File]:
 def notes(session: Session, scan: Scan, checkpoint: Checkpoint) -> Iterator[str]:
     """What whoever resumes from this checkpoint should know of the files that were not read."""
     files, than = newer(session, scan, checkpoint), text.steps([checkpoint.step])
+    if session.options.for_prune:  # `outside_runs` names the rest once, and not for each run
+        inside = {*scan.passed_over.unread}
+        files = [file for file in files if file in inside]
     for run in scan.passed_over.runs:
         rest = [file for file in files if not file.path.startswith(f"{run}/")]
         if len(rest) < len(files):

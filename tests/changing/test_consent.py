@@ -193,3 +193,9 @@ def test_an_uploaded_save_at_the_top_leaves_a_folder_what_it_was(tmp_path):
     assert cli("latest", run.parent).stdout.strip() == str(run / "checkpoint-40")
     cli(*PRUNE, run.parent)
     assert len(h.saves(run)) == 1
+
+
+def test_a_folders_prune_counts_the_runs_that_it_changes_and_names_a_stray_once(share):
+    (share / "export.onnx").write_bytes(b"x")
+    done = cli("prune", share, "--keep-last", 1)
+    assert "in 1 of 2 runs" in done.stdout and done.stderr.count("export.onnx") == 1

@@ -36,7 +36,9 @@ TRASHING = Verbs("remove", "trash", "Trashed")
 def _headline(runs: Sequence[RunPrune], applied: bool, verbs: Verbs) -> list[Piece]:
     removed, kept = sum(len(run.remove) for run in runs), sum(len(run.keep) for run in runs)
     leftovers = sum(len(run.leftovers) for run in runs)
-    where = f" in {text.count(len(runs), 'run')}" if len(runs) != 1 else ""
+    touched = sum(bool(run.remove or run.leftovers) for run in runs)
+    some = f"{touched:,} of " if 0 < touched < len(runs) else ""
+    where = f" in {some}{text.count(len(runs), 'run')}" if len(runs) != 1 else ""
     if not removed and not leftovers:
         return [
             (f"Nothing to {verbs.label}", "bold"),
