@@ -157,7 +157,7 @@ def findings(scan: Scan) -> Iterator[Finding]:
     message += " That includes the resume point." if point else ""
     numbers = tuple(step for step in steps if step is not None)
     hint = f"To bring {'them' if found[1:] else 'it'} back: {_command(scan.run.path)}"
-    yield Finding(STATUS, "info", message, hint, steps=numbers)
+    yield Finding("archived", "info", message, hint, steps=numbers)
 
 
 def has_receipts(tree: Tree, site: RunLocation) -> bool:

@@ -18,7 +18,7 @@ from ckptctl import text
 from ckptctl.api.audit import Audit
 from ckptctl.api.listing import indexed_runs
 from ckptctl.session import Failure
-from ckptctl.views import exports
+from ckptctl.views import exports, usage_exports
 from tests.report import runs
 from tests.support import FIXTURES, ROOT, cli, copy_run, unavailable
 
@@ -87,7 +87,7 @@ def test_no_series_is_written_twice():
 
 def test_the_docs_name_every_metric_and_no_other():
     named = set(re.findall(r"ckptctl_(\w+)", (ROOT / "docs/monitoring.md").read_text()))
-    assert named == set(exports._METRICS)
+    assert named == {*exports._METRICS, *usage_exports._METRICS}
 
 
 def test_ls_csv_has_a_row_for_each_checkpoint(tmp_path):

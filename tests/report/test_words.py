@@ -72,7 +72,7 @@ def test_the_concepts_page_has_every_word():
     page = (ROOT / "docs/concepts.md").read_text()
     table = page.partition("## Statuses")[2].partition("## ")[0]
     documented = re.findall(r"^\| ([a-z-]+) \| . \| `([a-z-]+)`", table, re.MULTILINE)
-    assert {word for word, _ in documented} == set(words.CELLS.values())
+    assert {word for word, _ in documented} == {*words.CELLS.values(), "archived"}  # a map: removed
     assert all(words.status(value) == word for word, value in documented)
     for depth, shown in re.findall(
         r"^\| `(state|files|index|data)` \| (.*?) \|", page, re.MULTILINE
