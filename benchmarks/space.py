@@ -42,7 +42,7 @@ def main() -> None:
         runs.make(Path("large"), 256, 182)
         once("sync")
         print("| Work | ckptctl | Peer | Result | Target | |\n|---|---|---|---|---|---|")
-        measure(Bench(args.repeat))
+        measure(Bench(args.repeat, share=1))
 
 
 if __name__ == "__main__":
