@@ -78,6 +78,7 @@ class Storage(ABC):
     """
 
     remote = False  # each operation is a request
+    overlaps = False  # operations make one wait, and `each` does several at once
     swaps = False  # `replace` is a true compare-and-swap
     resolves_links = True  # `real` knows where a symbolic link leads
     undated: float | None = None  # the time that it gives a file for which the store tells none

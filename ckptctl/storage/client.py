@@ -37,6 +37,7 @@ def conflict(path: str) -> Conflict:
 
 class ClientStorage(Storage):
     remote = True
+    overlaps = True
     advice = "Check the path, the credentials and the connection, then run the command again."
 
     def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
@@ -114,7 +115,7 @@ class ClientStorage(Storage):
         )
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
-        return self._threads.map(function, items)
+        return self._threads.map(function, items) if self.overlaps else [*map(function, items)]
 
     def _walk(self, path: str) -> dict[str, Listing]:
         """`list_tree`, a level at a time."""

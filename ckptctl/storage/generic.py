@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
@@ -23,8 +23,6 @@ from ckptctl.storage.base import Conflict, Denied, Listing, is_denied, parts_bel
 from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
 from ckptctl.storage.local import is_temporary, temporary_name
 
-T = TypeVar("T")
-R = TypeVar("R")
 Info = Mapping[str, Any]
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -84,6 +82,8 @@ class GenericStorage(ClientStorage):
         self.undated: float = time.time()
         self._replaces = False  # a rename onto a file has been seen to work
         self.resolves_links = self._local
+        # One connection, as in FTP, cannot be shared.
+        self.overlaps = bool(self._memory or self._local or filesystem.async_impl)
 
     def _connect(self, options: dict[str, Any]) -> Any:
         from_url = self._filesystem._get_kwargs_from_urls(self._url)
@@ -104,11 +104,6 @@ class GenericStorage(ClientStorage):
         if not key.endswith(rest.partition("/")[2]) or strip(key) != key:
             raise self._misread(path)
         return key
-
-    def each(self, function: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
-        if self._memory or self._local or self._filesystem.async_impl:
-            return super().each(function, items)
-        return [function(item) for item in items]  # one connection, as in FTP, cannot be shared
 
     def _info(self, path: str) -> Info | None:
         fs, key = self.open(), self._key(path)

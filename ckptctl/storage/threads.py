@@ -4,12 +4,32 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 WIDTH = 16
+
+# Set by whoever waits for this thread's work, and by whoever waits for that in turn.
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+
+
+class Abandoned(BaseException):
+    """Nobody waits for this work any more. It never reaches the main thread."""
+
+
+def start(work: Callable[[], None], stop: threading.Event) -> threading.Thread:
+    """Once `stop` is set, the maps inside `work` start no more items."""
+
+    def run() -> None:
+        _stops.set((*_stops.get(), stop))
+        work()
+
+    thread = threading.Thread(target=copy_context().run, args=(run,), daemon=True)
+    thread.start()
+    return thread
 
 
 class Threads:
@@ -24,6 +44,7 @@ class Threads:
         errors: dict[int, BaseException] = {}
         waiting = list(reversed(range(len(items))))
         helpers: list[threading.Thread] = []
+        outer, interrupted = _stops.get(), threading.Event()
 
         def step() -> None:
             try:
@@ -31,10 +52,14 @@ class Threads:
             except IndexError:
                 return
             try:
+                if any(stop.is_set() for stop in outer):
+                    raise Abandoned
                 results[position] = function(items[position])
             except BaseException as error:
                 errors[position] = error
                 waiting.clear()
+                if not isinstance(error, Exception):
+                    interrupted.set()
 
         def assist() -> None:
             try:
@@ -46,14 +71,24 @@ class Threads:
         try:
             while waiting:
                 while len(waiting) > 1 and self._spare.acquire(blocking=False):
-                    helper = threading.Thread(target=assist, daemon=True)
-                    helper.start()
-                    helpers.append(helper)
+                    try:
+                        helpers.append(start(assist, interrupted))
+                    except RuntimeError:  # a login node's limit: fewer threads will do
+                        break
                 step()
-        finally:
-            waiting.clear()
             for helper in helpers:
                 helper.join()
-        if errors:  # an interrupt outranks an error that a caller might handle
-            raise errors[min(errors, key=lambda at: (isinstance(errors[at], Exception), at))]
+        except BaseException:
+            waiting.clear()
+            interrupted.set()
+            for helper in helpers:
+                helper.join()
+            raise
+        if errors:
+            raise errors[min(errors, key=lambda at: (_rank(errors[at]), at))]
         return [results[position] for position in range(len(items))]
+
+
+def _rank(error: BaseException) -> int:
+    """An interrupt outranks what it caused, and an error that a caller might handle."""
+    return 2 if isinstance(error, Exception) else int(isinstance(error, Abandoned))

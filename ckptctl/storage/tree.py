@@ -63,11 +63,19 @@ class Tree:
             below = sorted((d for d in listing.dirs if d not in listing.links), reverse=True)
             stack += [f"{listing.path}/{name}" for name in below]
 
+    def _seen(self) -> tuple[Listing, ...]:
+        return tuple(self._listings.values())  # another thread may be adding to them
+
+    @property
+    def size(self) -> int:
+        """How many files have been seen so far."""
+        return sum(len(listing.files) for listing in self._seen())
+
     def archived(self, maybe: bool = False) -> set[str]:
         """Every file seen so far that is in an archive tier, or else those that may be."""
         return {
             f"{listing.path}/{name}"
-            for listing in self._listings.values()
+            for listing in self._seen()
             for name in (listing.maybe_archived if maybe else listing.archived)
         }
 
@@ -75,6 +83,6 @@ class Tree:
         """Every symbolic link seen so far, with its real target."""
         return {
             f"{listing.path}/{name}": target
-            for listing in self._listings.values()
+            for listing in self._seen()
             for name, target in listing.links.items()
         }
