@@ -26,6 +26,7 @@ from ckptctl.model import (
 from ckptctl.storage import Listing, Storage, Tree
 
 if TYPE_CHECKING:
+    from ckptctl.containers.arrays import Array
     from ckptctl.formats.described.description import Description
 
 
@@ -157,6 +158,29 @@ class Format(ABC):
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         """What a check of this depth cannot see in such a save. One text for all of a kind."""
         return None
+
+    def arrays(self, storage: Storage, save: Save) -> Sequence[Array] | None:
+        """Every float tensor of the files that hold the model. None: it cannot be sampled."""
+        from ckptctl.containers.arrays import CannotSample
+
+        try:
+            return self.find_arrays(storage, save)
+        except CannotSample:
+            return None
+
+    def find_arrays(self, storage: Storage, save: Save, quick: bool = False) -> Sequence[Array]:
+        """`arrays`, or CannotSample with the reason.
+
+        `quick` asks only for some, from all over the model, in a few reads and milliseconds.
+        """
+        from ckptctl.formats import weight_files
+
+        return weight_files.arrays(storage, self.model_files(save), quick)
+
+    def model_files(self, save: Save) -> Sequence[File]:
+        """Those in which `find_arrays` looks."""
+        roles = zip(save.files, save.roles or ("mixed",) * len(save.files), strict=True)
+        return [file for file, role in roles if role in ("weights", "mixed")]
 
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         """The state files without the saves at these paths."""
