@@ -11,7 +11,7 @@ from ckptctl.database import scans
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import RunLocation
-from ckptctl.lineage import evidence, secrets
+from ckptctl.lineage import evidence, graph, secrets
 from ckptctl.lineage.graph import Edge
 from ckptctl.model import Depth, Leftover, Run, Save
 from ckptctl.records import Records, receipts
@@ -23,6 +23,7 @@ from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
+from ckptctl.views import lineage_words
 
 
 class Neighbours:
@@ -165,6 +166,11 @@ def _descendants(
     for edge in known.listing_children(run.path, (series.path for series in run.series)):
         if edge.step is not None:
             yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"
+
+    for edge in graph.merged([*declared, *known.sampled(root)]):
+        if edge.parent == root and edge.evidence in ("weights", "similar"):
+            reason = f"{lineage_words.reason(edge)}{absent(edge.child, 'index --forget')}"
+            yield from ((step, reason) for step in edge.possible_steps)
 
     # Only the last checkpoint that two runs share is kept, so a backup holds back one, not all.
     own = known.fingerprints(scan)

@@ -147,6 +147,10 @@ class Evidence:
         matches = content.relatives(own, others)
         return [m for m in matches if not moved_here(m.child if m.parent is own else m.parent)]
 
+    def sampled(self, path: str) -> list[Edge]:
+        """The `weights` and `similar` edges that have this run or model at either end."""
+        return []
+
     def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
         """The run's own records, and links to it that only the other run could record."""
         found = declared_edges(storage, root, records) if storage else []

@@ -123,6 +123,7 @@ class Family:
             *known.listed_parents(storage, path, scan),
             *known.listing_children(path, [s.path for s in scan.run.series] if scan else [path]),
             *map(evidence.content_edge, known.content_matches(storage, weights)),
+            *known.sampled(evidence.real(path)),
         ]
         node = Node(evidence.real(path), self._life(path, scan), absent)
         return Relative(node, graph.merged(edges), weights, _steps(scan, weights))

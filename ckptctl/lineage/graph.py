@@ -4,27 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ckptctl.lineage.attempts import Life
 
-EvidenceKind = Literal["declared", "listed", "content"]
+EvidenceKind = Literal["declared", "listed", "recorded", "content", "weights", "similar"]
 State = Literal["present", "pruned", "archived", "swept", "gone", "missing", "unknown"]
 
-_STRENGTH = ("declared", "listed", "content")
+NodeKind = Literal["run", "model", "adapter", "SavedModel", "hub", "path"]
+
+_STRENGTH = get_args(EvidenceKind)
+# Someone, or a trainer, wrote these down. The others are inferred from the checkpoints.
+WRITTEN = ("declared", "listed", "recorded")
 
 
 @dataclass(frozen=True)
 class Edge:
     parent: str
     child: str
-    step: int | None  # the parent's
+    step: int | None  # the parent's; None too for a model, and for the final model of a run
     evidence: EvidenceKind
-    guess: bool = False  # which of the two came first is not proven
+    guess: bool = False  # which of the two came first is not proven, or which is the parent
     note: str = ""
     also: tuple[EvidenceKind, ...] = ()  # weaker evidence for the same step
     state: State = "unknown"  # of the parent's checkpoint
     fingerprint: str | None = None
+    steps: tuple[int, ...] = ()  # where the step is not certain: each that it may be
+    margin: float | None = None  # of `similar`: the next best distance over the best
+    final_model: bool = False  # it comes from the model at the top of the parent's directory
+
+    @property
+    def possible_steps(self) -> tuple[int, ...]:
+        return self.steps or (() if self.step is None else (self.step,))
 
     @property
     def pruned(self) -> bool:
@@ -33,6 +44,7 @@ class Edge:
 
     def to_json(self, run: str) -> dict[str, Any]:
         content = {"run": run, **vars(self), "also": [*self.also], "pruned": self.pruned}
+        content["steps"] = [*self.possible_steps]
         del content["fingerprint"]
         return content
 
@@ -42,6 +54,7 @@ class Node:
     path: str
     life: Life = field(default_factory=Life)
     absent: str | None = None  # why it could not be looked at
+    kind: NodeKind = "run"
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,7 @@ class Lineage:
             **self.nodes[self.run].life.to_json(),
             "provenance": dict(self.provenance),
             "relatives": [
-                {"run": node.path, "absent": node.absent, **node.life.to_json()}
+                {"run": node.path, "kind": node.kind, "absent": node.absent, **node.life.to_json()}
                 for node in self.nodes.values()
                 if node.path != self.run
             ],
@@ -72,16 +85,22 @@ class Lineage:
 
 
 def merged(edges: Iterable[Edge]) -> list[Edge]:
-    """One edge for each parent, step and child. A record overrules content that disagrees."""
-    found: dict[tuple[str, str, int | None], Edge] = {}
-    recorded = set()
+    """One edge for each parent, step and child. Stronger evidence overrules what disagrees."""
+    found: dict[tuple[str, str], list[Edge]] = {}
+    written, placed = set(), set()
     for edge in sorted(edges, key=lambda edge: _STRENGTH.index(edge.evidence)):
-        if edge.evidence != "content":
-            recorded.add((edge.parent, edge.child))
-        elif (edge.child, edge.parent) in recorded:
+        ends = edge.parent, edge.child
+        if edge.parent == edge.child or (edge.evidence not in WRITTEN and ends[::-1] in written):
             continue
-        key = (edge.parent, edge.child, edge.step)
-        first = found.setdefault(key, edge)
-        if edge.evidence not in (first.evidence, *first.also):
-            found[key] = replace(first, also=(*first.also, edge.evidence))
-    return sorted(found.values(), key=lambda edge: (edge.step or 0, edge.parent, edge.child))
+        if edge.evidence in WRITTEN and not edge.guess:
+            written.add(ends)
+        own = found.setdefault(ends, [])
+        same = [n for n, e in enumerate(own) if e.step == edge.step or e.step in edge.steps]
+        if same and edge.evidence not in (own[same[0]].evidence, *own[same[0]].also):
+            own[same[0]] = replace(own[same[0]], also=(*own[same[0]].also, edge.evidence))
+        elif not same and not (edge.evidence == "similar" and edge.child in placed):
+            own.append(edge)
+        if not edge.guess:
+            placed.add(edge.child)
+    kept = (edge for own in found.values() for edge in own)
+    return sorted(kept, key=lambda edge: (edge.step or 0, edge.parent, edge.child))

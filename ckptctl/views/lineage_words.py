@@ -12,11 +12,39 @@ from ckptctl.views import words
 _FATES = {**words.REMOVED_BY, "archived": "archived", "gone": "no longer there"}
 
 
+_NAMES = {"content": "same content", "weights": "same weights", "similar": "similar weights"}
+
+
+def _doubt(edge: Edge) -> str:
+    if not edge.guess:
+        return ""
+    if edge.evidence == "content":
+        return "direction is a guess"
+    return "a guess" + (f", margin {edge.margin:.1f}" if edge.margin else "")
+
+
 def evidence(edge: Edge) -> str:
     """Why two runs are taken for parent and child, and what became of the parent's checkpoint."""
-    kinds = " + ".join((edge.evidence, *edge.also)).replace("content", "same content")
-    parts = [kinds, "direction is a guess" * edge.guess, _FATES.get(edge.state)]
-    return ", ".join(filter(None, parts))
+    kinds = " + ".join(_NAMES.get(kind, kind) for kind in (edge.evidence, *edge.also))
+    return ", ".join(filter(None, [kinds, _doubt(edge), _FATES.get(edge.state)]))
+
+
+def source(edge: Edge, parent: Node) -> str:
+    """Which of the parent's checkpoints it is. Empty where the parent has only one."""
+    if edge.final_model:
+        return "the final model"
+    if edge.steps[1:]:
+        span = f"one of steps {min(edge.steps)} to {max(edge.steps)}"
+        return span if edge.step is None else f"{span}, likeliest {edge.step}"
+    return text.steps(edge.possible_steps) if parent.kind == "run" else ""
+
+
+def reason(edge: Edge) -> str:
+    """Why a change keeps the parent's checkpoint."""
+    sure = not edge.guess and not edge.steps[1:]
+    facts = ", ".join(filter(None, [_NAMES.get(edge.evidence, edge.evidence), _doubt(edge)]))
+    lift = "" if sure else "; see lineage link"
+    return f"{'parent' if sure else 'perhaps the parent'} of {edge.child} ({facts}{lift})"
 
 
 def summary(node: Node) -> str:
