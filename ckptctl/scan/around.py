@@ -112,6 +112,7 @@ def in_run(
     for save in () if quick else (save for save in saves if save.user_files):
         inside = (f for f in _runs_in(tree, save, options) if not exclusion.covers(f.path))
         search.unread.update((file.path, file) for file in inside)
+    models = search.models()
     ends = _final(formats[0], site.path, search.unread) if any(s.whole for s in saves) else []
     final = [search.unread.pop(path) for path in ends]
     runs = [
@@ -121,7 +122,7 @@ def in_run(
         and _detect(tree, path, options)
     ]
     return search.result()._replace(
-        final_model=tuple(final), runs=tuple(runs), unsearched=max(0, -room)
+        final_model=tuple(final), runs=tuple(runs), unsearched=max(0, -room), models=models
     )
 
 

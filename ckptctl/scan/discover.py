@@ -193,6 +193,11 @@ class Finder:
         """The files that the walk met outside any run, and that may be saves."""
         return self._search.result().unread
 
+    @property
+    def passed_over(self) -> unread.PassedOver:
+        """What the walk met outside any run, with the exported models."""
+        return self._search.result()
+
     def one(self, for_all: str = "") -> Found:
         """The run that the path is, or the only one that it holds.
 

@@ -13,8 +13,9 @@ from ckptctl.containers import signatures
 from ckptctl.errors import StorageError
 from ckptctl.model import File
 from ckptctl.records import DIRECTORY, journal
-from ckptctl.scan import suspects
+from ckptctl.scan import models, suspects
 from ckptctl.scan.exclusion import Exclusion
+from ckptctl.scan.models import Model
 from ckptctl.scan.suspects import Owner
 from ckptctl.storage import Listing, Missing, Storage, is_denied
 
@@ -56,6 +57,12 @@ class PassedOver(NamedTuple):
     final_model: tuple[File, ...] = ()  # what a finished job exported beside its saves
     runs: tuple[str, ...] = ()  # other runs, whose files a quick search took for unread
     unsearched: int = 0  # directories that a quick search had no room for
+    models: tuple[Model, ...] = ()  # their weights are `unread` too: a job may resume from any
+
+    @property
+    def unknown(self) -> tuple[File, ...]:
+        """What is worth the warning `unread`."""
+        return models.others(self.unread, self.models)
 
 
 def sizes(files: Iterable[File]) -> tuple[Unread, ...]:
@@ -94,6 +101,7 @@ class Search:
         self.unread: dict[str, File] = {}
         self.unreachable: dict[str, Unreachable] = {}
         self.lost: dict[str, str] = {}
+        self._models: dict[str, Model] = {}
         self._pruned: dict[str, set[str]] = {}
 
     def is_met(self, target: str) -> bool:
@@ -117,6 +125,8 @@ class Search:
 
     def files(self, listing: Listing, names: Iterable[str], owner: Owner) -> None:
         base = listing.path.rstrip("/")
+        if DIRECTORY not in base.split("/") and (model := models.at(self.storage, listing)):
+            self._models[base] = model
         unsure: dict[tuple[bool, str], list[File]] = {}
         for name in names:
             trace = name in suspects.TRACES and owner != "software" and not self.in_run
@@ -197,4 +207,10 @@ class Search:
             tuple(sorted(self.unread.values())),
             tuple(sorted(self.unreachable.values())),
             tuple(sorted(self.lost.items())),
+            models=self.models(),
         )
+
+    def models(self) -> tuple[Model, ...]:
+        """Less those whose weights are a run's, or are left out of the search."""
+        found = (m for m in self._models.values() if any(f.path in self.unread for f in m.weights))
+        return tuple(sorted(found))
