@@ -27,15 +27,15 @@ def store(index: Index, run: str, entries: Sequence[LogEntry]) -> None:
     rows = [_row(position, entry) for position, entry in enumerate(entries)]
     with index.reading():
         query = "SELECT * FROM changes WHERE run = ? ORDER BY position"
-        if index.db.execute(query, [run]).fetchall() == rows:
+        if index.sql.execute(query, [run]).fetchall() == rows:
             return
     with index.writing():
-        index.db.execute("DELETE FROM changes WHERE run = ?", [run])
+        index.sql.execute("DELETE FROM changes WHERE run = ?", [run])
         if rows:
             marks = ", ".join("?" * len(rows[0]))
-            index.db.conn.executemany(f"INSERT OR REPLACE INTO changes VALUES ({marks})", rows)
+            index.sql.executemany(f"INSERT OR REPLACE INTO changes VALUES ({marks})", rows)
 
 
 def runs(index: Index) -> list[str]:
     with index.reading():
-        return [run for (run,) in index.db.execute("SELECT DISTINCT run FROM changes ORDER BY 1")]
+        return [run for (run,) in index.sql.execute("SELECT DISTINCT run FROM changes ORDER BY 1")]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import platformdirs
-from sqlite_utils import Database
+from typing import TYPE_CHECKING, Any
 
 from ckptctl import text
 from ckptctl.database import columns, schema
 from ckptctl.errors import StorageError
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
 
 _WAIT_SECONDS = 30
 
@@ -28,10 +29,11 @@ class DamagedRow(IndexUnusable):
 
 
 def location(given: str | os.PathLike[str] | None) -> Path:
-    path = (
-        given or os.environ.get("CKPTCTL_DB") or platformdirs.user_data_path("ckptctl") / "index.db"
-    )
-    return Path(os.path.expanduser(path))
+    if path := given or os.environ.get("CKPTCTL_DB"):
+        return Path(os.path.expanduser(path))
+    import platformdirs
+
+    return platformdirs.user_data_path("ckptctl") / "index.db"
 
 
 def _writable(path: Path) -> bool:
@@ -46,32 +48,38 @@ class Index:
         self.path = path
         with self.reading():
             path.parent.mkdir(parents=True, exist_ok=True)
-            connection = sqlite3.connect(path, timeout=_WAIT_SECONDS)
-            self.db = Database(connection, execute_plugins=False)
+            self.sql = connection = sqlite3.connect(path, timeout=_WAIT_SECONDS)
         try:
             with self.reading():
                 version = self._version()
-                current = version == schema.VERSION and not schema.migrations.pending(self.db)
+                current = version == schema.VERSION and schema.migrations.are_applied(self.sql)
                 # An earlier release's index that is someone else's can still be read.
                 copied = version and not current and not _writable(path)
                 if copied:
-                    self.db = Database(sqlite3.connect(":memory:"), execute_plugins=False)
+                    self.sql = sqlite3.connect(":memory:")
                     with closing(connection):
-                        connection.backup(self.db.conn)
+                        connection.backup(self.sql)
             if not current:
                 with self.writing():
                     self._version()  # again, now that no other process can be migrating
                     schema.migrations.apply(self.db)
-                    self.db.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
-                    self.db.execute(f"PRAGMA user_version = {schema.VERSION}")
+                    self.sql.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
+                    self.sql.execute(f"PRAGMA user_version = {schema.VERSION}")
             if copied:
-                self.db.execute("PRAGMA query_only = ON")
+                self.sql.execute("PRAGMA query_only = ON")
         except BaseException:
             self.close()
             raise
 
+    @cached_property
+    def db(self) -> Database:
+        """An audit does without it: sqlite-utils takes 0.1 s to import where NumPy is installed."""
+        from sqlite_utils import Database
+
+        return Database(self.sql, recursive_triggers=False, execute_plugins=False)
+
     def _version(self) -> int:
-        version, owner, tables = self.db.execute(
+        version, owner, tables = self.sql.execute(
             "SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_user_version, pragma_application_id"
         ).fetchone()
@@ -105,7 +113,7 @@ class Index:
 
     def _fetch(self, query: str, values: Sequence[Any], run: str) -> tuple[list[str], list[Any]]:
         with self.reading():
-            cursor = self.db.execute(query, values)
+            cursor = self.sql.execute(query, values)
             names, rows = [column[0] for column in cursor.description], cursor.fetchall()
         for name, column in zip(names, zip(*rows, strict=True), strict=False):
             if not columns.are_sound(name, column):
@@ -116,16 +124,19 @@ class Index:
                 )
         return names, rows
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self) -> AbstractContextManager[None]:
         """One transaction. A deferred one would fail, not wait, on meeting another writer."""
+        return self.transaction("IMMEDIATE")
+
+    @contextmanager
+    def transaction(self, kind: str = "DEFERRED") -> Iterator[None]:
         with self.reading():
-            self.db.execute("BEGIN IMMEDIATE")
+            self.sql.execute(f"BEGIN {kind}")
             try:
                 yield
-                self.db.commit()
+                self.sql.commit()
             finally:
-                self.db.rollback()
+                self.sql.rollback()
 
     def close(self) -> None:
-        self.db.close()
+        self.sql.close()

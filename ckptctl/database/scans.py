@@ -95,11 +95,11 @@ def _run_row(index: Index, path: str, format: str) -> dict[str, Any] | None:
 
 def _stamp(index: Index) -> tuple[int, int]:
     """Changes with any write, by another process or by this one."""
-    return index.db.execute("PRAGMA data_version").fetchone()[0], index.db.conn.total_changes
+    return index.sql.execute("PRAGMA data_version").fetchone()[0], index.sql.total_changes
 
 
 def recall(index: Index, path: str, format: str) -> IndexedRun:
-    with index.reading(), index.db.atomic():
+    with index.transaction():
         run = _run_row(index, path, format)
         if run is None:
             return IndexedRun(path)
@@ -123,9 +123,9 @@ def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Itera
     changed = [row for name, row in rows.items() if old.get(name) != row]
     if changed:
         marks = ", ".join("?" * len(changed[0]))
-        index.db.conn.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", changed)
+        index.sql.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", changed)
     gone = [row[:2] for name, row in old.items() if name not in rows]
-    index.db.conn.executemany(f"DELETE FROM {table} WHERE run_id = ? AND {key} = ?", gone)
+    index.sql.executemany(f"DELETE FROM {table} WHERE run_id = ? AND {key} = ?", gone)
 
 
 def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
@@ -174,6 +174,14 @@ def _checkpoint_rows(scan: Scan, sizes: Sequence[int]) -> Iterator[Row]:
             yield c.phase, c.step, c.time, resume.status(c), len(c.saves), sizes[one]
 
 
+def _put_run(index: Index, summary: Mapping[str, Any]) -> int:
+    before = _run_row(index, summary["path"], summary["format"]) or {"id": None}
+    if (row := {**before, **summary}) == before:
+        return int(before["id"])
+    query = f"INSERT OR REPLACE INTO runs ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+    return index.sql.execute(query, [*row.values()]).lastrowid or 0
+
+
 def store(
     index: Index,
     scan: Scan,
@@ -204,12 +212,8 @@ def store(
         "stalled_seconds": cadence.stalled_seconds,
     }
     with index.writing():
-        runs, fresh = index.db.table("runs"), memory.stamp == _stamp(index)
-        before = _run_row(index, run.path, run.format)
-        run_id = before["id"] if before else runs.insert(summary).last_pk
-        assert isinstance(run_id, int)
-        if before and before != {"id": run_id, **summary}:
-            runs.update(run_id, summary)
+        fresh = memory.stamp == _stamp(index)
+        run_id = _put_run(index, summary)
         old = memory.saves if fresh else _rows(index, "saves", run_id, run.path)
         _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
         tables: dict[str, Iterable[Row]] = {
@@ -262,7 +266,7 @@ def clear_verified(index: Index, saves: Iterable[tuple[str, str | None]]) -> Non
     """Each is a run with one of its saves, or with None for all."""
     query = "DELETE FROM verify_progress WHERE run = ? AND coalesce(? = path, 1)"
     with index.writing():
-        index.db.conn.executemany(query, saves)
+        index.sql.executemany(query, saves)
 
 
 def checkpoints(index: Index, run_id: int) -> list[dict[str, Any]]:

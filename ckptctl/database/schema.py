@@ -6,12 +6,17 @@ the index, and so prunes without the reasons to keep that are in it.
 
 from __future__ import annotations
 
-from sqlite_utils import Database, Migrations
+from typing import TYPE_CHECKING
+
+from ckptctl.database.steps import Steps
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
 
 VERSION = 1
 APPLICATION_ID = 0x636B7074  # "ckpt"
 
-migrations = Migrations("ckptctl")
+migrations = Steps("ckptctl")
 _RUN = [("run_id", "runs", "id")]
 
 
@@ -138,3 +143,21 @@ def v1_changes(db: Database) -> None:
         command, rules, steps, bytes, trash, of_changes, why
         FROM changes ORDER BY time DESC, run, position DESC""",
     )
+
+
+@migrations()
+def v1_audits(db: Database) -> None:
+    db.table("audits").create({"run_id": int, "seal": str, "content": str}, pk="run_id")
+    # An audit stands for the rows written with it. Triggers see an earlier release's writes too.
+    stale = {
+        **dict.fromkeys(("saves", "checkpoints", "history", "findings"), "run_id = {}.run_id"),
+        "runs": "run_id = {}.id",
+        "changes": "run_id IN (SELECT id FROM runs WHERE path = {}.run)",
+        "links": "1",
+    }
+    for table, condition in stale.items():
+        for event, row in (("insert", "new"), ("update", "old"), ("delete", "old")):
+            db.execute(
+                f"CREATE TRIGGER {table}_{event}_audits AFTER {event} ON {table} "
+                f"BEGIN DELETE FROM audits WHERE {condition.format(row)}; END"
+            )
