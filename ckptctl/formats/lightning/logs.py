@@ -1,0 +1,24 @@
+"""Lightning logs the step that it is in, and names a save by the number that it has done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ckptctl.formats.lightning import names
+from ckptctl.formats.logs import ByTrainer
+from ckptctl.formats.naming import scores
+from ckptctl.model import Checkpoint
+
+
+class LightningLogging(ByTrainer):
+    table = "metrics.csv"
+
+    def __init__(self) -> None:
+        super().__init__(offset=1)
+
+    def in_name(self, checkpoint: Checkpoint) -> Mapping[str, float]:
+        *above, name = checkpoint.saves[0].path.split("/")
+        if names.follows_slash(name) and names.ends_at_slash(above[-1]):
+            name = f"{above[-1]}/{name}"
+        # It writes 0 for a metric that has not been logged yet.
+        return {label: value for label, value in scores.labelled(name).items() if value}

@@ -1,0 +1,1 @@
+"""What a job logged: its event files and tables, and the score of each checkpoint."""

@@ -1,0 +1,1 @@
+"""Written by scripts/generate_proto.py from proto/. Do not edit."""

@@ -1,0 +1,193 @@
+"""Which log files are a run's. Another run's would score its saves wrongly, so doubt finds none."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckptctl import text
+from ckptctl.errors import StorageError
+from ckptctl.formats import registry
+from ckptctl.formats.base import Options
+from ckptctl.metrics.events import is_event_file
+from ckptctl.model import File, Run
+from ckptctl.storage import Listing, Tree, is_denied
+
+DEPTH = 4
+LISTING_LIMIT = 2000  # directories that one search looks into
+_SAMPLE = 16  # subdirectories of a large directory that is not named for logs, such as a dataset
+_SAVES = (
+    r"(?:(?:tf|train|training|model|saved?)[-_]?)?"
+    r"(?:checkpoints?|ch?kpts?|models?|weights|saves?|snapshots?|outputs?|results?)(?:[-_]?dir)?"
+)
+_FOR_SAVES = re.compile(_SAVES, re.IGNORECASE)
+_FOR_OTHER_SAVES = re.compile(r"(?:checkpoints?|ch?kpts?)[-_.]?\w+", re.IGNORECASE)
+_SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|eval|test"
+_FOR_SPLIT = re.compile(_SPLIT, re.IGNORECASE)
+_FOR_LOGS = re.compile(
+    rf"(?:\w+[-_])?(?:logs?|logging|tb|tblogs?|tensorboard|summary|summaries|events|runs)"
+    rf"(?:[-_]?(?:dir|data))?|{_SPLIT}",
+    re.IGNORECASE,
+)
+
+
+class LogFile(NamedTuple):
+    file: File
+    folder: str  # its directory, from the one that was searched: "validation"
+    own: bool  # no job writes there that saves elsewhere
+
+
+class Located(NamedTuple):
+    files: Sequence[LogFile] = ()
+    shared: str | None = None  # a directory of logs that may be another run's, and was passed over
+
+
+@dataclass
+class _Search:
+    """The log files under one directory, and the other runs among them."""
+
+    tree: Tree
+    options: Options
+    wanted: Callable[[str], bool]
+    base: str
+    files: list[File] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    cut_short: bool = False
+
+    def run(self, skipped: Collection[str], own: Collection[str] = ()) -> _Search:
+        """`own`: the directories that are not asked whether they are a run."""
+        queue = deque([(self.base, 0, False)])
+        for _ in range(LISTING_LIMIT):
+            if not queue:
+                return self
+            path, depth, for_logs = queue.popleft()
+            listing = _list(self.tree, path)
+            files = (listing.files.get(name) for name in sorted(listing.files) if self.wanted(name))
+            self.files += filter(None, files)
+            members = self._members(listing) if path not in own else ()
+            names = [n for n in sorted(listing.dirs) if n[0] != "." and n not in listing.links]
+            names = [n for n in names if n not in members and _join(path, n) not in skipped]
+            if depth and not for_logs and names[4 * _SAMPLE :]:
+                names = [n for k, n in enumerate(names) if k < _SAMPLE or _FOR_LOGS.fullmatch(n)]
+            for name in names if depth < DEPTH else ():
+                named = for_logs or bool(_FOR_LOGS.fullmatch(name))
+                queue.append((_join(path, name), depth + 1, named))
+        self.cut_short = any(depth == 1 for _, depth, _ in queue)
+        return self
+
+    def _members(self, listing: Listing) -> Collection[str]:
+        if not (listing.files or listing.dirs):
+            return ()
+        claims = registry.detect(self.tree, listing.path, self.options)
+        if claims:
+            self.others.append(listing.path)
+        return {name for claim in claims for name in claim.members}
+
+    def sort_out(self) -> tuple[list[File], bool]:
+        """The files that are plainly no other run's, and whether one may have a claim on them."""
+        homes = {self._home(path) for path in self.others}
+        named = {text.name(home) for home in homes - {self.base}}
+        taken, left = set[str](), []
+        for file in self.files:
+            parts = self.folder(file).split("/")
+            theirs = (homes - {self.base}).intersection(text.ancestry(file.path))
+            taken |= theirs
+            if not theirs and named.isdisjoint(parts):
+                left.append(file)
+        return left, self.cut_short or bool(homes - taken)
+
+    def _home(self, run: str) -> str:
+        above = _above(run)
+        inside = len(above) > len(self.base) and _FOR_SAVES.fullmatch(text.name(run))
+        return above if inside else run
+
+    def folder(self, file: File) -> str:
+        return _above(file.path)[len(self.base) :].strip("/")
+
+    def located(self, files: Sequence[File], own: bool) -> Located:
+        return Located([LogFile(file, self.folder(file), own) for file in files])
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path.rstrip('/')}/{name}"
+
+
+def _above(path: str) -> str:
+    """Empty at the top of a disk or a bucket."""
+    above = path.rpartition("/")[0]
+    return "" if above.endswith(":/") else above
+
+
+def _list(tree: Tree, path: str) -> Listing:
+    try:
+        return tree.list(path)
+    except StorageError as error:
+        if not is_denied(error):
+            raise
+        return Listing(path, {})
+
+
+def _saves(run: Run) -> set[str]:
+    paths = {save.path for checkpoint in run.checkpoints for save in checkpoint.saves}
+    return paths | {leftover.path for leftover in run.leftovers}
+
+
+def under(
+    tree: Tree, path: str, run: Run, options: Options, wanted: Callable[[str], bool]
+) -> Located:
+    """The log files at and below `path`, less those of other runs there."""
+    own = {path, run.path, *(series.path for series in run.series)}
+    own |= {_above(save) for save in _saves(run)}
+    search = _Search(tree, options, wanted, path).run(_saves(run), own)
+    files, shared = search.sort_out()
+    return search.located(files, own=not shared)
+
+
+def find(
+    tree: Tree, run: Run, options: Options, wanted: Callable[[str], bool] = is_event_file
+) -> Located:
+    """In the run; or else in a folder of logs, under the run's name; or else beside its saves."""
+    if (inside := under(tree, run.path, run, options, wanted)).files:
+        return inside
+    for path in _mirrors(tree, run.path):
+        search = _Search(tree, options, wanted, path).run(())
+        if search.files and not search.others:
+            return search.located(search.files, own=True)
+    return _beside(tree, run, options, wanted)
+
+
+def _mirrors(tree: Tree, run: str) -> Iterator[str]:
+    """`logs/exp` for `exp`, `exp/checkpoints` and `checkpoints/exp`; `logs/project/exp` too."""
+    path = _above(run) if _FOR_SAVES.fullmatch(text.name(run)) else run
+    parts: list[str] = []
+    while len(parts) < 3 and (above := _above(path)):
+        parts.insert(0, text.name(path))
+        path = above
+        if parts[1:] and not _FOR_SAVES.fullmatch(parts[0]):
+            continue
+        for name in sorted(_list(tree, path).dirs):
+            if name != parts[0] and _FOR_LOGS.fullmatch(name) and not _FOR_SPLIT.fullmatch(name):
+                yield "/".join([path, name, *(parts[1:] or parts)])
+
+
+def _beside(tree: Tree, run: Run, options: Options, wanted: Callable[[str], bool]) -> Located:
+    """Only where no other run is near that could have written them."""
+    if not (above := _above(run.path)):
+        return Located()
+    listing, name = _list(tree, above), text.name(run.path)
+    folders = {n for n in listing.dirs if n != name and _FOR_LOGS.fullmatch(n)}
+    if not folders and not any(map(wanted, listing.files)):
+        return Located()
+    search = _Search(tree, options, wanted, above).run({run.path})
+    files, shared = search.sort_out()
+    files = [f for f in files if search.folder(f).partition("/")[0] in ("", *folders)]
+    shared |= any(_FOR_OTHER_SAVES.fullmatch(n) for n in listing.dirs if n != name)
+    if not _FOR_SAVES.fullmatch(name):  # it is named for its job, as `logs/NAME` is for another
+        below = (search.folder(file).split("/")[1:] for file in files)
+        shared |= not all(_FOR_SPLIT.fullmatch(part) for parts in below for part in parts)
+    if files and shared:
+        return Located(shared=_above(files[0].path))
+    return search.located(files, own=not any(map(search.folder, files)))
