@@ -14,11 +14,16 @@ from pathlib import Path
 
 COMPILER = "grpcio-tools==1.62.3"
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGE = "ckptctl/formats/tensorflow/generated"
+PACKAGES = {
+    "bundle.proto": "ckptctl/formats/tensorflow/generated",
+    "state.proto": "ckptctl/formats/tensorflow/generated",
+    "event.proto": "ckptctl/metrics/generated",
+}
 
 
-def generated(directory: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in directory.glob("*_pb2.py*")}
+def generated(top: Path) -> dict[str, bytes]:
+    paths = top.glob("ckptctl/**/*_pb2.py*")
+    return {str(p.relative_to(top)): p.read_bytes() for p in paths if p.suffix != ".pyc"}
 
 
 def generate(work: Path) -> dict[str, bytes]:
@@ -26,11 +31,13 @@ def generate(work: Path) -> dict[str, bytes]:
     python = work / "venv/bin/python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", COMPILER], check=True)
     # A file is registered under its path, which must be ours alone and match its module.
-    shutil.copytree(ROOT / "proto", work / PACKAGE)
-    sources = sorted(f"{PACKAGE}/{path.name}" for path in (ROOT / "proto").glob("*.proto"))
+    sources = {path: f"{PACKAGES[path.name]}/{path.name}" for path in ROOT.glob("proto/*.proto")}
+    for path, source in sources.items():
+        (work / source).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, work / source)
     protoc = [python, "-m", "grpc_tools.protoc", "-I.", "--python_out=.", "--pyi_out=."]
-    subprocess.run([*protoc, *sources], cwd=work, check=True)
-    return generated(work / PACKAGE)
+    subprocess.run([*protoc, *sorted(sources.values())], cwd=work, check=True)
+    return generated(work)
 
 
 def main() -> int:
@@ -39,17 +46,17 @@ def main() -> int:
     check = parser.parse_args().check
     with tempfile.TemporaryDirectory() as work:
         new = generate(Path(work))
-    old = generated(ROOT / PACKAGE)
+    old = generated(ROOT)
     stale = sorted(name for name in new | old if new.get(name) != old.get(name))
     if check and stale:
         names = ", ".join(stale)
-        print(f"Not current in {PACKAGE}: {names}. Run scripts/generate_proto.py.", file=sys.stderr)
+        print(f"Not current: {names}. Run scripts/generate_proto.py.", file=sys.stderr)
         return 1
     for name in stale:
         if name in new:
-            (ROOT / PACKAGE / name).write_bytes(new[name])
+            (ROOT / name).write_bytes(new[name])
         else:
-            (ROOT / PACKAGE / name).unlink()
+            (ROOT / name).unlink()
     return 0
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from ckptctl.formats.logs import Logging
 from ckptctl.model import (
     Checkpoint,
     Cut,
@@ -88,6 +89,7 @@ class Format(ABC):
     name: str
     resumes_highest = False  # the trainer has no pointer, and loads the highest step that is there
     names_tell_roles = False  # so that `du` can count a very large run from its listing
+    logging = Logging()
 
     @abstractmethod
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:

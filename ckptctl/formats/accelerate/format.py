@@ -13,6 +13,7 @@ from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.formats import known, registry
 from ckptctl.formats.accelerate import entries, names, order
+from ckptctl.formats.accelerate.logs import AccelerateLogging
 from ckptctl.formats.accelerate.series import Spelling
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.formats.stepdirs.draft import Notes
@@ -25,6 +26,8 @@ _RECORDS = ".ckptctl"
 
 class Accelerate(Spelling):
     """Finds a run, and has the `Spelling` of its saves read it."""
+
+    logging = AccelerateLogging()
 
     def _saves_in(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         """The saves directly in `path`, of the first spelling that has any."""

@@ -10,6 +10,7 @@ from ckptctl.formats import registry
 from ckptctl.formats.base import Options, Part, RunLocation
 from ckptctl.formats.files import backups, checking, jobs, recorded, saved_models
 from ckptctl.formats.files.directory import Directory
+from ckptctl.formats.files.logs import FilesLogging
 from ckptctl.formats.singles.draft import Draft
 from ckptctl.formats.singles.format import FileFormat
 from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Run, Save, Verdict
@@ -20,6 +21,7 @@ _NO_CHECKSUMS = (".safetensors", ".h5", ".hdf5", ".h5.bkp")
 
 class Files(FileFormat):
     name = "files"
+    logging = FilesLogging()
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         if backups.shows_in(tree, tree.list(path)):

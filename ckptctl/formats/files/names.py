@@ -24,7 +24,7 @@ _SUFFIX = re.compile(
     r"\.(?:weights\.(?:h5|json)|(?:pth?|ckpt)\.tar|h5|hdf5|(?!nan|inf|best|last|final)[a-z]+)\Z",
     _FLAGS,
 )
-_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.h5", SHARD_INDEX, "")
+KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.h5", SHARD_INDEX, "")
 _LABEL = re.compile(
     r"(?:(?:global|train)[-_]?)?(?:step|iteration|iter|itr|it|updates?|epoch|episode|ep|batch"
     r"|(?<![a-z])(?:e|ba?|s))[-_=.: ]?\Z",
@@ -263,7 +263,7 @@ def _is_scored(numbers: Sequence[Number], column: int, before: str, suffix: str)
     digits, after = numbers[column].text, numbers[column + 1 : column + 2]
     if not (after and _SCORE.fullmatch(after[0].text)) or _is_setting(after[0]):
         return False
-    is_keras = suffix in _KERAS_SUFFIXES and len(digits) > 1
+    is_keras = suffix in KERAS_SUFFIXES and len(digits) > 1
     documented = is_keras and (before in ("weights", "improvement") or after[0].before == "-")
     return documented or (_is_padded(digits) and (is_keras or len(digits) > 2))
 

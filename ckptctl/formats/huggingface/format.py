@@ -20,6 +20,7 @@ from ckptctl.formats.huggingface import (
     staging,
     trained,
 )
+from ckptctl.formats.huggingface.logs import TrainerLogging
 from ckptctl.formats.huggingface.names import SHARD_SUFFIXES
 from ckptctl.formats.stepdirs import neighbours, pretrained
 from ckptctl.formats.stepdirs.checks import Inspection
@@ -39,6 +40,7 @@ _SIGNS = (names.STATE, names.ARGUMENTS, names.INCOMPLETE, names.RNG, "rng_state_
 
 class HuggingFace(StepFormat):
     name = "huggingface"
+    logging = TrainerLogging()
 
     def role(self, name: str) -> Role | None:
         return names.role(name) or on_deepspeed.role(name)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ckptctl import text
 from ckptctl.formats.base import Choice, Options, Part, RunLocation
 from ckptctl.formats.lightning import jobs, keeps, launches, names, newest, pointer, saves
+from ckptctl.formats.lightning.logs import LightningLogging
 from ckptctl.formats.lightning.saves import Ckpt
 from ckptctl.formats.singles.draft import Draft, FileSave
 from ckptctl.formats.singles.format import FileFormat
@@ -26,6 +27,7 @@ def _checked(save: Save) -> Save:
 
 class Lightning(FileFormat):
     name = "lightning"
+    logging = LightningLogging()
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         found, sharded = saves.files(tree, path), saves.directories(tree, path)

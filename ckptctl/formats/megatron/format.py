@@ -9,6 +9,7 @@ from typing import Literal
 from ckptctl import text
 from ckptctl.containers.reading import json_object, read_whole
 from ckptctl.formats.base import Options, RunLocation
+from ckptctl.formats.logs import ByTrainer
 from ckptctl.formats.megatron import legacy, names, train_state
 from ckptctl.formats.megatron.names import RELEASE, STATE_POINTER, TRACKER
 from ckptctl.formats.megatron.train_state import Pointers
@@ -27,6 +28,7 @@ _NON_PERSISTENT, _ENERGON = "non_persistent", "energon"
 
 class Megatron(PointerFormat):
     name = "megatron"
+    logging = ByTrainer()
     pointer_name = TRACKER
     pointer_holds = "a step"
     if_no_pointer = "Megatron would start from scratch"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ckptctl.formats.base import Format, Options, Part, RunLocation
+from ckptctl.formats.logs import MaybeKeras
 from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, relisting, tensors
 from ckptctl.formats.tensorflow.names import not_own, role
 from ckptctl.model import (
@@ -26,6 +27,7 @@ from ckptctl.storage import Listing, Storage, Tree
 
 class TensorFlow(Format):
     name = discovery.NAME
+    logging = MaybeKeras()
     names_tell_roles = True
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ckptctl import text
 from ckptctl.formats.base import Options
+from ckptctl.formats.logs import ByTrainer
 from ckptctl.formats.stepdirs import distributed, pretrained
 from ckptctl.formats.stepdirs.checks import Broken, Inspection
 from ckptctl.formats.stepdirs.draft import Draft, Steps
@@ -26,6 +27,7 @@ _EXPORTS = (*(f"{directory}/" for directory in names.EXPORTS), names.EXPORT)
 
 class Verl(PointerFormat):
     name = "verl"
+    logging = ByTrainer()
     pointer_name = POINTER
     pointer_holds = "a step"
     if_no_pointer = if_no_target = "verl would start from scratch"
