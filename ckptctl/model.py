@@ -155,6 +155,7 @@ class Checkpoint:
     smaller_world: bool = False  # not `complete`, but it has every rank that the job had then
     repeats: bool = False  # another file of the checkpoint before it: the two count as one
     irregular: bool = False  # the trainer may have skipped or removed saves just before it
+    ended: bool | None = None  # whether its job had no more steps to do, where it records that
     diverged: bool = False  # a sample of its weights is mostly NaN
     sampled: bool = False  # that was tried, so not `diverged` says all that can be known
 

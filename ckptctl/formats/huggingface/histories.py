@@ -60,6 +60,8 @@ def annotate(draft: Draft, is_whole: Callable[[Folder], bool]) -> None:
     for name in {*(job.state.best for job in jobs), *_bests(draft, by_name, is_whole)}:
         if best := by_name.get(name or ""):
             best.keep("it is the Trainer's best_model_checkpoint")
+            if best is draft.folders[0] and draft.folders[1:]:
+                draft.folders[1].irregular = True  # `save_total_limit` spares only the best
 
 
 def _state(draft: Draft, folder: Folder) -> records.State | None:
@@ -87,6 +89,7 @@ def _jobs(draft: Draft, folders: Sequence[Folder]) -> list[_Job]:
             continue
         with in_memory(f"{folder.path}/{names.STATE}"):
             history = state.metrics()
+        folder.ended = state.ended
         agreeing = [job for job in jobs if not _disagree(history, job.history)]
         if not agreeing:
             jobs.append(_Job(history, state._replace(history=None)))

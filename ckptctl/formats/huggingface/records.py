@@ -21,7 +21,7 @@ class State(NamedTuple):
     best: str | None  # the name alone: the recorded path is that of the time of saving
     history: object
     best_directory: str | None = None  # the name of the one that `best` was saved in, if it was
-    ended: bool = False  # the job had no more steps to do
+    ended: bool | None = None  # whether the job had no more steps to do
 
     def metrics(self) -> dict[int, dict[str, float]]:
         by_step: dict[int, dict[str, float]] = {}
@@ -59,7 +59,9 @@ def parse_state(raw: bytes) -> State:
         directory, name = [".", *re.split(r"[/\\]+", best[-300:].rstrip("/\\"))][-2:]
     elif isinstance(best_step := state.get("best_global_step"), int):
         name = f"checkpoint-{best_step}"
-    return State(step, name, state.get("log_history"), directory, step == state.get("max_steps"))
+    last = state.get("max_steps")
+    ended = step == last if isinstance(last, int) and last >= step else None
+    return State(step, name, state.get("log_history"), directory, ended)
 
 
 def read_state(storage: Storage, file: File | None) -> State | None:

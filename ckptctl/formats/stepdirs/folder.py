@@ -70,6 +70,8 @@ class Folder:
         self.timestamp: float | None = None  # recorded by the trainer
         self.timed = True  # false where its time says nothing of the job
         self.metrics: dict[str, float] = {}
+        self.irregular = False  # as in `Checkpoint`, like the next
+        self.ended: bool | None = None
         self.findings: list[Finding] = []  # faults that do not stop a resume
 
     def _survey(self, tree: Tree) -> None:

@@ -125,6 +125,8 @@ def _run(layout: Layout, draft: Draft) -> Run:
             cut=folder.cut,
             barred=folder.barred,
             metrics=folder.metrics,
+            irregular=folder.irregular,
+            ended=folder.ended,
         )
         for folder in draft.folders
     ]
