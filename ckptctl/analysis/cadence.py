@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from ckptctl.analysis import grid, timeline, timing
+from ckptctl.analysis import grid, schedule, timeline, timing
 from ckptctl.model import Moment, Run
 
 
@@ -33,6 +34,9 @@ class Cadence:
     stalls: tuple[timing.Stall, ...]
     drift: tuple[timing.Drift, ...]
     skew: tuple[Skew, ...]
+    period: float | None = None  # the usual working time between saves, for people to read
+    interruptions: int = 0  # stalls, and restarts from an earlier step
+    unknown: str | None = None  # why there is no `seconds_per_step`
 
     @property
     def stalled_seconds(self) -> float:
@@ -41,6 +45,12 @@ class Cadence:
     @property
     def elapsed_seconds(self) -> float:
         return sum(interval.seconds for interval in self.intervals)
+
+    @property
+    def working_seconds(self) -> float:
+        """Steps that were trained twice were work both times."""
+        again = sum(stall.repeated for stall in self.stalls) * (self.seconds_per_step or 0)
+        return self.elapsed_seconds - max(0.0, self.stalled_seconds - again)
 
     @property
     def slow(self) -> list[Skew]:
@@ -55,23 +65,39 @@ def measure(run: Run, line: Sequence[Moment]) -> Cadence:
     stretches = timeline.stretches(line)
     saved = {(m.phase, m.step) for m in line}
     saved |= {(c.phase, c.step) for c in run.checkpoints if c.step is not None}
-    found = grid.find(stretches, saved)
+    ended = _ended(run, line)
+    found = grid.find(stretches, saved, ended)
     spans = [timing.intervals(stretch) for stretch in stretches]
     every = [interval for own in spans for interval in own]
+    # A step or two between saves tell how long a start takes, and not how long a step does.
+    slight = {
+        (stretch[0].phase, step)
+        for stretch in stretches
+        for step in schedule.restarts([moment.step for moment in stretch])
+    }
+    usual = [i for i in every if (i.phase, i.before) not in slight]
     stalls: list[timing.Stall] = []
     drift: list[timing.Drift] = []
-    rates: list[float] = []
+    ordinary: list[timing.Interval] = []
     for own in filter(None, spans):
-        stalled = timing.stalls(own, [i for i in every if i.phase == own[0].phase])
+        stalled = timing.stalls(own, [i for i in usual if i.phase == own[0].phase])
         ends = {stall.before for stall in stalled}
-        steady = [interval for interval in own if interval.before not in ends]
+        steady = [i for i in own if i.before not in ends and (i.phase, i.before) not in slight]
         stalls += stalled
         drift += timing.drift(steady)
-        rates += [interval.per_step for interval in steady]
+        ordinary += steady
+    rate = median(i.per_step for i in ordinary) if ordinary else None
+    period = rate and (
+        rate * found.interval if found.interval else median(i.seconds for i in ordinary)
+    )
+    # To go on with a job that had ended is no interruption.
+    stops = [(stall.phase, stall.after) for stall in stalls]
+    stops += [(a[-1].phase, a[-1].step) for a, b in pairwise(stretches) if a[0].phase == b[0].phase]
+    recorded = {(c.phase, c.step) for c in run.checkpoints if c.ended}
     return Cadence(
         moments=tuple(line),
         step_interval=found.interval,
-        seconds_per_step=median(rates) if rates else None,
+        seconds_per_step=rate,
         save_seconds=timeline.save_interval(run, line),
         estimated=any(moment.estimated and moment.time is not None for moment in line),
         intervals=tuple(every),
@@ -81,7 +107,33 @@ def measure(run: Run, line: Sequence[Moment]) -> Cadence:
         stalls=tuple(stalls),
         drift=tuple(drift),
         skew=_skew(run),
+        period=period,
+        interruptions=sum(stop not in recorded for stop in stops),
+        unknown=None if rate else _why_unknown(run, line),
     )
+
+
+def _ended(run: Run, line: Sequence[Moment]) -> dict[tuple[str, int], bool]:
+    """Where the trainer records a job's end, a save that is gone may have recorded one."""
+    told = {(c.phase, c.step or 0): c.ended for c in run.checkpoints if c.ended is not None}
+    here = {(c.phase, c.step) for c in run.checkpoints if not c.gone}
+    gone = {(m.phase, m.step): True for m in line if told and (m.phase, m.step) not in here}
+    return gone | told
+
+
+def _why_unknown(run: Run, line: Sequence[Moment]) -> str:
+    dated = [moment for moment in line if moment.time is not None]
+    if not line:
+        return "no save has a step in its name" if run.checkpoints else "there is no save"
+    if len(line) == 1:
+        return "only one save with a step is known"
+    if all(len(stretch) == 1 for stretch in timeline.stretches(line)):
+        return "no two saves are of one attempt and phase"
+    if len(dated) < 2:
+        return "the trainer recorded no times, and those of the files were not read"
+    if any(moment.estimated for moment in dated):
+        return "the files' times are out of order or under a second apart, as after a copy"
+    return "the recorded times do not rise with the steps"
 
 
 def _skew(run: Run) -> tuple[Skew, ...]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
+from ckptctl.analysis import schedule
 from ckptctl.analysis.timeline import usual_interval
 from ckptctl.model import Moment
 
@@ -43,32 +44,88 @@ def _has_grid(rises: Sequence[int]) -> bool:
     settled = {
         rise for rise, a, b in zip(rises, rises[1:], rises[2:], strict=False) if rise == a == b
     }
-    near = sum(0 < abs(rise - usual) <= 0.05 * usual for rise in rises)
-    if near >= max(2, 0.15 * len(rises)):
+    halves = [n for n, (a, b) in enumerate(pairwise(rises)) if a + b == usual]
+    paired, slack = {*halves, *(n + 1 for n in halves)}, max(0.05 * usual, usual > 1)
+    near = sum(0 < abs(r - usual) <= slack for n, r in enumerate(rises) if n not in paired)
+    # People choose round intervals, so it takes more to doubt one.
+    if near >= (1 if usual % 10 else max(2, 0.15 * len(rises))):
         return False
     explained = sum(r in settled or r == usual or (usual > 1 and r % usual == 0) for r in rises)
-    halves = sum(a + b == usual for a, b in pairwise(rises))
-    return (times > 1 or halves > 0) and explained + 2 * halves >= 0.5 * len(rises)
+    return (times > 1 or bool(halves)) and explained + 2 * len(halves) >= 0.5 * len(rises)
 
 
-def find(stretches: Sequence[Sequence[Moment]], saved: Collection[tuple[str, int]]) -> Grid:
-    """`saved` holds every (phase, step) that any series has or had."""
+def find(
+    stretches: Sequence[Sequence[Moment]],
+    saved: Collection[tuple[str, int]],
+    ended: Mapping[tuple[str, int], bool],
+) -> Grid:
+    """`saved` holds every (phase, step) that any series has or had.
+
+    `ended` says whether a job ended with a save, where that is known.
+    """
     grid = Grid()
-    for number, stretch in enumerate(stretches):
-        phase = stretch[0].phase
-        if number == 0 or stretches[number - 1][0].phase != phase:
-            grid.interval = None
+    stretches = [_on_one_schedule(stretch) for stretch in stretches]
+    for phase, group in groupby(stretches, lambda stretch: stretch[0].phase):
         kin = [s for s in stretches if s[0].phase == phase]
-        known = [b.step - a.step for s in kin for a, b in pairwise(s) if _adjacent(a, b)]
-        known = known or [b.step - a.step for s in kin for a, b in pairwise(s)]
-        if known and _has_grid(known):
-            counts = Counter(known)
-            usual = min(counts, key=lambda r: (-counts[r], -_fits(r, kin), r))
-            _walk(grid, stretch, usual, {step for name, step in saved if name == phase})
+        usual, grid.interval = _usual(kin, ended), None
+        steps = {step for name, step in saved if name == phase}
+        for stretch in group if usual else ():
+            own = Grid(grid.interval)
+            every = grid.interval = _walk(own, stretch, usual, steps)
+            grid.gaps += own.gaps
+            grid.changes += own.changes
+            # Where nothing says otherwise, a job has ended with its last save, or at a round step.
+            # One that it then started from, on a grid of its own, was an end too.
+            last = {stretch[-1].step, *(change.step - 1 for change in own.changes)}
+            grid.off_cadence += [
+                step
+                for step in own.off_cadence
+                if not ended.get((phase, step), step in last or schedule.is_round(step, every))
+            ]
     if grid.interval is None and len(stretches) > 1 and len(stretches[-1]) == 1:
-        grid.interval = find(stretches[:-1], saved).interval
+        grid.interval = find(stretches[:-1], saved, ended).interval
     grid.off_cadence = list(dict.fromkeys(grid.off_cadence))
     return grid
+
+
+def _on_one_schedule(stretch: Sequence[Moment]) -> list[Moment]:
+    steps = [moment.step for moment in stretch]
+    other = schedule.warm_up(steps)
+    other |= schedule.second_schedule([step for step in steps if step not in other])
+    left: list[Moment] = []
+    before = None
+    for moment in stretch:
+        joined = before and before.step in other and _adjacent(before, moment)
+        before = moment._replace(follows=before.follows) if before and joined else moment
+        if moment.step not in other:
+            left.append(before)
+    return left or [stretch[-1]]
+
+
+def _usual(kin: Sequence[Sequence[Moment]], ended: Mapping[tuple[str, int], bool]) -> int:
+    """The interval of one phase, or 0 where it has no grid."""
+    pairs = [pair for stretch in kin for pair in pairwise(stretch)]
+    pairs = [pair for pair in pairs if _adjacent(*pair)] or pairs
+    again = {step for s in kin for step in schedule.restarts([moment.step for moment in s])}
+    pairs = [(a, b) for a, b in pairs if b.step not in again]
+    seen = {b.step - a.step for a, b in pairs if a.step not in again}
+    # After a restart, a job counts either from the step that it loaded or from its first save.
+    rises = [b.step - a.step + (a.step in again and b.step - a.step + 1 in seen) for a, b in pairs]
+    if not rises or len(rises) <= len(again) or (again and len(set(rises)) == len(rises)):
+        return 0
+    (a, b), earlier = pairs[-1], rises[:-1]
+    choices = [rises]
+    # A job's last save comes early, and would pass for the interval of a finer grid.
+    if not earlier and a.step % rises[0] and (a.step % 10 == 0 or ended.get((b.phase, b.step))):
+        return 0
+    if (
+        earlier
+        and rises[-1] < min(earlier)
+        and (earlier[1:] or a.step % earlier[0] == 0 < a.step - earlier[0])
+    ):
+        choices.insert(0, earlier)
+    counts = Counter(next(filter(_has_grid, choices), ()))
+    return min(counts, key=lambda r: (-counts[r], -_fits(r, kin), r), default=0)
 
 
 def _fits(interval: int, stretches: Sequence[Sequence[Moment]]) -> int:
@@ -83,7 +140,8 @@ def _adjacent(a: Moment, b: Moment) -> bool:
     return b.follows is not None and b.follows <= a.step
 
 
-def _walk(grid: Grid, line: Sequence[Moment], usual: int, saved: set[int]) -> None:
+def _walk(grid: Grid, line: Sequence[Moment], usual: int, saved: set[int]) -> int:
+    """Returns the interval in force at the end."""
     steps = [moment.step for moment in line]
     rises = [b - a for a, b in pairwise(steps)]
     joined = [_adjacent(a, b) for a, b in pairwise(line)]
@@ -131,7 +189,7 @@ def _walk(grid: Grid, line: Sequence[Moment], usual: int, saved: set[int]) -> No
             if missing:
                 grid.gaps.append(Gap(steps[n], step, missing))
         last = step - (step - last) % interval
-    grid.interval = interval
+    return interval
 
 
 def is_due(step: int, steps: Sequence[int]) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
 from statistics import median
 
 from ckptctl import text
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.analysis.damage import numbers
+from ckptctl.analysis.timing import Stall
 from ckptctl.model import Checkpoint, Finding, Run
 
 _CLOCK_SLACK = 60.0  # seconds that two hosts' clocks may differ without remark
@@ -55,13 +56,17 @@ def _rollback(run: Run, branch: list[Checkpoint], then: Checkpoint | None) -> Fi
     return Finding("rollback", "warning", message, hint, (), numbers(old.step for old in branch))
 
 
-def of_cadence(path: str, cadence: Cadence) -> Iterator[Finding]:
+def of_cadence(
+    path: str, cadence: Cadence, dates: Callable[[Stall], str] | None = None
+) -> Iterator[Finding]:
     drift = f"ckptctl drift {text.quote(path)}"
     estimate = " (by file times)" if cadence.estimated else ""
     for stall in cadence.stalls:
+        again = f", with a restart that redid {text.count(stall.repeated, 'step')}"
+        again = again if stall.repeated else ""
         message = (
             f"Steps {stall.after} to {stall.before} took {text.duration(stall.excess_seconds)} "
-            f"longer than usual{estimate}."
+            f"longer than usual{estimate}{again}{f': {dates(stall)}' if dates else ''}."
         )
         yield Finding("stall", "warning", message, drift, (), (stall.after, stall.before))
     for move in cadence.drift:

@@ -19,10 +19,12 @@ class Interval(NamedTuple):
     before: int
     seconds: float
     phase: str = ""
+    start: float = 0.0  # Unix time
+    routine: float = 0.0  # of `seconds`, what went on saving and evaluating, where that shows
 
     @property
     def per_step(self) -> float:
-        return self.seconds / (self.before - self.after)
+        return (self.seconds - self.routine) / (self.before - self.after)
 
 
 class Stall(NamedTuple):
@@ -30,6 +32,9 @@ class Stall(NamedTuple):
     before: int
     excess_seconds: float
     phase: str = ""
+    start: float = 0.0  # the job's last sign of life before it, as Unix time
+    end: float = 0.0  # and the first after it
+    repeated: int = 0  # steps that a restart trained again, where the event files show them
 
 
 class Drift(NamedTuple):
@@ -41,7 +46,7 @@ class Drift(NamedTuple):
 
 def intervals(stretch: Sequence[Moment]) -> list[Interval]:
     dated = [(moment, moment.time) for moment in stretch if moment.time is not None]
-    found = [Interval(a.step, b.step, t1 - t0, a.phase) for (a, t0), (b, t1) in pairwise(dated)]
+    found = [Interval(a.step, b.step, t1 - t0, a.phase, t0) for (a, t0), (b, t1) in pairwise(dated)]
     backwards = [n for n, interval in enumerate(found) if interval.seconds <= 0]
     if any(moment.estimated for moment in stretch):
         copied = len(backwards) > len(found) / 5 or (found and median(i.seconds for i in found) < 1)
@@ -73,8 +78,8 @@ def _level(rates: Sequence[float]) -> float:
 
 
 def stalls(own: Sequence[Interval], phase: Sequence[Interval]) -> list[Stall]:
-    """The stalls among one stretch's intervals; `phase` holds those of its whole phase."""
-    if len(phase) < 2:
+    """The stalls among one stretch's intervals; `phase` holds the whole phase's usual ones."""
+    if not phase or [*own] == [*phase[:1]] == [*phase]:
         return []
     everywhere = sorted(interval.per_step for interval in phase)
     overall = everywhere[(len(everywhere) - 1) // 2]
@@ -91,7 +96,8 @@ def stalls(own: Sequence[Interval], phase: Sequence[Interval]) -> list[Stall]:
         excess = interval.seconds - rate * steps
         scale = max(steps, usual_steps)
         if excess > max(_LEAST_STALL, share * rate * scale, 6 * noise * scale):
-            found.append(Stall(interval.after, interval.before, excess, interval.phase))
+            dates = interval.start, interval.start + interval.seconds
+            found.append(Stall(interval.after, interval.before, excess, interval.phase, *dates))
     return found
 
 

@@ -14,7 +14,7 @@ from ckptctl.analysis.cadence import Cadence
 from ckptctl.analysis.usage import RunUsage
 from ckptctl.lineage.graph import Lineage
 from ckptctl.model import Depth, Finding, Run
-from ckptctl.views import words
+from ckptctl.views import speed_words, words
 from ckptctl.views.html import family, maps, speed
 from ckptctl.views.html.retention import Timeline
 
@@ -172,16 +172,18 @@ def draw(
         errors=sum(finding.severity == "error" for finding in findings),
         warnings=sum(finding.severity == "warning" for finding in findings),
         bytes=size if checked > Depth.state else None,
-        stalls=words.stalls(cadence),
+        stalls=speed_words.stalls(cadence),
         stalled_seconds=cadence.stalled_seconds if cadence.intervals else None,
         findings=_groups(findings),
         pins=pins,
         map=maps.draw(run, latest),
         speed=speed.draw(cadence),
         timed=bool(cadence.seconds_per_step),
-        pace=words.pace(cadence) if cadence.seconds_per_step else words.NO_SPEED,
+        pace=speed_words.pace(cadence)
+        if cadence.seconds_per_step
+        else speed_words.no_speed(cadence),
         lags=_lags(cadence),
-        skew=words.skew(cadence),
+        skew=speed_words.skew(cadence),
         plan=plan if isinstance(plan, Timeline) else None,
         refusal=plan if isinstance(plan, str) else None,
         family=family.draw(lineage),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.analysis import pace
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.views import words
+from ckptctl.views import speed_words
 
 _WIDTHS = {"wide": 960, "narrow": 380}  # two drawings, since scaled text is unreadable
 _MOST_POINTS = 300
@@ -173,14 +173,16 @@ def _labels(
 
 def _drawing(plot: _Plot, usual: float, full_width: int) -> Drawing:
     highest = max([1.3 * usual, *(1.08 * y for line in plot.lines for _, y in line)])
-    length, unit = words.time_unit(usual)
+    length, unit = speed_words.time_unit(usual)
     every = _round(highest / length / 4)
     top = math.ceil(highest / length / every)
 
     def y(rate: float) -> float:
         return _HEIGHT * (1 - rate / (top * every * length))
 
-    speeds = [Tick(y(n * every * length), words.in_unit(n * every, unit)) for n in range(top + 1)]
+    speeds = [
+        Tick(y(n * every * length), speed_words.in_unit(n * every, unit)) for n in range(top + 1)
+    ]
     left = -10 - math.ceil(max(len(tick.label) for tick in speeds) * _LETTER)
     width = full_width + left - _RIGHT
     scale = width / plot.length
@@ -211,7 +213,7 @@ def draw(cadence: Cadence) -> Charts | None:
     drawings = {name: _drawing(plot, usual, width) for name, width in _WIDTHS.items()}
     return Charts(
         drawings,
-        words.per_step(usual),
+        speed_words.per_step(usual),
         sorted({event.kind for event in plot.events} - {"restart"}, reverse=True),
         any(len(drawn.labels) < len(plot.events) for drawn in drawings.values()),
     )

@@ -8,8 +8,8 @@ from dataclasses import replace
 from ckptctl import text
 from ckptctl.analysis import history, overview
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.api.listing import Drift, RunDrift
-from ckptctl.views import words
+from ckptctl.api.drift import Drift, RunDrift
+from ckptctl.views import speed_words, words
 from ckptctl.views.terminal.audits import show_findings
 from ckptctl.views.terminal.screen import Piece, Screen
 
@@ -31,10 +31,10 @@ def _chart(screen: Screen, cadence: Cadence) -> None:
     heights = [math.inf if math.inf in own else sum(own) / len(own) for own in bins]
     top = max([1.5 * cadence.seconds_per_step, *(h for h in heights if h < math.inf)])
     wide = max(1, min(3, 40 // room))
-    length, unit = words.time_unit(cadence.seconds_per_step)
+    length, unit = speed_words.time_unit(cadence.seconds_per_step)
     for row in reversed(range(_HEIGHT)):
         label = (
-            words.in_unit(float(f"{top / length:.3g}"), unit)
+            speed_words.in_unit(float(f"{top / length:.3g}"), unit)
             if row == _HEIGHT - 1
             else "per step"
             if row
@@ -61,7 +61,7 @@ def _show_run(screen: Screen, run: RunDrift, show_all: bool) -> None:
         hours = cadence.stalled_seconds / 3600
         screen.line(
             ("! ", "bold yellow"),
-            (words.stalls(cadence), "bold"),
+            (speed_words.stalls(cadence), "bold"),
             f" That is up to {hours * run.gpus:,.1f} GPU-hours." if run.gpus else "",
             "" if cadence.drift else " No drift.",
         )
@@ -74,20 +74,20 @@ def _show_run(screen: Screen, run: RunDrift, show_all: bool) -> None:
             f" in {text.duration(cadence.elapsed_seconds)}.",
         )
     else:
-        screen.line((words.NO_SPEED, "bold"))
+        screen.line((speed_words.no_speed(cadence), "bold"))
     screen.line(f"  {run.path}")
     if steps := [moment.step for moment in cadence.moments]:
         saves = f"{text.count(len(steps), 'save')}, {words.span(steps[0], steps[-1])}."
-        screen.item(["  "], f"{saves} {words.pace(cadence)}")
+        screen.item(["  "], f"{saves} {speed_words.pace(cadence)}")
     if len(cadence.intervals) > 2:
         screen.line()
         _chart(screen, cadence)
-    if events := list(history.of_cadence(run.path, cadence)):
+    if events := list(history.of_cadence(run.path, cadence, speed_words.dates)):
         screen.line()
         show_findings(screen, [replace(event, hint="") for event in events], show_all)
     if cadence.skew:
         screen.line()
-        screen.item(["  "], words.skew(cadence))
+        screen.item(["  "], speed_words.skew(cadence))
 
 
 def show(result: Drift, show_all: bool) -> None:
@@ -96,3 +96,9 @@ def show(result: Drift, show_all: bool) -> None:
         if number:
             screen.line()
         _show_run(screen, run, show_all)
+        if result.save_seconds:
+            verdict, *grounds = speed_words.advice(run.cadence, run.advice)
+            screen.line()
+            screen.item(["  "], (verdict, "bold"))
+            for line in grounds:
+                screen.item(["  "], line)
