@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from ckptctl.api.audit import audit as audit
     from ckptctl.api.audit import index as index
     from ckptctl.api.audit import verify as verify
+    from ckptctl.api.drift import drift as drift
     from ckptctl.api.du import du as du
     from ckptctl.api.latest import latest as latest
-    from ckptctl.api.listing import drift as drift
     from ckptctl.api.listing import ls as ls
     from ckptctl.api.log import log as log
     from ckptctl.api.pins import pin as pin
@@ -41,7 +41,8 @@ _HOMES = {
     "api.audit": ("audit", "index", "verify"),
     "api.du": ("du",),
     "api.latest": ("latest",),
-    "api.listing": ("drift", "ls"),
+    "api.drift": ("drift",),
+    "api.listing": ("ls",),
     "api.log": ("log",),
     "api.pins": ("pin", "unpin"),
     "api.prune": ("prune",),

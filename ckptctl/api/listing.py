@@ -1,16 +1,14 @@
-"""`ls` and `drift`: a run's checkpoints, and how they were saved."""
+"""`ls`: a run's checkpoints."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 from ckptctl.analysis import resume
-from ckptctl.analysis.cadence import Cadence
 from ckptctl.database import scans
-from ckptctl.errors import InputError
 from ckptctl.formats.base import RunLocation
 from ckptctl.lineage.selection import Selection
 from ckptctl.model import File
@@ -61,34 +59,6 @@ class RunListing:
 
 
 @dataclass(frozen=True)
-class RunDrift:
-    path: str
-    checked: str
-    cadence: Cadence = field(repr=False)
-    gpus: int | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        cadence = self.cadence
-        return {
-            "path": self.path,
-            "checked": self.checked,
-            "saves": len(cadence.moments),
-            "step_interval": cadence.step_interval,
-            "seconds_per_step": cadence.seconds_per_step,
-            "estimated": cadence.estimated,
-            "off_cadence": [*cadence.off_cadence],
-            "gaps": [gap._asdict() for gap in cadence.gaps],
-            "cadence_changes": [change._asdict() for change in cadence.changes],
-            "stalls": [stall._asdict() for stall in cadence.stalls],
-            "stalled_seconds": cadence.stalled_seconds,
-            "elapsed_seconds": cadence.elapsed_seconds,
-            "stalled_gpu_hours": self.gpus and self.gpus * cadence.stalled_seconds / 3600,
-            "drift": [move._asdict() for move in cadence.drift],
-            "skew": [skew._asdict() for skew in cadence.skew],
-        }
-
-
-@dataclass(frozen=True)
 class Listing:
     runs: tuple[RunListing, ...]
     failures: tuple[Failure, ...] = ()
@@ -100,16 +70,6 @@ class Listing:
             "failures": [failure._asdict() for failure in self.failures],
             "unread": [item._asdict() for item in self.unread],
         }
-
-
-@dataclass(frozen=True)
-class Drift:
-    runs: tuple[RunDrift, ...]
-    failures: tuple[Failure, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        failures = [failure._asdict() for failure in self.failures]
-        return {"runs": [run.to_json() for run in self.runs], "failures": failures}
 
 
 def _archived(survey: AnalysedRun, one: archived.Away) -> CheckpointRow:
@@ -198,15 +158,3 @@ def indexed_runs(
             row["checkpoints"] = scans.checkpoints(session.index(), row.pop("id"))
             del row["origin"]
         return rows
-
-
-def drift(paths: Paths, *, gpus: int | None = None, **settings: Unpack[Settings]) -> Drift:
-    """Cadence, gaps, stalls, drift and skew, over as much of each job's life as is known."""
-    if gpus is not None and gpus < 1:
-        raise InputError(f"--gpus must be 1 or more, not {gpus}.")
-    with Session(settings) as session:
-        runs = [
-            RunDrift(survey.scan.run.path, survey.scan.depth.name, survey.cadence, gpus)
-            for survey in with_remarks(session, surveys(session, paths))
-        ]
-        return Drift(tuple(runs), tuple(session.failures))

@@ -105,15 +105,26 @@ def latest(path: str, rank: int | None, step_only: bool, **given: Any) -> None:
 @click.command()
 @options.paths
 @click.option("--gpus", type=int, metavar="N", help="The job's GPUs, to show stalls in GPU-hours.")
+@click.option(
+    "--save-time", metavar="TIME", help="How long a save holds the job up, to advise an interval."
+)
 @options.stack(options.formats("csv"), options.show_all)
 @options.stack(options.check, options.stopped, options.scheduler, options.common)
-def drift(paths: tuple[str, ...], gpus: int | None, show_all: bool, **given: Any) -> None:
-    """Show cadence, gaps, stalls, drift and skew between ranks."""
-    from ckptctl.api.listing import drift
+def drift(
+    paths: tuple[str, ...], gpus: int | None, save_time: str | None, show_all: bool, **given: Any
+) -> None:
+    """Show cadence, gaps, stalls, drift and skew between ranks.
+
+    Times are the trainer's own, from its saves or its TensorBoard event files, or else file times.
+
+    \b
+    Example: ckptctl drift runs/bert --gpus 64 --save-time 30s
+    """
+    from ckptctl.api.drift import drift
 
     form = options.take_format(given)
     with calling(given) as settings:
-        result = drift(paths, gpus=gpus, **settings)
+        result = drift(paths, gpus=gpus, save_time=save_time, **settings)
     if form == "json":
         print_json(result.to_json())
     elif form == "csv":

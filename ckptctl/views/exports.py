@@ -14,7 +14,8 @@ from ckptctl.analysis import pace
 
 if TYPE_CHECKING:
     from ckptctl.api.audit import Audit, RunAudit
-    from ckptctl.api.listing import Drift, Listing
+    from ckptctl.api.drift import Drift
+    from ckptctl.api.listing import Listing
 
 _METRICS = {
     "resumable": "1 if the run has a checkpoint to resume from.",

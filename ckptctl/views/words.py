@@ -8,7 +8,6 @@ from datetime import timedelta
 
 from ckptctl import text
 from ckptctl.analysis import overview
-from ckptctl.analysis.cadence import Cadence
 from ckptctl.retention.policy import Policy
 
 # In the order of a legend.
@@ -22,7 +21,6 @@ CELLS = {
     overview.PRUNED: "removed",
 }
 REMOVED_BY = {"pruned": "removed by prune", "swept": "removed by the trainer"}
-NO_SPEED = "Speed is unknown: no steps have usable times."
 _CHECKS = {
     "state": "state files only",
     "files": "file names and sizes",
@@ -88,61 +86,6 @@ def step_list(
     if unnumbered := len(chosen) - len(known):
         return f"{listed and f'{listed} and '}{text.count(unnumbered, 'checkpoint')} with no step"
     return listed
-
-
-def time_unit(seconds: float) -> tuple[float, str]:
-    """The unit in which a step of this length reads best, and that unit in seconds."""
-    for least, length, name in ((86400, 86400, "days"), (7200, 3600, "h"), (300, 60, "min")):
-        if seconds >= least:
-            return length, name
-    return (1, "s") if seconds >= 0.01 else (0.001, "ms")
-
-
-def in_unit(number: float, unit: str) -> str:
-    words = f"{number:,.0f}" if 1000 <= number < 1e9 else f"{number:.4g}"
-    return "1 day" if (words, unit) == ("1", "days") else f"{words} {unit}"
-
-
-def per_step(seconds: float) -> str:
-    length, unit = time_unit(seconds)
-    return f"{in_unit(seconds / length, unit)} per step"
-
-
-def pace(cadence: Cadence) -> str:
-    """How often the job saves and how fast it trains, as far as that is known."""
-    parts = []
-    if len(cadence.moments) > 1:
-        every = cadence.step_interval
-        apart = f", {text.duration(cadence.save_seconds)} apart" if cadence.save_seconds else ""
-        when = f"every {every} steps" if every else "at irregular steps"
-        parts.append(f"Saves come {'at every step' if every == 1 else when}{apart}.")
-    if cadence.seconds_per_step:
-        source = ", estimated from file times" if cadence.estimated else ""
-        parts.append(f"Usually {per_step(cadence.seconds_per_step)}{source}.")
-    return " ".join(parts)
-
-
-def stalls(cadence: Cadence) -> str:
-    if not cadence.stalls:
-        return ""
-    share = 100 * cadence.stalled_seconds / cadence.elapsed_seconds
-    return (
-        f"{text.count(len(cadence.stalls), 'stall')} took {text.duration(cadence.stalled_seconds)}"
-        f" of {text.duration(cadence.elapsed_seconds)}"
-        f" ({f'{share:.0f}%' if share >= 1 else 'under 1%'})."
-    )
-
-
-def skew(cadence: Cadence) -> str:
-    if slow := cadence.slow:
-        lags = [text.duration(own.median_seconds) for own in slow]
-        who = text.writers(own.rank for own in slow).capitalize()
-        up_to = "up to " if len(set(lags)) > 1 else ""
-        return f"{who} usually finished saving {up_to}{lags[0]} after the rest."
-    if not cadence.skew:
-        return ""
-    worst = text.duration(max(own.max_seconds for own in cadence.skew))
-    return f"No rank is usually late with its save; the longest lag was {worst}."
 
 
 def policy_options(policy: Policy | str) -> str:

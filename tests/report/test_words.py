@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ckptctl.views import words
+from ckptctl.views import speed_words, words
 from ckptctl.views.terminal.screen import ago
 from tests.formats import helpers
 from tests.report import runs
@@ -109,7 +109,7 @@ def test_checkpoints_with_no_step_are_counted():
     [(86400, "1 day"), (9000, "2.5 h"), (600, "10 min"), (1.14159, "1.142 s"), (2e-5, "0.02 ms")],
 )
 def test_time_per_step_takes_a_fitting_unit(seconds, said):
-    assert words.per_step(seconds) == f"{said} per step"
+    assert speed_words.per_step(seconds) == f"{said} per step"
 
 
 def test_ages():
