@@ -4,35 +4,51 @@ from __future__ import annotations
 
 import math
 import struct
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
+from ckptctl import text
+from ckptctl.containers import tensor_names
 from ckptctl.containers.reading import Damage
 
 WIDTHS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 ROUGH = "rough"  # as a dtype: bytes of unknown type, of which only "may be NaN" can be told
+ROUGH_WIDTH = 8  # so that whatever the type, the last two bytes begin a value
 MOST_DIMENSIONS = 16
 LONGEST_RUN = 1 << 20  # values in one call
 _CODES = {"float64": "d", "float32": "f", "float16": "e"}
 _GAP, _SPAN = 4 << 10, 256 << 10  # bytes that a read may skip at a time, and cover in all
+_FEW, _CLUSTERS = 384, 8
+# Infinity and the lowest number, with which masks are filled, in the wider types.
+_MASKS = (0x7F80, 0x7F7F, 0x7FF0, 0x7FEF)
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
+Fetch = Callable[[int, int], bytes]  # the bytes in [start, end), or Damage
 
 
 class CannotSample(Exception):
     """Why a save's values are out of reach. It follows "cannot be sampled: "."""
 
 
+class NoFloats(CannotSample):
+    """All was read, and none of it is a float tensor. Other saves may hold the model."""
+
+    def __init__(self) -> None:
+        super().__init__("it holds no weights in fp16, bf16, fp32 or fp64")
+
+
 class Array(NamedTuple):
     """A float tensor, or the block of one that a file holds."""
 
     name: str  # as the save has it, with nested keys joined by "."
-    dtype: str  # one of WIDTHS
+    dtype: str  # one of WIDTHS. In a quick look it may be ROUGH
     shape: Shape  # of the whole tensor
     origin: Shape  # where this block begins in it
     extent: Shape  # this block's shape
     weight: bool | None  # True: named like a parameter. False: optimizer or other state
-    fetch: Callable[[int, int], bytes]  # the bytes in [start, end)
+    fetch: Fetch
     offset: int  # of the first value, for `fetch`
     strides: Shape | None = None  # in values. None: row-major and packed
     order: Literal["<", ">"] = "<"
@@ -42,24 +58,33 @@ class Array(NamedTuple):
         """The number of values in this block."""
         return math.prod(self.extent)
 
+    @property
+    def width(self) -> int:
+        return WIDTHS.get(self.dtype, ROUGH_WIDTH)
+
+    @property
+    def label(self) -> str:
+        """Its name, fit for a message."""
+        return text.printable(self.name[-120:]) or "a tensor"
+
     def read(self, first: int, count: int) -> list[float]:
         """A run of the block's values in row-major order, cut at its end.
 
         Raises CannotSample if the file does not have them. Storage's own errors go through.
         """
-        count = min(count, self.size - first, LONGEST_RUN)
-        if first < 0 or count <= 0:
-            return []
-        width = WIDTHS.get(self.dtype, 8)
         try:
-            if self.strides is None:
-                start = self.offset + first * width
-                raw = self.fetch(start, start + count * width)
-            else:
-                raw = self._gather(range(first, first + count), self.strides, width)
+            return _decode(self.raw(first, count), self.dtype, self.order)
         except Damage as damage:
-            raise CannotSample(f"a file of it {damage}") from None
-        return _decode(raw, self.dtype, self.order)
+            raise CannotSample(f"the file of {self.label} {damage}") from None
+
+    def raw(self, first: int, count: int) -> bytes:
+        """The same as bytes, or Damage."""
+        count, width = min(count, self.size - first, LONGEST_RUN), self.width
+        if first < 0 or count <= 0:
+            return b""
+        if self.strides is None:
+            return self.fetch(self.offset + first * width, self.offset + (first + count) * width)
+        return self._gather(range(first, first + count), self.strides, width)
 
     def _gather(self, run: range, strides: Shape, width: int) -> bytes:
         """Only the view's own values: what lies between them may be anything."""
@@ -134,6 +159,37 @@ def wholes(arrays: Iterable[Array]) -> dict[str, Whole]:
     return found
 
 
+def plain(name: str, dtype: str, shape: Shape, fetch: Fetch, offset: int) -> Array:
+    """A tensor that is stored in one piece."""
+    weight = tensor_names.weight(name)
+    return Array(name, dtype, shape, (0,) * len(shape), shape, weight, fetch, offset)
+
+
+def rough(name: str, size: int, fetch: Fetch, offset: int = 0) -> Array:
+    """So many bytes of a tensor whose type and shape would take too long to look up."""
+    return plain(name, ROUGH, (size // ROUGH_WIDTH,), fetch, offset)
+
+
+def few(items: Sequence[T]) -> Sequence[T]:
+    """Runs of neighbours from all over, since a fixed stride could miss one kind in every layer."""
+    if len(items) <= _FEW:
+        return items
+    run = _FEW // _CLUSTERS
+    starts = (n * (len(items) - run) // (_CLUSTERS - 1) for n in range(_CLUSTERS))
+    return [item for start in starts for item in items[start : start + run]]
+
+
+def ends_first(count: int) -> Iterator[int]:
+    """Each position below `count`: the first, the last, and then ever finer ones between."""
+    yield from (0, count - 1)[:count]
+    gaps = deque([(0, count - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            yield (middle := (low + high) // 2)
+            gaps += (low, middle), (middle, high)
+
+
 def as_shape(value: object) -> Shape | None:
     """Numbers from a file as a shape, if they can be one."""
     if not isinstance(value, list | tuple) or len(value) > MOST_DIMENSIONS:
@@ -178,9 +234,9 @@ def _neighbours(places: Sequence[int]) -> Iterator[list[int]]:
 
 def _decode(raw: bytes, dtype: str, order: str) -> list[float]:
     if dtype == ROUGH:
-        # Eight bytes at a time. In every float type, a NaN begins as one of float16 does.
-        tops = struct.unpack(f"<{len(raw) // 2}H", raw)[3::4]
-        return [math.nan if top & 0x7FFF > 0x7C00 else 0.0 for top in tops]
+        # In every float type a NaN begins as one of float16 does, and no sane number does.
+        tops = [top & 0x7FFF for top in struct.unpack_from(f"<{len(raw) // 2}H", raw)[3::4]]
+        return [math.nan if top > 0x7C00 and top not in _MASKS else 0.0 for top in tops]
     if dtype == "bfloat16":  # the upper half of a float32
         wide, high = bytearray(2 * len(raw)), 2 if order == "<" else 0
         wide[high::4], wide[high + 1 :: 4] = raw[::2], raw[1::2]

@@ -13,6 +13,7 @@ from ckptctl.containers.zips import Span
 
 LIMIT = 256_000_000
 SHARD = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+_FLOATS = re.compile(rb"float(?:16|32|64)")
 _OPTIMIZER = re.compile(r"optim|param_groups|momentum|exp_avg|lr_scheduler", re.IGNORECASE)
 
 
@@ -24,6 +25,8 @@ class Shard(NamedTuple):
 class Metadata(NamedTuple):
     shards: dict[str, Shard]
     has_id: bool  # each save gets a random one, except in old versions of PyTorch
+    tensors: dict[str, tuple[str, Span]]  # by name, the largest block of each and its shard
+    has_floats: bool
 
 
 def has_optimizer(raw: bytes) -> bool:
@@ -40,14 +43,16 @@ def parse(raw: bytes) -> Metadata:
     transformed: set[str] = set()
     recent: deque[object] = deque([None] * 6, maxlen=6)
     listed = has_id = tensor = about_itself = False
+    tensors: dict[str, tuple[str, Span]] = {}
     shard, announced, found = "", 0, 0
+    item: object = None
     for value in opcodes.values(raw):
         key = recent[-1]
         recent.append(value)
         if not isinstance(key, str):
             continue
         if key == "fqn":
-            tensor = False
+            item, tensor = value, False
         elif key == "offset":
             tensor |= value is not None and not isinstance(value, int)
         elif key.endswith(".distcp") and recent[-3] != "fqn":
@@ -55,7 +60,11 @@ def parse(raw: bytes) -> Metadata:
         elif key == "length" and recent[0] == "relative_path":
             match tuple(recent):
                 case (_, str(shard), "offset", int(at), _, int(size)) if min(at, size) >= 0:
-                    items[shard].append(Span(at, at + size, certain=tensor))
+                    items[shard].append(span := Span(at, at + size, certain=tensor))
+                    if tensor and isinstance(item, str):
+                        _, held = tensors.setdefault(item, (shard, span))
+                        if size > held.end - held.start:
+                            tensors[item] = shard, span
                     found += 1
         elif key == "transform_descriptors" and recent[-4] == "length":
             transformed.update([] if value is None else [shard])
@@ -78,4 +87,6 @@ def parse(raw: bytes) -> Metadata:
         if "/" in name or len(name) > 255:
             raise Damage("is corrupt: it names a shard outside its directory")
         shards[name] = Shard(end, [] if name in transformed else spans)
-    return Metadata(shards, has_id)
+    if transformed:
+        tensors = {name: at for name, at in tensors.items() if at[0] not in transformed}
+    return Metadata(shards, has_id, tensors, bool(_FLOATS.search(raw)))

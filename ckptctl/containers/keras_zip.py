@@ -8,8 +8,8 @@ from ckptctl.model import File
 from ckptctl.storage import Storage
 
 _CONFIG = b"config.json"
-_HDF5_WEIGHTS = b"model.weights.h5"
-_WEIGHTS = (_HDF5_WEIGHTS, b"model.weights.npz", b"model.weights.json")
+HDF5_WEIGHTS = b"model.weights.h5"
+_WEIGHTS = (HDF5_WEIGHTS, b"model.weights.npz", b"model.weights.json")
 
 
 def check(storage: Storage, file: File) -> None:
@@ -22,13 +22,13 @@ def check(storage: Storage, file: File) -> None:
     members = {member.name: member for member in zips.members(reader, 0, file.size)}
     # An exception in mid-save closes the zip properly, on whatever it holds by then.
     if not any(name in members and members[name].size for name in _WEIGHTS):
-        raise Damage(f"is unfinished: it holds no {_HDF5_WEIGHTS.decode()}")
+        raise Damage(f"is unfinished: it holds no {HDF5_WEIGHTS.decode()}")
     if _CONFIG not in members:
         raise Damage(f"is corrupt: it holds no {_CONFIG.decode()}")
-    if (weights := members.get(_HDF5_WEIGHTS)) and weights.method == zips.STORED:
+    if (weights := members.get(HDF5_WEIGHTS)) and weights.method == zips.STORED:
         start = zips.data_start(reader, weights)
         try:
             hdf5.check_span(reader, start, start + weights.packed)
         except Damage as damage:
-            raise type(damage)(f"holds a {_HDF5_WEIGHTS.decode()} that {damage}") from None
+            raise type(damage)(f"holds a {HDF5_WEIGHTS.decode()} that {damage}") from None
     return None

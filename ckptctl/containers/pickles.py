@@ -88,6 +88,7 @@ class Tensor:
     key: str  # of its `Stored`, which it may share with others
     offset: int  # in elements
     shape: tuple[int, ...]
+    strides: object = field(default=None, compare=False, repr=False)  # as the file has them
 
 
 def walk(raw: bytes) -> object:
@@ -235,10 +236,11 @@ def _call(callee: object, args: object) -> object:
     if not isinstance(args, tuple):
         raise Damage(BROKEN)
     name = callee.path if isinstance(callee, Name) else ""
+    state = None
     if name.startswith("torch._tensor._rebuild_from_type"):
         match args:
-            case (Name(inner), _, tuple(own), *_):
-                name, args = inner, own
+            case (Name(inner), _, tuple(own), *rest):
+                name, args, state = inner, own, next(iter(rest), None)
     if name.startswith("torch._utils._rebuild_parameter"):
         return args[0]
     if name.startswith("torch._utils._rebuild_tensor") and len(args) < 16:
@@ -247,10 +249,10 @@ def _call(callee: object, args: object) -> object:
                 if name.endswith("_v3") and isinstance(rest[3], Name):
                     dtype = rest[3].path.rpartition(".")[2]
                 if all(isinstance(size, int) and 0 <= size < _WIDE for size in (offset, *shape)):
-                    return Tensor(dtype, key, offset, shape)
+                    return Tensor(dtype, key, offset, shape, next(iter(rest), None))
     if name in _MAPPINGS and not (args and isinstance(args[0], list)):
         return {}
-    return Call(name, args)
+    return Call(name, args, state)
 
 
 def tensors(node: object) -> Iterator[Tensor]:

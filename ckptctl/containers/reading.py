@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from ckptctl import text
 from ckptctl.model import File
-from ckptctl.storage import Storage
 
 JSON_LIMIT = 128_000_000
 CHUNK = 8 << 20
@@ -22,10 +21,16 @@ class TooLarge(Damage):
     """Past a limit of ours, so nothing is known of it."""
 
 
+class Source(Protocol):
+    """All that a reader needs of a Storage."""
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes: ...
+
+
 class Reader:
     """One file, read `ahead` bytes at a time up to `end`, so that small reads share a request."""
 
-    def __init__(self, storage: Storage, path: str, end: int, ahead: int = 0) -> None:
+    def __init__(self, storage: Source, path: str, end: int, ahead: int = 0) -> None:
         self._storage, self._path, self.end, self._ahead = storage, path, end, ahead
         self._start, self._held = 0, b""
 
@@ -45,11 +50,30 @@ class Reader:
             yield self.read(at, min(at + CHUNK, end))
 
 
+class Opened:
+    """One file whose first `held` bytes are read once, if at all, and any others as asked for."""
+
+    def __init__(self, storage: Source, file: File, held: int) -> None:
+        self._storage, self.file, self._held = storage, file, min(held, file.size)
+        self._head: bytes | None = None
+
+    def fetch(self, start: int, end: int) -> bytes:
+        """Threads may share it."""
+        return Reader(self, self.file.path, self.file.size).read(start, end)
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        if end is None or end > self._held:
+            return self._storage.read(path, start, end)
+        if self._head is None:
+            self._head = self._storage.read(path, 0, self._held)
+        return self._head[start:end]
+
+
 def too_large(size: int, limit: int) -> str:
     return f"is {text.size(size)}, past the limit of {text.size(limit)}"
 
 
-def read_whole(storage: Storage, file: File, limit: int = JSON_LIMIT) -> bytes:
+def read_whole(storage: Source, file: File, limit: int = JSON_LIMIT) -> bytes:
     if file.size > limit:
         raise Damage(too_large(file.size, limit))
     if not file.size:

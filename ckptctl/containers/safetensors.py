@@ -9,7 +9,7 @@ from ckptctl.containers.reading import Damage, Reader, json_object
 from ckptctl.model import File
 from ckptctl.storage import Storage
 
-_HEADER_LIMIT = 100_000_000  # the library's own
+HEADER_LIMIT = 100_000_000  # the library's own
 
 
 class Header(NamedTuple):
@@ -21,7 +21,7 @@ class Header(NamedTuple):
 def check(storage: Storage, file: File) -> Header:
     reader = Reader(storage, file.path, file.size, ahead=64 << 10)
     length = int.from_bytes(reader.read(0, min(8, file.size)), "little")
-    if length > _HEADER_LIMIT or 8 + length > file.size:
+    if length > HEADER_LIMIT or 8 + length > file.size:
         raise Damage("is truncated, or is not safetensors: its header does not fit in it")
     raw = reader.read(8, 8 + length)
     tensors = json_object(raw)

@@ -12,7 +12,7 @@ from ckptctl import text
 from ckptctl.containers import pickles, zips
 from ckptctl.containers.opcodes import BROKEN, RanOut
 from ckptctl.containers.pickles import Call, Tensor
-from ckptctl.containers.reading import Damage, Reader, TooLarge, too_large
+from ckptctl.containers.reading import Damage, Reader, Source, TooLarge, too_large
 from ckptctl.model import File
 from ckptctl.storage import Storage
 
@@ -32,8 +32,9 @@ _NUMPY_CODES = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i"}
 class TorchFile:
     value: object  # as `pickles.walk` gives it
     _reader: Reader
-    _members: Mapping[str, zips.Member]  # by the key of the numbers that each holds
-    _starts: Mapping[str, int]  # the same for the old format
+    members: Mapping[str, zips.Member]  # by the key of the numbers that each holds
+    starts: Mapping[str, int]  # the same for the old format
+    big_endian: bool = False
 
     def scalar(self, node: object) -> float | None:
         """The value of a number, a NumPy scalar or a tensor of one element."""
@@ -44,9 +45,9 @@ class TorchFile:
         if math.prod(node.shape) != 1 or node.dtype not in (*_CODES, "bfloat16"):
             return None
         width = _WIDTHS[node.dtype]
-        at, member = node.offset * width, self._members.get(node.key)
-        if node.key in self._starts:
-            at += self._starts[node.key]
+        at, member = node.offset * width, self.members.get(node.key)
+        if node.key in self.starts:
+            at += self.starts[node.key]
             raw = self._reader.read(at, at + width)
         elif member and max(member.size, member.packed) <= _SMALL_MEMBER:
             raw = b"".join(zips.content(self._reader, member))[at : at + width]
@@ -64,7 +65,7 @@ class TorchFile:
 
     def checksum(self, tensor: Tensor) -> int | None:
         """Of the run of numbers that it lies in, from the zip's directory."""
-        member = self._members.get(tensor.key)
+        member = self.members.get(tensor.key)
         return member.crc if member else None
 
 
@@ -88,7 +89,7 @@ def is_old_format(head: bytes) -> bool:
     return head.startswith(b"\x80") and OLD_MAGIC in head[:17]  # protocol 4 has a frame first
 
 
-def read(storage: Storage, file: File) -> TorchFile:
+def read(storage: Source, file: File) -> TorchFile:
     """Raises `TooLarge` for a file that may well be whole, and else `Damage`."""
     if not file.size:
         raise Damage("is empty")
@@ -109,7 +110,8 @@ def read(storage: Storage, file: File) -> TorchFile:
         named = {name: member._replace(crc=None) for name, member in named.items()}
     value = pickles.walk(b"".join(zips.content(reader, named["data.pkl"])))
     data = {name[5:]: member for name, member in named.items() if name.startswith("data/")}
-    return TorchFile(value, reader, data, {})
+    order = named.get("byteorder")
+    return TorchFile(value, reader, data, {}, order is not None and order.size == len("big"))
 
 
 def _in_a_row(raw: bytes, count: int) -> list[pickles.Walk]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.containers.reading import CHUNK, Damage, Reader, TooLarge, too_large
 
 LOCAL, END = b"PK\x03\x04", b"PK\x05\x06"
+_ENTRY = b"PK\x01\x02"
 _END = struct.Struct("<4s6xHIIH")
 _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR, _LOCATOR_SIZE = b"PK\x06\x07", 20
@@ -47,19 +49,7 @@ class Member(NamedTuple):
 def members(reader: Reader, start: int, end: int) -> list[Member]:
     """The directory of the archive in [start, end), in file order."""
     count, offset, size = _locate(reader, start, end)
-    raw = reader.read(offset, offset + size)
-    found, at = [], 0
-    try:
-        while at < size:
-            magic, method, crc, packed, plain, n, m, k, header = _CENTRAL.unpack_from(raw, at)
-            if magic != b"PK\x01\x02" or method not in (STORED, _DEFLATED):
-                raise Damage(_BAD_DIRECTORY)
-            at += _CENTRAL.size + n
-            plain, packed, header = _widen(raw[at : at + m], (plain, packed, header))
-            found.append(Member(start + header, raw[at - n : at], method, crc, packed, plain))
-            at += m + k
-    except struct.error:
-        raise Damage(_BAD_DIRECTORY) from None
+    found, at = _listed(reader.read(offset, offset + size), start)
     if not found or at != size or len(found) != count:
         raise Damage(_BAD_DIRECTORY)
     found.sort()
@@ -68,6 +58,32 @@ def members(reader: Reader, start: int, end: int) -> list[Member]:
         if member.start + _LOCAL.size + len(member.name) + member.packed > limit:
             raise Damage(_BAD_DIRECTORY)
     return found
+
+
+def outer_members(reader: Reader, start: int, end: int) -> list[Member]:
+    """The first and the last few hundred of `members`, in two reads however many there are."""
+    _, offset, size = _locate(reader, start, end)
+    cut = max(offset, min(end - _TAIL, offset + size))
+    last = reader.read(cut, offset + size)
+    first = reader.read(offset, min(cut, offset + 2 * _TAIL))
+    if offset + len(first) == cut:
+        return _listed(first + last, start)[0]
+    return _listed(first, start)[0] + _listed(last[max(0, last.find(_ENTRY)) :], start)[0]
+
+
+def _listed(raw: bytes, start: int) -> tuple[list[Member], int]:
+    """The entries with which these bytes of a directory begin, and where they end."""
+    found, at, size = [], 0, len(raw)
+    with suppress(struct.error):
+        while at < size:
+            magic, method, crc, packed, plain, n, m, k, header = _CENTRAL.unpack_from(raw, at)
+            if magic != _ENTRY or method not in (STORED, _DEFLATED):
+                break
+            extra = at + _CENTRAL.size + n
+            plain, packed, header = _widen(raw[extra : extra + m], (plain, packed, header))
+            found.append(Member(start + header, raw[extra - n : extra], method, crc, packed, plain))
+            at = extra + m + k
+    return found, at
 
 
 def _locate(reader: Reader, start: int, end: int) -> tuple[int, int, int]:
@@ -112,6 +128,18 @@ def data_start(reader: Reader, member: Member) -> int:
     if magic != LOCAL or reader.read(at, at + n) != member.name:
         raise Damage(f"is corrupt: the header of {_label(member)} does not match its zip directory")
     return int(at + n + m)
+
+
+def leading(head: bytes) -> Iterator[tuple[bytes, int]]:
+    """The name of each member in an archive's first bytes, and where its content begins.
+
+    By search, since torch writes no sizes there. Content can look like a header too.
+    """
+    at = 0
+    while 0 <= (at := head.find(LOCAL, at)) <= len(head) - _LOCAL.size:
+        _, n, m = _LOCAL.unpack_from(head, at)
+        at += _LOCAL.size
+        yield head[at : at + n], at + n + m
 
 
 def _label(member: Member) -> str:
