@@ -27,6 +27,12 @@ pytest_plugins = ["tests.servers"]
 
 
 @pytest.fixture(autouse=True)
+def quick_disk(monkeypatch):
+    """A busy machine must not change the order of operations. See `tests.slow` for the other."""
+    monkeypatch.setattr("ckptctl.storage.pace.SLOW_SECONDS", float("inf"))
+
+
+@pytest.fixture(autouse=True)
 def private_index(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("index") / "index.db"
     monkeypatch.setenv("CKPTCTL_DB", str(path))

@@ -24,12 +24,14 @@ class Freed:
         local, seen = sizes.has_hard_links(storage), set[str]()
         counts = dict.fromkeys(going, 0)
         linked: dict[sizes.Inode, tuple[str, File]] = {}
+        paths = [file.path for files in going.values() for file in files] if local else []
+        inodes = iter(storage.each(sizes.inode, paths))
         for path, files in going.items():
             for file in files:
+                inode = next(inodes, None)
                 if file.path in seen:
                     continue
                 seen.add(file.path)
-                inode = sizes.inode(file.path) if local else None
                 if inode and inode.links > 1:
                     directory, _, name = file.path.rpartition("/")
                     real = f"{storage.real(directory)}/{name}"

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from ckptctl.storage import Conflict, LocalStorage
-from ckptctl.storage.local import temporary_name
+from ckptctl.storage.temporary import temporary_name
 from tests.changing import faults
 from tests.formats import helpers as h
 from tests.formats import lightning_runs as L

@@ -295,7 +295,7 @@ def test_a_run_that_has_lost_its_times_is_not_idle(tmp_path):
 def test_a_run_on_a_store_that_tells_no_times_is_not_recent(memory_store, monkeypatch):
     url = memory_store.upload(HF, "run")
     assert ckptctl.du(url, where=["run.idle<1d"]).runs
-    monkeypatch.setattr("ckptctl.storage.generic._seconds", lambda _: None)
+    monkeypatch.setattr("ckptctl.storage.generic_reading._seconds", lambda _: None)
     assert ckptctl.du(url).runs[0].idle_seconds is None
     shown = cli("prune", url, "--keep-last", 1, "--where", "run.idle<1d")
     assert "lost their times" in shown.stderr and "selects none" in shown.stderr

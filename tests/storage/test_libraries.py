@@ -15,11 +15,11 @@ from tests.support import ROOT
 PRIVATE = {
     "azure.py": {"_config"},
     "gcs.py": {"_request"},
-    "generic.py": {"_get_kwargs_from_urls", "_strip_protocol", "_rm_file"},
+    "generic.py": {"_rm_file"},
+    "generic_reading.py": {"_get_kwargs_from_urls", "_strip_protocol"},
     "hdfs.py": {"_call"},
-    "remote_uploads.py": {"_request"},
 }
-OURS = ("self", "super()", "File", "storage", "self._storage")
+OURS = ("self", "super()", "File")
 
 
 def test_no_other_private_name_is_used():

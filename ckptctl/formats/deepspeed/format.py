@@ -59,12 +59,7 @@ class DeepSpeed(PointerFormat):
             return None
         if not options.resume_only:
             tree.preload(path)
-            usual = [
-                name
-                for name in usual
-                if self.recognises(tree, f"{path}/{name}")
-                or not self.folder(tree, f"{path}/{name}", None, options).foreign
-            ]
+            usual = self.less_foreign(tree, path, usual, options)
         return RunLocation(path, self.name, (*usual, *free), basis=basis)
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Literal
 
 from ckptctl import text
@@ -39,13 +40,19 @@ class StepFormat(Layout, Checked):
             return None
         if not options.resume_only:
             tree.preload(path)
-            names = [
-                name
-                for name in names
-                if self.recognises(tree, f"{path}/{name}")
-                or not self.folder(tree, f"{path}/{name}", None, options).foreign
-            ]
+            names = self.less_foreign(tree, path, names, options)
         return RunLocation(path, self.name, tuple(names), basis=basis)
+
+    def less_foreign(
+        self, tree: Tree, path: str, names: Sequence[str], options: Options
+    ) -> list[str]:
+        """Of these subdirectories, those that hold more than the user's own files."""
+
+        def is_ours(name: str) -> bool:
+            save = f"{path}/{name}"
+            return self.recognises(tree, save) or not self.folder(tree, save, None, options).foreign
+
+        return [*compress(names, tree.storage.each(is_ours, names))]
 
     def detect_named(
         self, tree: Tree, path: str, is_file: bool, options: Options
