@@ -170,14 +170,17 @@ class Format(ABC):
         except CannotSample:
             return None
 
-    def find_arrays(self, storage: Storage, save: Save, quick: bool = False) -> Sequence[Array]:
+    def find_arrays(
+        self, storage: Storage, save: Save, most_files: int | None = None, quick: bool = False
+    ) -> Sequence[Array]:
         """`arrays`, or CannotSample with the reason.
 
-        `quick` asks only for some, from all over the model, in a few reads and milliseconds.
+        A sample opens at most `most_files` headers. With `quick`, each may cost three reads and
+        a few milliseconds, so a long one gives only some of its tensors, and those maybe rough.
         """
         from ckptctl.formats import weight_files
 
-        return weight_files.arrays(storage, self.model_files(save), quick)
+        return weight_files.arrays(storage, self.model_files(save), most_files, quick)
 
     def model_files(self, save: Save) -> Sequence[File]:
         """Those in which `find_arrays` looks."""

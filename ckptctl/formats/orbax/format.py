@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptctl import text
+from ckptctl.containers.arrays import Array, CannotSample
 from ckptctl.containers.reading import Damage, TooLarge
 from ckptctl.formats.base import Options, Part, RunLocation
 from ckptctl.formats.orbax import checks, discovery, leftovers, names, notes, policy
@@ -186,6 +187,11 @@ class Orbax(StepFormat):
         if isinstance(part.spec, checks.Work):
             return checks.check_part(storage, save, part.spec, progress)
         return super().check_part(storage, save, part, progress)
+
+    def find_arrays(
+        self, storage: Storage, save: Save, most_files: int | None = None, quick: bool = False
+    ) -> Sequence[Array]:
+        raise CannotSample("Orbax keeps its arrays in compressed chunks")
 
     def unchecked(self, save: Save, depth: Depth) -> str | None:
         if save.unjudged or depth == Depth.state:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from ckptctl.containers import dcp_arrays
 from ckptctl.containers.dcp_metadata import LIMIT, SHARD, Metadata, Shard, parse
 from ckptctl.containers.reading import Damage, Reader, read_whole, too_large
 from ckptctl.containers.zips import Span
@@ -72,6 +73,7 @@ def inspect(inspection: Inspection, name: str) -> None:
     with inspection.about(name):
         raw = read_whole(storage, inspection.file(name), LIMIT)
         metadata = parse(raw)
+        dcp_arrays.remember(inspection.file(name), metadata)
         inspection.digest.update(raw)
         inspection.distinct |= metadata.has_id
         storage.each(check, sorted(metadata.shards.items()))

@@ -14,7 +14,7 @@ from ckptctl.formats.stepdirs.checked import Checked
 from ckptctl.formats.stepdirs.checks import Inspection
 from ckptctl.formats.stepdirs.draft import Notes
 from ckptctl.formats.stepdirs.layout import Layout
-from ckptctl.model import Checkpoint, Cut, Edit, Moment, Repair, Run, Save
+from ckptctl.model import Checkpoint, Cut, Edit, File, Moment, Repair, Run, Save
 from ckptctl.storage import Listing, Storage, Tree
 
 _LITTER = {".DS_Store", ".gitkeep", ".keep"}
@@ -96,6 +96,10 @@ class StepFormat(Layout, Checked):
 
     def inspection(self, storage: Storage, save: Save) -> Inspection:
         return Inspection(storage, save, self.holds_model)
+
+    def model_files(self, save: Save) -> Sequence[File]:
+        files, start = super().model_files(save), len(save.path) + 1
+        return [file for file in files if self.holds_model(file.path[start:])]
 
     def stripped_mark(self) -> str | None:
         return self.trainer.stripped_mark

@@ -43,8 +43,11 @@ def varint(data: bytes, position: int) -> tuple[int, int]:
     return value | byte << shift, position + 1
 
 
-def blocks(data: bytes) -> Iterator[Records]:
-    """Each data block's keys and values, in order. Raises Damaged or TooLarge."""
+def blocks(data: bytes, most: int | None = None) -> Iterator[Records]:
+    """Each data block's keys and values, in order. Raises Damaged or TooLarge.
+
+    With `most`, only so many blocks, spread from the first to the last.
+    """
     if not data:
         raise Damaged("is empty")
     if len(data) < _FOOTER or not data.endswith(MAGIC):
@@ -54,7 +57,10 @@ def blocks(data: bytes) -> Iterator[Records]:
     try:
         # TensorFlow never reads the metaindex block, whose handle comes first.
         start, size, _ = _handle(footer, _handle(footer, 0)[2])
-        for _, handle in _records(_block(data, start, size), room)[0]:
+        handles = _records(_block(data, start, size), room)[0]
+        if most and len(handles) > most:
+            handles = [handles[n * (len(handles) - 1) // (most - 1)] for n in range(most)]
+        for _, handle in handles:
             start, size, _ = _handle(handle, 0)
             if start < done:
                 raise Damaged("is corrupt: its blocks overlap")
