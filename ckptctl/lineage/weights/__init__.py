@@ -1,0 +1,1 @@
+"""Descent as the weights themselves show it. docs/evidence.md has the method."""
