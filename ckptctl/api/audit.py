@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Unpack
 
-from ckptctl.database import changes, scans
+from ckptctl.database import changes, samples, scans
 from ckptctl.errors import InputError
 from ckptctl.model import Finding
 from ckptctl.scan.unread import Unread, sizes
@@ -82,9 +82,13 @@ def index(paths: Paths, **settings: Unpack[Settings]) -> Audit:
 def forget(paths: Paths, **settings: Unpack[Settings]) -> list[str]:
     """Drop the runs at or under these paths from the index, and return them. Changes no run."""
     with Session(settings) as session:
-        tops = tuple(f"{session.open(path)[1].rstrip('/')}/" for path in as_list(paths))
+        places = [session.open(path) for path in as_list(paths)]
+        # Samples go by real paths.
+        tops = tuple(f"{top.rstrip('/')}/" for s, path in places for top in (path, s.real(path)))
         known = scans.paths(session.index())
-        known += sorted({*changes.runs(session.index())}.difference(known))
+        known += sorted(
+            {*changes.runs(session.index()), *samples.runs(session.index())}.difference(known)
+        )
         dropped = [path for path in known if f"{path}/".startswith(tops)]
         scans.forget(session.index(), dropped)
         return dropped

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptctl.analysis import resume, timeline
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.database import samples
 from ckptctl.database.connection import Index
 from ckptctl.model import Depth, Finding, Moment, Problem, Verdict
 from ckptctl.scan import archived, load
@@ -248,6 +249,7 @@ def forget(index: Index, paths: Collection[str]) -> None:
                 )
             index.db.table("runs").delete_where("path = ?", [path])
             index.db.table("changes").delete_where("run = ?", [path])
+        samples.forget(index, paths)
 
 
 def verified(index: Index, run: str, now: float) -> set[Key]:

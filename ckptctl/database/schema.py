@@ -161,3 +161,25 @@ def v1_audits(db: Database) -> None:
                 f"CREATE TRIGGER {table}_{event}_audits AFTER {event} ON {table} "
                 f"BEGIN DELETE FROM audits WHERE {condition.format(row)}; END"
             )
+
+
+@migrations()
+def v1_samples(db: Database) -> None:
+    # By real path, not by `runs.id`: an exported model is in no run.
+    db.table("samples").create(
+        {
+            "id": int, "run": str, "format": str, "path": str, "series": str, "step": int,
+            "signature": str, "status": str, "generation": int, "digest": str, "related": int,
+        },
+        pk="id",
+    )  # fmt: skip
+    db.table("samples").create_index(["run", "format", "path"])
+    db.table("samples").create_index(["digest"])
+    db.table("sample_values").create({"digest": str, "layout": str, "spots": bytes}, pk="digest")
+    db.table("sample_layouts").create({"digest": str, "tensors": str}, pk="digest")
+    db.table("sample_edges").create(
+        {
+            "parent": str, "child": str, "step": int, "evidence": str, "guess": int, "note": str,
+            "steps": str, "margin": float, "final_model": int,
+        }
+    )  # fmt: skip
