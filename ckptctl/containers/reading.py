@@ -32,18 +32,19 @@ class Reader:
 
     def __init__(self, storage: Source, path: str, end: int, ahead: int = 0) -> None:
         self._storage, self._path, self.end, self._ahead = storage, path, end, ahead
-        self._start, self._held = 0, b""
+        self._held = 0, b""  # where it starts, and its bytes: one value, so threads can share it
 
     def read(self, start: int, end: int) -> bytes:
         if not 0 <= start <= end <= self.end:
             raise Damage("is truncated or corrupt: it refers to bytes that it does not have")
-        if start < self._start or end > self._start + len(self._held):
-            stop = min(max(end, start + self._ahead), self.end)
-            self._start = start
-            self._held = self._storage.read(self._path, start, stop) if stop > start else b""
-            if len(self._held) < end - start:
+        at, held = self._held
+        if start < at or end > at + len(held):
+            at, stop = start, min(max(end, start + self._ahead), self.end)
+            held = self._storage.read(self._path, start, stop) if stop > start else b""
+            self._held = at, held
+            if len(held) < end - start:
                 raise Damage("is shorter than it was when listed")
-        return self._held[start - self._start : end - self._start]
+        return held[start - at : end - at]
 
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
         for at in range(start, end, CHUNK):
