@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, groupby
 
 from ckptctl import text
 from ckptctl.changes.common import LockedRun, begun, remove_directories
@@ -20,6 +22,7 @@ from ckptctl.session import Session
 from ckptctl.storage import Conflict, DiskFull, Missing, Storage
 
 Unit = Sequence[Save | Leftover]  # what goes together or not at all
+_NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+")  # or a hash
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,9 @@ class Remover:
         # Markers first, so that a kill leaves nothing that looks whole and is not.
         self.take([item.files[0] for item in items if item.files])
         items = [item for item in items if not item.files or item.files[0].path not in self.failed]
-        self.take([file for item in items for file in item.files[1:]])
+        rest = [item.files[1:] for item in items]
+        for files in [[*chain(*rest)]] if job.storage.remote else rounds(rest):
+            self.take(files)
         for item in items:
             if not self.failed or not any(file.path in self.failed for file in item.files):
                 remove_directories(job, item.directories)
@@ -92,6 +97,21 @@ class Remover:
                 f"{text.count(len(self.failed), 'file')} could not be removed, such as {path}: "
                 f"{cause.rstrip('.')}. Fix that, then run the same command again."
             )
+
+
+def rounds(saves: Sequence[Sequence[File]]) -> list[list[File]]:
+    """The files that may go at once, on threads, and leave each save's own order as it is.
+
+    Neighbours whose names differ only in numbers, such as ranks' shards, are in no order.
+    """
+    found: list[list[File]] = [[]]
+    for files in saves:
+        alike = (group for _, group in groupby(files, lambda file: _NUMBER.sub("0", file.path)))
+        for turn, group in enumerate(alike if len(files) > 1 else [files]):
+            if turn == len(found):
+                found.append([])
+            found[turn] += group
+    return found
 
 
 def batches(job: LockedRun, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:

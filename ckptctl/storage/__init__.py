@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 from ckptctl.errors import InputError
 from ckptctl.storage.base import Archived, Conflict, DiskFull, Listing, Missing, Storage, is_denied
-from ckptctl.storage.local import LocalStorage, is_temporary
+from ckptctl.storage.local import LocalStorage
 from ckptctl.storage.options import parse_options
+from ckptctl.storage.temporary import is_temporary
 from ckptctl.storage.tree import Tree
 
 __all__ = [

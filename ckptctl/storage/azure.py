@@ -10,6 +10,7 @@ from ckptctl.errors import InputError, StorageError
 from ckptctl.model import File
 from ckptctl.storage.base import archived, parts_below
 from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
+from ckptctl.storage.remote_uploads import AzureUpload, Target
 
 
 def _entry(key: str, blob: Any) -> Entry:
@@ -135,6 +136,12 @@ class AzureStorage(ObjectStorage):
             fields |= _tier(old) | _scope(old)
         stored = self._blob("upload_blob", bucket, key, data, overwrite=version != ABSENT, **fields)
         return str(stored["etag"].strip('"'))
+
+    def _upload(self, path: str, target: Target) -> AzureUpload:
+        def request(method: str, *args: Any, **fields: Any) -> Any:
+            return self._blob(method, target.bucket, target.key, *args, **fields)
+
+        return AzureUpload(target, request)
 
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
         try:

@@ -12,6 +12,9 @@ from ckptctl.model import File
 
 T = TypeVar("T")
 R = TypeVar("R")
+Stamp = tuple[int, float, str]  # a file's size, time and version
+
+CHANGED = "it has changed since the plan was made"  # as the cause of a delete's failure
 
 
 class Missing(StorageError):
@@ -53,6 +56,13 @@ def is_denied(error: StorageError) -> bool:
     return isinstance(error, Denied) or isinstance(error.__cause__, PermissionError)
 
 
+class LazyFiles(Mapping[str, File]):
+    """Files whose sizes are looked up on demand."""
+
+    @abstractmethod
+    def stamps(self, names: Sequence[str]) -> list[Stamp]: ...
+
+
 @dataclass(frozen=True)
 class Listing:
     """The names directly inside one directory."""
@@ -63,6 +73,12 @@ class Listing:
     links: Mapping[str, str] = field(default_factory=dict)  # symbolic links and real targets
     archived: Collection[str] = ()  # the files that are in an archive tier
     maybe_archived: Collection[str] = ()  # and those of which only `is_archived` can tell
+
+    def stamps(self, names: Sequence[str]) -> list[Stamp]:
+        """Of many files at once, which is quicker than looking each up."""
+        if isinstance(self.files, LazyFiles):
+            return self.files.stamps(names)
+        return [self.files[name][1:] for name in names]
 
     @property
     def dangling(self) -> list[str]:
@@ -102,6 +118,10 @@ class Storage(ABC):
     @abstractmethod
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         """The bytes in [start, end): fewer only where the file ends."""
+
+    def seems_readable(self, path: str) -> bool:
+        """Of a file that has been looked up: nothing shows that a read of it would be refused."""
+        return False
 
     def is_archived(self, path: str) -> bool:
         """Whether the file is in an archive tier, even if a copy is on loan for reading."""

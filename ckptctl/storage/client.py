@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, DiskFull, Listing, Missing, Storage, parts_below
+from ckptctl.storage.base import CHANGED, Conflict, DiskFull, Listing, Missing, Storage, parts_below
 from ckptctl.storage.options import redact
 from ckptctl.storage.threads import Threads
+from ckptctl.storage.uploads import Traits, Upload
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-CHANGED = "it has changed since the plan was made"
 _CHUNK = 16 << 20
 WHOLE = 8 << 20  # a fresh copy up to this size is compared byte for byte
 _SAMPLE = 64 << 10
@@ -168,6 +168,10 @@ class ClientStorage(Storage):
 
     @abstractmethod
     def _copy(self, file: File, target: str) -> None: ...
+
+    @abstractmethod
+    def upload(self, root: str, path: str, size: int, like: Traits) -> Upload:
+        """One new file, which comes in parts from another storage."""
 
     def _checksums_agree(self, one: File, other: File) -> bool | None:
         """None unless the store has computed checksums that can be compared."""

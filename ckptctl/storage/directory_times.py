@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptctl.storage.base import Storage
-from ckptctl.storage.local import LocalStorage, _directory
+from ckptctl.storage.descriptors import directory
+from ckptctl.storage.local import LocalStorage
 
 
 @contextmanager
@@ -15,13 +16,13 @@ def kept(storage: Storage, root: str, paths: Iterable[str]) -> Iterator[list[str
     """Yields a list, which afterwards has those whose time only their owner could put back."""
     before, refused = {}, list[str]()
     for path in paths if isinstance(storage, LocalStorage) else ():
-        with suppress(OSError), _directory(root, path) as fd:  # a save may be a loose file
+        with suppress(OSError), directory(root, path) as fd:  # a save may be a loose file
             before[path] = os.stat(fd)
     try:
         yield refused
     finally:
         for path, was in before.items():
-            with suppress(OSError), _directory(root, path) as fd:
+            with suppress(OSError), directory(root, path) as fd:
                 try:
                     if os.stat(fd).st_mtime_ns != was.st_mtime_ns:
                         os.utime(fd, ns=(was.st_atime_ns, was.st_mtime_ns))

@@ -13,6 +13,7 @@ from ckptctl.model import File
 from ckptctl.storage.base import Listing, parts_below
 from ckptctl.storage.client import conflict
 from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
+from ckptctl.storage.remote_uploads import GCSUpload, Target
 
 _OBJECT = "b/{}/o/{}"
 _FIELDS = "kind,nextPageToken,prefixes,items(name,size,timeCreated,generation)"
@@ -166,6 +167,19 @@ class GCSStorage(ObjectStorage):
             data=head.encode() + data + f"\r\n--{boundary}--".encode(),
         )
         return str(stored["generation"])
+
+    def _upload(self, path: str, target: Target) -> GCSUpload:
+        def send(method: str, url: str, *names: str, **fields: Any) -> Any:
+            status, headers, _, _ = self._run(lambda fs: fs._request(method, url, *names, **fields))
+            if status >= 300 and status != 308:  # which asks for the next part
+                raise OSError(f"the store answered with status {status}")
+            return headers
+
+        def crc32c() -> Any:
+            with self._doing("read", path):
+                return self._json("GET", _OBJECT, target.bucket, target.key).get("crc32c")
+
+        return GCSUpload(target, self._url_of("upload", "b/{}/o"), send, crc32c)
 
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
         if file and not self.swaps and self._head(bucket, key).file(file.path) != file:

@@ -1,4 +1,4 @@
-"""Any fsspec filesystem, through only those of its methods that take a path literally."""
+"""Changes on any fsspec filesystem, through only its methods that take a path literally."""
 
 from __future__ import annotations
 
@@ -6,196 +6,39 @@ import errno
 import os
 import re
 import stat
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
-from fsspec.implementations.local import LocalFileSystem
-from fsspec.implementations.memory import MemoryFileSystem
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, Denied, Listing, is_denied, parts_below, unconfirmed
-from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
-from ckptctl.storage.local import is_temporary, temporary_name
+from ckptctl.storage.base import CHANGED, Conflict, parts_below, unconfirmed
+from ckptctl.storage.client import conflict
+from ckptctl.storage.generic_reading import ABSENT, GenericReader, Info, is_link
+from ckptctl.storage.remote_uploads import Stream, StreamUpload
+from ckptctl.storage.temporary import is_temporary, temporary_name
+from ckptctl.storage.uploads import Traits, Upload, staged_name, taken
 
-Info = Mapping[str, Any]
-
-_ABSENT = (FileNotFoundError, NotADirectoryError)
 _PATTERN = re.compile(r"[*?\[]")
-_TIMES = ("mtime", "LastModified", "last_modified", "updated", "modified", "created")
-_VERSIONS = ("ETag", "etag", "generation")
 # Their `mv` is a rename. The default one expands patterns, and an unknown one may call it.
 _LITERAL_MV = {
     f"fsspec.implementations.{name}" for name in ("local", "sftp", "ftp", "smb", "arrow", "webhdfs")
 }
 
 
-def _seconds(value: object) -> float | None:
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = datetime.fromisoformat(value)
-    if isinstance(value, datetime):
-        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
-    return float(value) if isinstance(value, int | float) else None
-
-
-def _is_link(info: Info) -> bool:
-    return bool(info.get("islink")) or "link" in info["type"].lower()  # also symlink and slink
-
-
-class _Files(Mapping[str, File]):
-    """A link into a closed place is a name, as on a disk: only what needs its size fails."""
-
-    def __init__(self, found: Mapping[str, File | str]) -> None:
-        self._found = found
-
-    def __getitem__(self, name: str) -> File:
-        if isinstance(file := self._found[name], str):
-            raise Denied(file)
-        return file
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._found
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._found)
-
-    def __len__(self) -> int:
-        return len(self._found)
-
-
-class GenericStorage(ClientStorage):
+class GenericStorage(GenericReader):
     way_round = "Use a mount of it, or another protocol (for HDFS, webhdfs://)."
 
     def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
         super().__init__(filesystem, url, options)
-        self._memory = issubclass(filesystem, MemoryFileSystem)
-        self._local = issubclass(filesystem, LocalFileSystem)
         self._renames = not (
             self._memory or filesystem.async_impl or filesystem.mv is AbstractFileSystem.mv
         )
-        self.undated: float = time.time()
         self._replaces = False  # a rename onto a file has been seen to work
-        self.resolves_links = self._local
-        # One connection, as in FTP, cannot be shared.
-        self.overlaps = bool(self._memory or self._local or filesystem.async_impl)
-
-    def _connect(self, options: dict[str, Any]) -> Any:
-        from_url = self._filesystem._get_kwargs_from_urls(self._url)
-        fs = self._filesystem(**{**from_url, **options})
-        fs.dircache.use_listings_cache = False  # not an argument: some pass theirs to a client
-        return fs
-
-    def _key(self, path: str) -> str:
-        protocol, _, rest = path.partition("://")
-        if not plain(rest.removeprefix("/")):
-            raise self._misread(path)
-        if self._memory:  # its own parser drops the slash from a name with "::"
-            return "/" + rest.lstrip("/")
-        known = self._filesystem.protocol
-        known = (known,) if isinstance(known, str) else known
-        strip = self._filesystem._strip_protocol
-        key: str = strip(f"{protocol if protocol in known else known[0]}://{rest}")
-        if not key.endswith(rest.partition("/")[2]) or strip(key) != key:
-            raise self._misread(path)
-        return key
-
-    def _info(self, path: str) -> Info | None:
-        fs, key = self.open(), self._key(path)
-        fs.invalidate_cache()
-        try:
-            if self._memory and key in fs.store:  # its `info` goes through every file
-                return dict(fs.ls(key, detail=True)[0])
-            return dict(fs.info(key))
-        except _ABSENT:
-            return None
-        except OSError as error:
-            if error.errno == errno.ELOOP:
-                return None
-            raise
-
-    def _file(self, path: str, info: Info) -> File:
-        times = (_seconds(info.get(name)) for name in _TIMES)
-        mtime = next((seconds for seconds in times if seconds is not None), None)
-        if mtime is None:
-            with suppress(NotImplementedError):
-                mtime = _seconds(self.open().modified(self._key(path)))
-        if mtime is None:  # a file of unknown age must not look old enough to delete
-            mtime = self.undated
-        version = next((info[name] for name in _VERSIONS if info.get(name)), mtime)
-        return File(path, int(info["size"]), mtime, str(version))
-
-    def kind(self, path: str) -> Literal["file", "dir"] | None:
-        with self._doing("read", path):
-            info = self._info(path)
-            return None if info is None else "dir" if info["type"] == "directory" else "file"
-
-    def stat(self, path: str) -> File | None:
-        with self._doing("read", path):
-            info = self._info(path)
-            return self._file(path, info) if info and info["type"] == "file" else None
-
-    def real(self, path: str) -> str:
-        if not self._local:
-            return path
-        return f"{path.partition('://')[0]}://{os.path.realpath(self._key(path))}"
-
-    def list(self, path: str, prefix: str = "") -> Listing:
-        files, dirs, links, closed = {}, set(), {}, {}
-        with self._doing("list", path):
-            fs, key = self.open(), self._key(path)
-            fs.invalidate_cache()
-            try:
-                entries = fs.ls(key, detail=True)
-            except _ABSENT:
-                if self.kind(path) == "dir":  # something inside it vanished, not the directory
-                    raise
-                entries = []
-            for info in entries:
-                name = info["name"].rstrip("/").rpartition("/")[2]
-                itself = info["name"].strip("/") == key.strip("/")
-                if itself or not plain(name) or not name.startswith(prefix):
-                    continue
-                child, marker = f"{path}/{name}", info["name"].endswith("/")
-                if _is_link(info):
-                    links[name] = self.real(child)
-                    try:
-                        info = self._info(child) or info
-                    except PermissionError as error:
-                        if not is_denied(denied := self._error("read", child, error)):
-                            raise
-                        closed[name] = str(denied)
-                        continue
-                if marker or info["type"] == "directory":
-                    dirs.add(name)
-                elif info["type"] == "file":
-                    files[name] = self._file(child, info)
-        return Listing(path, _Files({**files, **closed}) if closed else files, dirs, links)
-
-    def list_tree(self, path: str) -> dict[str, Listing]:
-        return self._walk(path)  # not `find`, which leaves out a directory that it cannot read
-
-    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
-        with self._doing("read", path):
-            if self._local or start or end is not None:
-                # A FIFO would block, and a range past the end means something else to each.
-                file = self.stat(path)
-                if file is None:
-                    raise self._missing("read", path)
-                end = None if end is None else min(end, file.size)
-                if (start and start >= file.size) or (end is not None and end <= start):
-                    return b""
-            fs = self.open()
-            fs.invalidate_cache()
-            try:
-                return bytes(fs.cat_file(self._key(path), start=start or None, end=end))
-            except _ABSENT:
-                raise self._missing("read", path) from None
 
     def _guard(self, root: str, path: str) -> None:
         """Refuse a path outside `root`, or below a link."""
@@ -203,7 +46,7 @@ class GenericStorage(ClientStorage):
         for part in parts_below(root, path)[:-1]:
             at = f"{at}/{part}"
             info = None if self._memory else self._info(at)
-            if info and _is_link(info):
+            if info and is_link(info):
                 raise StorageError(f"{at} is a symbolic link, so {path} was left alone.")
 
     def _remove(self, path: str) -> None:
@@ -324,7 +167,7 @@ class GenericStorage(ClientStorage):
     def replace(self, root: str, path: str, before: bytes | None, after: bytes | None) -> None:
         def compare() -> None:
             info = self._info(path)
-            if info and (_is_link(info) or info["type"] != "file"):
+            if info and (is_link(info) or info["type"] != "file"):
                 raise StorageError(f"{path} is not a regular file, so it was left alone.")
             if (self.read(path) if info else None) != before:
                 raise conflict(path)
@@ -343,7 +186,7 @@ class GenericStorage(ClientStorage):
         info = self._info(file.path)
         if info is None:
             return None
-        return _is_link(info) or info["type"] != "file" or self._file(file.path, info) != file
+        return is_link(info) or info["type"] != "file" or self._file(file.path, info) != file
 
     def changed(self, root: str, files: Sequence[File]) -> set[str]:
         for file in files:
@@ -395,14 +238,14 @@ class GenericStorage(ClientStorage):
         with self._doing("remove", path):
             self._guard(root, path)
             info = self._info(path)
-            if not info or info["type"] != "directory" or _is_link(info):
+            if not info or info["type"] != "directory" or is_link(info):
                 return
             fs, key = self.open(), self._key(path)
             try:
                 if not fs.ls(key, detail=False):
                     self._rmdir(key)
             except OSError as error:
-                if not isinstance(error, _ABSENT) and error.errno != errno.ENOTEMPTY:
+                if not isinstance(error, ABSENT) and error.errno != errno.ENOTEMPTY:
                     raise
 
     def make_directory(self, root: str, path: str) -> None:
@@ -410,3 +253,38 @@ class GenericStorage(ClientStorage):
             if path != root:
                 self._guard(root, f"{path}/_")
             self._make(path)
+
+    def upload(self, root: str, path: str, size: int, like: Traits) -> Upload:
+        """With no rename, a file is written under its own name, as atomically as the store can."""
+        parent, _, name = path.rpartition("/")
+        written = f"{parent}/{staged_name(name)}" if self._renames else path
+
+        def begin() -> Any:
+            self._guard(root, path)
+            self._make(parent)
+            if self._exists(path):
+                raise taken(path)
+            if self._exists(written):
+                self._remove(written)
+            return self.open().open(self._key(written), "wb")
+
+        def commit() -> None:
+            if written != path:
+                if self._exists(path):
+                    raise taken(path)
+                self._rename(written, path)
+
+        imitate, discard = partial(self._imitate, written, like), partial(self._remove, written)
+        writing = partial(self._doing, "write", path)
+        return StreamUpload(Stream(written, writing, begin, imitate, commit, discard))
+
+    def _imitate(self, path: str, like: Traits) -> None:
+        fs, key = self.open(), self._key(path)
+        with suppress(Exception):  # few protocols can set these
+            if self._local:
+                os.utime(key, ns=(like.mtime_ns, like.mtime_ns))
+            else:
+                fs.ftp.utime(key, (like.mtime_ns / 1e9, like.mtime_ns / 1e9))
+        with suppress(Exception):
+            if like.mode is not None:
+                getattr(fs, "ftp", fs).chmod(key, like.mode & 0o777)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ckptctl.model import File
-from ckptctl.storage.generic import GenericStorage, Info
+from ckptctl.storage.generic import GenericStorage
+from ckptctl.storage.generic_reading import Info
 
 
 class WebHDFSStorage(GenericStorage):

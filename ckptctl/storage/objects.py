@@ -20,8 +20,10 @@ from fsspec.asyn import sync
 
 from ckptctl.errors import InputError, StorageError
 from ckptctl.model import File
-from ckptctl.storage.base import Conflict, Listing, archived, parts_below, unconfirmed
-from ckptctl.storage.client import CHANGED, ClientStorage, conflict, plain
+from ckptctl.storage.base import CHANGED, Conflict, Listing, archived, parts_below, unconfirmed
+from ckptctl.storage.client import ClientStorage, conflict, plain
+from ckptctl.storage.remote_uploads import Target
+from ckptctl.storage.uploads import Traits, Upload, taken
 
 R = TypeVar("R")
 
@@ -97,6 +99,9 @@ class ObjectStorage(ClientStorage):
     @abstractmethod
     def _put(self, bucket: str, key: str, data: bytes, version: str | None, inherit: bool) -> str:
         """Return the new version. `inherit`: keep the old object's encryption key and class."""
+
+    @abstractmethod
+    def _upload(self, path: str, target: Target) -> Upload: ...
 
     @abstractmethod
     def _remove(self, bucket: str, key: str, file: File | None) -> None:
@@ -180,6 +185,9 @@ class ObjectStorage(ClientStorage):
         entry = self._entry(path)
         return None if entry is None or entry.key.endswith("/") else entry.file(path)
 
+    def seems_readable(self, path: str) -> bool:
+        return True
+
     def is_archived(self, path: str) -> bool:
         entry = self._entry(path)
         return bool(entry and entry.archived)
@@ -239,6 +247,24 @@ class ObjectStorage(ClientStorage):
         parts_below(root, path)
         with self._doing("write", path):
             self._confirm(path, data, self._put(*self._split(path), data, None, False), ABSENT)
+
+    def upload(self, root: str, path: str, size: int, like: Traits) -> Upload:
+        bucket, key = self._split(path)
+
+        @contextmanager
+        def writing() -> Iterator[None]:
+            with self._doing("write", path):
+                try:
+                    yield
+                except Exception as error:
+                    if self._status(error) in (409, 412):
+                        raise taken(path) from None
+                    raise
+
+        def put_whole(data: bytes) -> None:
+            self._put(bucket, key, data, ABSENT if self.swaps else None, False)
+
+        return self._upload(path, Target(bucket, key, size, self.swaps, writing, put_whole))
 
     def _confirm(self, path: str, data: bytes | None, stored: str, old: str) -> None:
         """Read back the version `stored`, which took the place of `old`."""

@@ -71,6 +71,14 @@ def imitate(file: int, original: os.stat_result) -> None:
     _copy(file, original, stat.S_IMODE(original.st_mode))
 
 
+def may_read(info: os.stat_result) -> bool:
+    """By the mode alone. Root is as nobody on most network disks, so it gets no exception."""
+    if info.st_uid == os.geteuid():
+        return bool(info.st_mode & stat.S_IRUSR)
+    in_group = info.st_gid == os.getegid() or info.st_gid in os.getgroups()
+    return bool(info.st_mode & (stat.S_IRGRP if in_group else stat.S_IROTH))
+
+
 def may_change(path: str) -> bool:
     try:
         info, parent = os.stat(path), os.stat(os.path.dirname(path))

@@ -17,6 +17,7 @@ from ckptctl.model import File
 from ckptctl.storage.base import archived
 from ckptctl.storage.client import conflict
 from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
+from ckptctl.storage.remote_uploads import S3Upload, Target
 from ckptctl.storage.threads import WIDTH
 
 COPY_PART = 512 << 20  # one request can copy 5 GB, but may time out on the way
@@ -184,6 +185,12 @@ class S3Storage(ObjectStorage):
             fields["ContentMD5"] = base64.b64encode(digest).decode()
         stored = self._call("put_object", bucket, Key=key, Body=data, **fields)
         return str(stored.get("ETag", "").strip('"'))
+
+    def _upload(self, path: str, target: Target) -> S3Upload:
+        def request(method: str, **fields: Any) -> Any:
+            return self._call(method, target.bucket, **fields)
+
+        return S3Upload(target, request, self._status)
 
     def _remove_batch(self, bucket: str, files: Mapping[str, File]) -> set[str]:
         # XML cannot carry control characters, and turns a carriage return into another key.

@@ -9,7 +9,8 @@ from typing import Any
 
 from ckptctl.errors import StorageError
 from ckptctl.storage.base import Denied, Listing
-from ckptctl.storage.generic import GenericStorage, Info
+from ckptctl.storage.generic import GenericStorage
+from ckptctl.storage.generic_reading import Info
 from ckptctl.storage.tree import Tree
 
 _MOST_LINKS = 40  # on one path, as in Linux

@@ -16,7 +16,8 @@ from typing import NamedTuple, TypeVar
 from ckptctl.errors import StorageError
 from ckptctl.model import File
 from ckptctl.storage import uploads
-from ckptctl.storage.base import Conflict, DiskFull, Storage
+from ckptctl.storage.base import Conflict, DiskFull, Storage, parts_below
+from ckptctl.storage.client import ClientStorage
 from ckptctl.storage.local import LocalStorage
 from ckptctl.storage.threads import Threads
 from ckptctl.storage.uploads import Traits, Upload
@@ -58,17 +59,14 @@ class _Abandoned(Exception):
 def _upload(storage: Storage, root: str, order: Order) -> Upload:
     if isinstance(storage, LocalStorage):
         return uploads.DiskUpload(root, order.target, order.like)
-    from ckptctl.storage import remote_uploads
-
-    return remote_uploads.upload(storage, root, order.target, order.source.size, order.like)
+    assert isinstance(storage, ClientStorage)
+    parts_below(root, order.target)
+    return storage.upload(root, order.target, order.source.size, order.like)
 
 
 def _takes_threads(storage: Storage) -> bool:
-    if isinstance(storage, LocalStorage):
-        return True
-    from ckptctl.storage import remote_uploads
-
-    return remote_uploads.takes_threads(storage)
+    """One connection, as in SFTP, cannot be shared."""
+    return storage.overlaps or not storage.remote
 
 
 class Transfer:

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from ckptctl.model import File
 from ckptctl.storage import permissions
 from ckptctl.storage.base import Conflict, Storage
+from ckptctl.storage.descriptors import directory, split
 from ckptctl.storage.disk_errors import doing
-from ckptctl.storage.local import _SUFFIX, LocalStorage, _directory, _split
+from ckptctl.storage.local import LocalStorage
+from ckptctl.storage.temporary import SUFFIX
 
 PART = 8 << 20
 _NO_REPLACE = 1
@@ -51,8 +53,8 @@ def make_directory(storage: Storage, root: str, path: str, like: Traits) -> None
     """On a disk it is open to no one who could not enter the one that it stands for."""
     if not isinstance(storage, LocalStorage):
         return storage.make_directory(root, path)
-    parent, name = _split(root, path)
-    with doing("create", path), _directory(root, parent, create=True) as fd:
+    parent, name = split(root, path)
+    with doing("create", path), directory(root, parent, create=True) as fd:
         permissions.make_directory(fd, name, _as_stat(like))
 
 
@@ -67,11 +69,11 @@ def taken(path: str) -> Conflict:
 
 def staged_name(name: str) -> str:
     """The same on each try, so that the next one clears what a kill left. A lock keeps it ours."""
-    return f".{name[:50]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}{_SUFFIX}"
+    return f".{name[:50]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}{SUFFIX}"
 
 
 def is_staged(path: str) -> bool:
-    return path.endswith(_SUFFIX)
+    return path.endswith(SUFFIX)
 
 
 class Upload(ABC):
@@ -115,22 +117,22 @@ def _renameat2() -> Any:
         return None
 
 
-def _rename_to_new(directory: int, old: str, new: str) -> bool:
+def _rename_to_new(fd: int, old: str, new: str) -> bool:
     """False if the name is taken. Where the kernel cannot see to that, a look just before does."""
     call = _renameat2()
-    if call and call(directory, os.fsencode(old), directory, os.fsencode(new), _NO_REPLACE) == 0:
+    if call and call(fd, os.fsencode(old), fd, os.fsencode(new), _NO_REPLACE) == 0:
         return True
     with suppress(FileNotFoundError):
-        os.stat(new, dir_fd=directory, follow_symlinks=False)
+        os.stat(new, dir_fd=fd, follow_symlinks=False)
         return False
-    os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
+    os.rename(old, new, src_dir_fd=fd, dst_dir_fd=fd)
     return True
 
 
 class DiskUpload(Upload):
     def __init__(self, root: str, path: str, like: Traits) -> None:
         self._root, self._path, self._like = root, path, like
-        self._parent, self._name = _split(root, path)
+        self._parent, self._name = split(root, path)
         self._temporary = staged_name(self._name)
         self._open = ExitStack()
 
@@ -140,7 +142,7 @@ class DiskUpload(Upload):
 
     def begin(self) -> None:
         with doing("write", self._path):
-            self._fd = self._open.enter_context(_directory(self._root, self._parent, create=True))
+            self._fd = self._open.enter_context(directory(self._root, self._parent, create=True))
             self._clear()
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             file = os.open(self._temporary, flags, 0o600, dir_fd=self._fd)
