@@ -156,8 +156,9 @@ class Checkpoint:
     repeats: bool = False  # another file of the checkpoint before it: the two count as one
     irregular: bool = False  # the trainer may have skipped or removed saves just before it
     ended: bool | None = None  # whether its job had no more steps to do, where it records that
-    diverged: bool = False  # a sample of its weights is mostly NaN
-    sampled: bool = False  # that was tried, so not `diverged` says all that can be known
+    diverged: bool = False  # a sample of its weights is NaN, or it lies between two such
+    sampled: bool = False  # a sample of its own was read
+    unsampleable: str | None = None  # why none could be
 
     @property
     def consistent(self) -> bool:
@@ -248,6 +249,15 @@ class Moment(NamedTuple):
     time: float | None
     estimated: bool = False
     follows: int | None = None  # the step listed just before it, when that was seen
+
+
+class Divergence(NamedTuple):
+    """A stretch of NaN saves, by their steps. Outlives them, in records."""
+
+    phase: str
+    first: int | None
+    last: int | None
+    finite: tuple[int | None, ...]  # the last few before it, oldest first
 
 
 class Cut(NamedTuple):

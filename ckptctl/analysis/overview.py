@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ckptctl.model import Checkpoint, Run, Save
 
 WHOLE, BROKEN, MISSING, ABANDONED, PRUNED, NONE = "w", "b", "m", "a", "p", " "
-WEIGHTS_ONLY, UNJUDGED = "o", "u"
-_WORST_FIRST = (BROKEN, MISSING, UNJUDGED, ABANDONED, WEIGHTS_ONLY, WHOLE, PRUNED, NONE)
+WEIGHTS_ONLY, UNJUDGED, DIVERGED = "o", "u", "d"
+_WORST_FIRST = (BROKEN, DIVERGED, MISSING, UNJUDGED, ABANDONED, WEIGHTS_ONLY, WHOLE, PRUNED, NONE)
 
 
 class Row(NamedTuple):
@@ -34,6 +34,8 @@ def _cell(checkpoint: Checkpoint, save: Save, affected: bool = True) -> str:
         return ABANDONED
     if save.problem and affected:
         return BROKEN
+    if checkpoint.diverged:
+        return DIVERGED
     if save.unjudged:
         return UNJUDGED
     return WEIGHTS_ONLY if save.weights_only and save.whole else WHOLE

@@ -96,7 +96,8 @@ def _listing(survey: AnalysedRun) -> RunListing:
             rows.append(_archived(survey, position))
             continue
         c = run.checkpoints[position]
-        passed_by = c.abandoned or c.barred or (c.unjudged and position != survey.latest)
+        passed_by = c.abandoned or c.barred or c.diverged
+        passed_by = passed_by or (c.unjudged and position != survey.latest)
         usable = c.consistent and not passed_by
         status = resume.status(c)
         saves = (

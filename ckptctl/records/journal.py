@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ckptctl import text
 from ckptctl.errors import StorageError
-from ckptctl.model import Edit, Moment
+from ckptctl.model import Divergence, Edit, Moment
 from ckptctl.records import author, cuts, files, shelf
 from ckptctl.records.author import Author
 from ckptctl.records.files import typed
@@ -137,6 +137,7 @@ class Change:
     phases: Mapping[str, str] = field(default_factory=dict, hash=False)
     opt_in: tuple[str, ...] = ()  # of the saves that it moved, as in `Save`
     shelf: Shelf | None = field(default=None, hash=False)  # where an archive put its saves
+    diverged: tuple[Divergence, ...] = ()  # known when it was made, and not yet got past
 
     @property
     def unfinished(self) -> str | None:
@@ -224,6 +225,8 @@ def write(storage: Storage, root: str, change: Change) -> None:
     }
     if change.shelf:
         content["shelf"] = change.shelf._asdict()
+    if change.diverged:
+        content["diverged"] = change.diverged
     if change.opt_in:
         content["opt_in"] = change.opt_in
     if change.owners or change.phases:
@@ -237,6 +240,11 @@ def discard(storage: Storage, root: str, change: Change) -> None:
 
 def _number(value: Any) -> Any:
     return typed(value, int, float, None)
+
+
+def _divergence(phase: Any, first: Any, last: Any, finite: Any) -> Divergence:
+    first, last, *finite = (typed(step, int, None) for step in (first, last, *finite))
+    return Divergence(typed(phase, str), first, last, tuple(finite))
 
 
 def _decode(name: str, content: dict[str, Any]) -> Change:
@@ -278,6 +286,7 @@ def _decode(name: str, content: dict[str, Any]) -> Change:
         in_order=tuple((typed(p, str), typed(t, int)) for p, t in content.get("in_order", ())),
         copies=tuple((typed(new, str), typed(old, str)) for new, old in content.get("copies", ())),
         shelf=shelf.decode(content["shelf"]) if "shelf" in content else None,
+        diverged=tuple(_divergence(*one) for one in content.get("diverged", ())),
         opt_in=tuple(typed(name, str) for name in content.get("opt_in", ())),
         owners={path: typed(save, str) for path, save in content.get("owners", {}).items()},
         phases={path: typed(phase, str) for path, phase in content.get("phases", {}).items()},

@@ -59,7 +59,9 @@ class Candidates:
             n: c
             for n, c in reversed(self.judged.items())
             if n <= self.latest
-            and not (c.abandoned or c.unjudged or any(save.outside for save in c.saves))
+            and not (
+                c.abandoned or c.diverged or c.unjudged or any(save.outside for save in c.saves)
+            )
         }
         resumable = {n: c for n, c in counted.items() if c.consistent and not c.barred}
         weights = {n: c for n, c in counted.items() if c.weights_whole}

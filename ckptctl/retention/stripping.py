@@ -38,6 +38,7 @@ def last_optimizers(facts: Facts) -> Iterator[Protection]:
         c.phase: n
         for n, c in enumerate(facts.run.checkpoints[: (facts.latest or 0) + 1])
         if c.consistent
+        and not c.diverged
         and not (c.abandoned or c.barred or c.unjudged or any(s.no_optimizer for s in c.saves))
     }
     reason = "the newest with optimizer state"

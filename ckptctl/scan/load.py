@@ -19,6 +19,7 @@ from ckptctl.scan import cuts, homes, stripped, tiers
 from ckptctl.scan.cuts import Cuts
 from ckptctl.scan.discover import Found
 from ckptctl.scan.homes import Home
+from ckptctl.scan.sampling import Sample
 from ckptctl.scan.unread import PassedOver
 
 
@@ -43,6 +44,8 @@ class Scan:
     damage: Mapping[str, Sequence[Damage]] = field(default_factory=dict)  # recorded, not yet judged
     cuts: Cuts = field(default_factory=dict)  # the saves that repairs have abandoned
     taken_up: frozenset[str] = frozenset()  # recorded as cut off, yet the job goes on from them
+    # Shared by the copies of one scan, so that several plans read each sample once.
+    samples: dict[str, Sample] = field(default_factory=dict, compare=False)
 
     @property
     def homes(self) -> list[Home]:

@@ -17,6 +17,7 @@ CELLS = {
     overview.UNJUDGED: "unjudged",
     overview.MISSING: "incomplete",
     overview.BROKEN: "broken",
+    overview.DIVERGED: "diverged",
     overview.ABANDONED: "abandoned",
     overview.PRUNED: "removed",
 }

@@ -125,7 +125,7 @@ def title(group: Sequence[Checkpoint]) -> str:
 
 def _tip(run: Run, group: Sequence[Checkpoint]) -> str:
     status = ", ".join(dict.fromkeys(words.status(resume.status(c)) for c in group))
-    if len(group) == 1 and status in ("broken", "incomplete", "unjudged"):
+    if len(group) == 1 and status in ("broken", "diverged", "incomplete", "unjudged"):
         status += f"; {resume.why_not(run, group[0])}"
     return f"{title(group)}: {status}"
 
