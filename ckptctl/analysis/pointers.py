@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from ckptctl import text
-from ckptctl.analysis import resume, timeline
+from ckptctl.analysis import divergence, resume, timeline
 from ckptctl.analysis.damage import numbers
 from ckptctl.model import Checkpoint, Finding, Run, Series
 
@@ -22,7 +22,7 @@ def _by_design(run: Run, chosen: int | None) -> bool:
     intervals = timeline.series_intervals(run)
     reached = [run.checkpoints[chosen].step or 0] * len(run.series)
     for checkpoint in newer:
-        if checkpoint.weights_only or checkpoint.unjudged:
+        if checkpoint.weights_only or checkpoint.unjudged or checkpoint.diverged:
             return False
         if checkpoint.step is None or checkpoint.abandoned or checkpoint.barred or checkpoint.mixed:
             return False
@@ -48,7 +48,7 @@ def in_progress(run: Run, chosen: int | None) -> set[int]:
     last = open_[-1]
     if any(save.problem and not save.problem.unfinished for save in last.saves):
         return set()
-    if last.weights_only:
+    if last.weights_only or last.diverged:
         return set()
     if last.barred and last.consistent and all(save.listed for save in last.saves):
         return set()  # finished long ago, behind a pointer that was set back
@@ -74,6 +74,8 @@ def findings(
 ) -> Iterator[Finding]:
     """`explained`: an error has been found that accounts for there being no checkpoint."""
     path = text.quote(run.path)
+    if divergence.passed_over(run, chosen):  # which has its own error, and its own repair
+        return
     if chosen is None:
         if run.checkpoints and all(c.weights_only for c in run.checkpoints):
             message = "Every save holds the weights alone, so the job cannot be resumed."

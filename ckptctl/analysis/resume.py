@@ -16,11 +16,14 @@ class Skipped(NamedTuple):
 
 
 def latest(run: Run) -> int | None:
-    """The position of the newest consistent checkpoint that is not abandoned."""
-    fallback = None
+    """The position of the newest consistent checkpoint that is neither abandoned nor NaN."""
+    fallback, nan = None, None
     for position in reversed(range(len(run.checkpoints))):
         checkpoint = run.checkpoints[position]
-        if checkpoint.abandoned or checkpoint.barred or not checkpoint.consistent:
+        if checkpoint.abandoned or checkpoint.barred:
+            continue
+        nan = nan or (checkpoint if checkpoint.diverged else None)
+        if not checkpoint.consistent or (nan and not _stands_in(run, checkpoint, nan)):
             continue
         if checkpoint.unjudged and not is_trainers_pick(run, checkpoint):
             continue
@@ -28,6 +31,12 @@ def latest(run: Run) -> int | None:
             return position
         fallback = position if fallback is None else fallback
     return fallback
+
+
+def _stands_in(run: Run, checkpoint: Checkpoint, nan: Checkpoint) -> bool:
+    """Before a NaN save, only a sample can vouch for one. Another fold's is another model."""
+    other_model = run.side_by_side and checkpoint.phase != nan.phase
+    return not (checkpoint.diverged or checkpoint.unsampleable or other_model)
 
 
 def is_trainers_pick(run: Run, checkpoint: Checkpoint) -> bool:
@@ -45,6 +54,8 @@ def status(checkpoint: Checkpoint) -> str:
         return "abandoned"
     if any(save.problem for save in checkpoint.saves):
         return "broken"
+    if checkpoint.diverged:
+        return "diverged"
     if checkpoint.unjudged:
         return "unjudged"
     if checkpoint.weights_only:
@@ -76,6 +87,9 @@ def why_not(run: Run, checkpoint: Checkpoint) -> str:
         return "abandoned by a rollback"
     if broken := [save for save in checkpoint.saves if save.problem]:
         return damage(run, broken)
+    if checkpoint.diverged:
+        between = "its" if checkpoint.sampled else "it lies between saves whose"
+        return f"{between} weights have diverged to NaN"
     if checkpoint.weights_only:
         return "it holds the weights and no optimizer state"
     if not checkpoint.consistent:
@@ -84,7 +98,13 @@ def why_not(run: Run, checkpoint: Checkpoint) -> str:
         return checkpoint.barred
     if checkpoint.unjudged:
         return f"it holds {checkpoint.unjudged}, which ckptctl cannot judge"
-    unlisted = [save.rank for save in checkpoint.saves if not save.listed]
+    if not (unlisted := [save.rank for save in checkpoint.saves if not save.listed]):
+        if checkpoint.unsampleable:
+            return (
+                f"later weights are NaN, and its own cannot be sampled: {checkpoint.unsampleable}"
+            )
+        if any(c.diverged for c in run.checkpoints):
+            return "it is of another series than the newest saves, whose weights are NaN"
     return f"not listed by {text.writers(unlisted)}: the job stopped before it wrote that state"
 
 

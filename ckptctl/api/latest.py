@@ -14,7 +14,7 @@ from ckptctl.model import Depth
 from ckptctl.scan import checks
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Path, Session, Settings
-from ckptctl.survey import passed_over, resolving
+from ckptctl.survey import diverged, passed_over, resolving
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Latest:
     checked: str
     skipped: tuple[Skipped, ...]
     unread: tuple[Unread, ...] = ()  # files that may be newer saves
+    sampled: bool = False  # its weights were sampled, and are not NaN
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -34,11 +35,12 @@ class Latest:
             "checked": self.checked,
             "skipped": [item._asdict() for item in self.skipped],
             "unread": [item._asdict() for item in self.unread],
+            "sampled": self.sampled,
         }
 
 
 def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings]) -> Latest:
-    """The newest consistent checkpoint that is not abandoned.
+    """The newest consistent checkpoint that is not abandoned, and whose weights are not NaN.
 
     Raises NothingSaved when a fresh start is right, and NoUsableCheckpoint when it is not.
     """
@@ -54,6 +56,7 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
         newer = sizes(passed_over.newer(session, scan, checkpoint))
         remarks = [f for f in run.findings if f.severity != "info"]
         remarks += pointers.findings(run, position, (), True)
+        remarks += filter(None, [diverged.at_the_end(found.tree.storage, scan, position)])
         for finding in remarks:
             session.observer.warn(finding.aside)
         if depth >= Depth.index and resolving.lacks_model(found.tree.storage, scan, position):
@@ -65,6 +68,8 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
             session.observer.warn(scan.records_error)
         if limit := checks.unchecked(run.format, checkpoint, depth):
             session.observer.warn(limit)
+        if depth is Depth.data and checkpoint.unsampleable:  # at every start, it would be noise
+            session.observer.warn(diverged.unsampled(checkpoint.unsampleable))
 
     first = checkpoint.saves[0].path
     ranks = dict.fromkeys(checkpoint.ranks, first)
@@ -73,6 +78,5 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
         has = text.writers(ranks) or "no ranks"
         raise InputError(f"{run.path} has no rank {rank}: it has {has}. Check --rank.")
     skipped = tuple(resume.skipped(run, position))
-    return Latest(
-        checkpoint.step, first if rank is None else ranks[rank], ranks, depth.name, skipped, newer
-    )
+    answer = first if rank is None else ranks[rank]
+    return Latest(checkpoint.step, answer, ranks, depth.name, skipped, newer, checkpoint.sampled)

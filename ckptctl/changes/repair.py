@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ckptctl import text
 from ckptctl.analysis import resume
-from ckptctl.changes import authors, branches, facts, fresh_start, locking, unfinished
+from ckptctl.changes import authors, branches, facts, fresh_start, locking, sampled, unfinished
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories, require_movable
 from ckptctl.errors import InputError, NoUsableCheckpoint, StorageError
@@ -17,13 +17,14 @@ from ckptctl.formats import registry
 from ckptctl.model import Depth, Repair, Run
 from ckptctl.records import files, journal
 from ckptctl.records.lock import Lock
+from ckptctl.retention import diverged as nan_saves
 from ckptctl.retention import gate
 from ckptctl.scan import archived, checks
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Path, Session
 from ckptctl.storage import DiskFull, Missing, Storage, is_temporary
-from ckptctl.survey import resolving
+from ckptctl.survey import diverged, resolving
 
 _ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts", "mixed-jobs")
 
@@ -31,6 +32,9 @@ _ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts", "mixed-jobs"
 def _at_step(step: int) -> resolving.Pick:
     def pick(run: Run) -> int | None:
         whole = [n for n, c in enumerate(run.checkpoints) if c.step == step and c.consistent]
+        whole = [
+            n for n in whole if not (run.checkpoints[n].diverged and run.checkpoints[n].sampled)
+        ]
         return max(whole, key=lambda n: (not run.checkpoints[n].abandoned, n), default=None)
 
     return pick
@@ -39,6 +43,7 @@ def _at_step(step: int) -> resolving.Pick:
 def _target(session: Session, found: Found, to: int | None) -> tuple[Scan, int | None]:
     pick = resume.latest if to is None else _at_step(to)
     scan, position = resolving.resolve(session, found, facts.trusted_depth(session), pick)
+    scan, position = sampled.newest(session, found.tree.storage, scan, position, pick)
     run = scan.run
     locking.require_records(scan)
     if to is not None and position is None and not run.over_limit:
@@ -81,6 +86,21 @@ def _with_branch(run: Run, position: int, wanted: Repair) -> Repair:
     return wanted
 
 
+def _mind_divergence(
+    session: Session, storage: Storage, scan: Scan, position: int, named: bool
+) -> None:
+    """Going back is a person's choice: unchanged, the job would most likely diverge again."""
+    latest = resume.latest(scan.run)
+    if not (finding := diverged.at_the_end(storage, scan, latest)):
+        return
+    if not named:
+        raise NoUsableCheckpoint(
+            f"The job in {scan.run.path} has diverged, and nothing was changed. {finding.aside}"
+        )
+    if position == latest:
+        session.observer.warn(finding.message)
+
+
 def _plan(
     session: Session, found: Found, scan: Scan, position: int, named: bool
 ) -> tuple[Scan, gate.RepairPlan]:
@@ -88,9 +108,11 @@ def _plan(
     for finding in scan.run.findings:
         if finding.code in _ABOUT_THE_TARGET:
             session.observer.warn(finding.aside)
+    _mind_divergence(session, storage, scan, position, named)
     for step, reason in () if named else resume.skipped(scan.run, position)[:3]:
         session.observer.warn(f"Skipped {text.steps([step])}: {reason}.")
-    chosen = branches.as_chosen(scan, position)
+    # To the trainer a NaN save is as good as any, so the format must get it out of the way too.
+    chosen = nan_saves.overlooked(branches.as_chosen(scan, position))
     wanted = registry.get(chosen.format).repair(chosen, chosen.checkpoints[position])
     if named:
         wanted = _with_branch(chosen, position, wanted)

@@ -7,9 +7,10 @@ from dataclasses import InitVar, dataclass, replace
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.analysis import divergence, resume
 from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.model import Checkpoint, File, Leftover, Repair, Role, Run, Save
-from ckptctl.retention import rules, stripping
+from ckptctl.retention import diverged, rules, stripping
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import (
     TOO_YOUNG,
@@ -147,12 +148,21 @@ def decide(grounds: Grounds, fate: Stops, further: Further = lambda _: ()) -> Pr
         found = [*protections(facts, allowed), *further(facts)]
         if not by_rules:
             return _against(found, fate)
-        view = _candidates(facts)
+        view, known = _candidates(facts), facts.run.checkpoints
         for policy, metrics in policies:
-            found += [Protection(n, reason) for n, reason in rules.apply(policy, view, metrics)]
+            found += [
+                Protection(n, reason)
+                for n, reason in rules.apply(policy, view, metrics)
+                if not known[n].diverged or known[n].step in (policy.keep_step or ())
+            ]
         return _against(found, fate | Stops.PRUNE)
 
     run, reasons = facts.run, kept(facts)
+    if divergence.found(run):  # what a sample shows only ever keeps more, unless the user says so
+        unaware = diverged.overlooked(run)
+        for n in kept(replace(facts, run=unaware, latest=resume.latest(unaware))):
+            if isinstance(n, int) and run.checkpoints[n].diverged and not allowed.diverged:
+                reasons.setdefault(n, {diverged.STAYS: None})
     for n in kept(verified) if verified else ():
         reasons.setdefault(n, {"stands in for a save that verify found corrupt": None})
     for n in kept(unverified) if unverified else ():
@@ -172,6 +182,16 @@ def decide(grounds: Grounds, fate: Stops, further: Further = lambda _: ()) -> Pr
         blind=tuple({rule: 0 for own in blind for rule in own}),
         fate=fate,
     )
+
+
+def relied_on(grounds: Grounds) -> set[int]:
+    """The checkpoints to sample first. If none of them is NaN, no other can change the plan."""
+    chosen: set[int] = set()
+    for facts in (grounds.facts, grounds.verified, grounds.unverified):
+        if facts and facts.latest is not None:
+            chosen |= diverged.picks(_candidates(facts), grounds.policies)
+            chosen.update(n for n, _, _ in stripping.last_optimizers(facts) if isinstance(n, int))
+    return chosen
 
 
 def strip(
@@ -251,7 +271,7 @@ def repair(
     cut = [save for save in wanted.cut if not run.checkpoints[positions[save.path]].abandoned]
     if not named and (needed := next(stopping(Stops.UNASKED_MOVE, [*cut, *wanted.aside]), None)):
         repair, top = f"ckptctl repair {text.quote(run.path)} --to", run.checkpoints[-1]
-        instead = top.consistent and top is not target
+        instead = top.consistent and not top.diverged and top is not target
         keep = f"To go on from it instead: {repair} {top.step}. " if instead else ""
         raise NoUsableCheckpoint(
             f"For the trainer to load {text.steps([target.step])}, {needed[0]} would have to be "
@@ -284,7 +304,7 @@ def _ends_of_other_jobs(run: Run, target: Checkpoint) -> set[str]:
     last: dict[tuple[int, str], str] = {}
     for c in run.checkpoints:
         save = c.saves[0]
-        if save.job is not None and save.job != target.saves[0].job:
+        if save.job is not None and save.job != target.saves[0].job and not c.diverged:
             kinds = {"save": True, "weights": c.weights_whole, "whole": c.consistent}
             last |= {(save.job, kind): save.path for kind, holds in kinds.items() if holds}
     return {*last.values()}

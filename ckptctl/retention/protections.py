@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis.timeline import last_write
-from ckptctl.model import STRIPPED, Checkpoint, Depth, File, Leftover, Run, Save
-from ckptctl.retention import rules
+from ckptctl.model import STRIPPED, Checkpoint, Depth, Divergence, File, Leftover, Run, Save
+from ckptctl.retention import diverged, rules
 
 
 class Stops(Flag):
@@ -44,6 +44,7 @@ class Permissions:
     doubtful: bool = False
     grace: float = 3600.0
     formats: frozenset[str] | None = None  # the values of `opt_in` that may go. None: all
+    diverged: bool = False
 
     def words(self) -> list[str]:
         """Those that were asked for, as their flags are spelled."""
@@ -51,6 +52,7 @@ class Permissions:
             "include-unlisted": self.unlisted,
             "include-abandoned": self.abandoned,
             "include-doubtful": self.doubtful,
+            "include-diverged": self.diverged,
             "leftovers": self.leftovers,
             f"grace {self.grace:.0f}s": self.grace != Permissions.grace,
         }
@@ -93,6 +95,7 @@ class Facts:
     sizes_known: bool = True
     trash: Sequence[Trashed] = ()
     strays: Sequence[Save] = ()  # directories in a repair's way that are no checkpoints
+    recorded: Sequence[Divergence] = ()  # by earlier changes
 
 
 TOO_YOUNG = "it is too recent for --older-than"
@@ -104,6 +107,7 @@ def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
     run, latest = facts.run, facts.latest
     if latest is not None:
         yield from _by_place(run, latest, allowed)
+    yield from _before_the_nan(facts)
     for n, checkpoint in enumerate(run.checkpoints):
         yield from _by_content(n, checkpoint)
         for save in checkpoint.saves:
@@ -124,11 +128,21 @@ def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
             yield from _not_opted_in(trashed.path, opt_in, allowed, Stops.EMPTYING)
 
 
+def _before_the_nan(facts: Facts) -> Iterator[Protection]:
+    trashed_steps = [step for trashed in facts.trash for step in trashed.steps]
+    for one in diverged.in_force(facts.run, facts.recorded):
+        for n in diverged.in_the_run(facts.run, one):
+            yield Protection(n, diverged.reason(one), Stops.PRUNE | Stops.SILENT_MOVE)
+        needed = diverged.last_steps(one, trashed_steps)
+        for trashed in (trashed for trashed in facts.trash if needed.intersection(trashed.steps)):
+            yield Protection(trashed.path, f"it holds {diverged.reason(one)}", Stops.EMPTYING)
+
+
 def _by_place(run: Run, latest: int, allowed: Permissions) -> Iterator[Protection]:
     """What a checkpoint's place in the run makes it."""
     yield Protection(latest, "latest")
     current = [(n, c) for n, c in enumerate(run.checkpoints) if not c.abandoned]
-    judged = [(n, c) for n, c in reversed(current) if not c.unjudged]
+    judged = [(n, c) for n, c in reversed(current) if not (c.unjudged or c.diverged)]
     resumable = next((n for n, c in judged if n <= latest and c.consistent and not c.barred), None)
     if resumable is not None and resumable != latest:
         yield Protection(resumable, "the newest that is known to be whole")
@@ -141,7 +155,10 @@ def _by_place(run: Run, latest: int, allowed: Permissions) -> Iterator[Protectio
     reached = {c.phase: c.step or 0 for n, c in current if n <= latest and c.consistent}
     latest_step = run.checkpoints[latest].step or 0
     for n, c in enumerate(run.checkpoints):
-        if n > latest and not c.cut:
+        if n > latest and c.diverged and not c.abandoned:
+            if not allowed.diverged:
+                yield Protection(n, diverged.STAYS)
+        elif n > latest and not c.cut:
             yield Protection(n, "saved after the latest")
         if n != latest and any(save.path in pointers for save in c.saves):
             yield Protection(n, "the trainer would load it")
@@ -157,7 +174,7 @@ def _phase_ends(run: Run, latest: int) -> Iterator[Protection]:
     ranks_only = all(series.rank is not None for series in run.series)
     last: dict[tuple[str, str], int] = {}
     for n, c in enumerate(run.checkpoints):
-        if c.abandoned or c.gone or c.step is None or rules.half_removed(c):
+        if c.abandoned or c.gone or c.step is None or rules.half_removed(c) or c.diverged:
             continue
         if ranks_only or c.saves[0].rank is None:
             last[c.phase, "save"] = n
@@ -310,7 +327,7 @@ def _is_sound(c: Checkpoint) -> bool:
     return (
         c.consistent
         and c.weights_whole
-        and not (c.abandoned or c.barred or c.unjudged or elsewhere)
+        and not (c.abandoned or c.barred or c.unjudged or c.diverged or elsewhere)
     )
 
 

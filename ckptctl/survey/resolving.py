@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ckptctl import text
-from ckptctl.analysis import resume
+from ckptctl.analysis import divergence, resume
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint, StorageError
 from ckptctl.formats import registry
 from ckptctl.model import Checkpoint, Depth, Run, Save
 from ckptctl.records import DIRECTORY
 from ckptctl.records.journal import STRIP_TO_TRASH
-from ckptctl.scan import archived, around, checks, corruption, load, tiers, unread
+from ckptctl.scan import archived, around, checks, corruption, load, nan_search, tiers, unread
 from ckptctl.scan.discover import BEFORE_A_FRESH_START, Found, all_gone
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
-from ckptctl.storage import Storage
+from ckptctl.storage import Missing, Storage
 from ckptctl.survey import passed_over
 
 Pick = Callable[[Run], int | None]
@@ -29,6 +29,8 @@ def doubt(session: Session, run: Run) -> str | None:
 def check_until_usable(
     session: Session, storage: Storage, scan: Scan, depth: Depth, pick: Pick = resume.latest
 ) -> tuple[Scan, int | None]:
+    """The checkpoint that `pick` settles on has passed the check, and has been sampled."""
+
     def read_data(scan: Scan, saves: Sequence[Save]) -> Scan:
         from ckptctl.scan import data
 
@@ -40,7 +42,21 @@ def check_until_usable(
         )
         return data.verify(storage, scan, saves, session.workers(storage.remote), observer.advance)
 
-    return checks.check_until_usable(storage, scan, pick, depth, read_data)
+    while True:
+        scan, position = checks.check_until_usable(storage, scan, pick, depth, read_data)
+        if position is None or depth < Depth.index:
+            return scan, position
+        checkpoint = scan.run.checkpoints[position]
+        if checkpoint.unsampleable == nan_search.VANISHED:
+            raise Missing(f"Files of {scan.run.path} keep vanishing. Run the command again.")
+        if nan_search.tried(checkpoint):
+            return scan, position
+        scan = nan_search.these(storage, scan, [position])
+        # The short cut has listed only the one checkpoint.
+        if scan.run.checkpoints[position].diverged and pick is not _trainers_pick:
+            exact = depth is Depth.data
+            scan = nan_search.everything(storage, scan) if exact else scan
+            scan = nan_search.back_from(storage, scan, position)
 
 
 def record_damage(session: Session, storage: Storage, scan: Scan, saves: Sequence[Save]) -> None:
@@ -157,6 +173,9 @@ def require(session: Session, scan: Scan, position: int | None, named: bool = Fa
         raise NothingSaved(f"No save was ever finished in {run.path}.")
     if not run.checkpoints:
         cause = run.needs_repair or ""
+    elif nan := divergence.passed_over(run, None):
+        where = text.steps(checkpoint.step for checkpoint in nan)
+        cause = f"The weights are NaN at {where}. See: ckptctl audit {text.quote(run.path)}"
     elif scan.depth and not any(s.files or s.directories for c in run.checkpoints for s in c.saves):
         cause = "Saves are listed, and none has any file here (--check state reads the list alone)."
     elif run.absent_ranks:

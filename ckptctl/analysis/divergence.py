@@ -1,0 +1,111 @@
+"""Where a run turned to NaN, and the last saves that are left from before."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from ckptctl.model import Checkpoint, Divergence, Run
+
+# A job is ruined some time before its weights overflow, so the last finite save is not enough.
+KEPT = 3
+
+
+def has_weights(checkpoint: Checkpoint) -> bool:
+    return checkpoint.weights_whole or checkpoint.consistent
+
+
+def is_current(checkpoint: Checkpoint) -> bool:
+    return not (checkpoint.abandoned or checkpoint.barred)
+
+
+def found(run: Run) -> bool:
+    return any(checkpoint.diverged for checkpoint in run.checkpoints)
+
+
+def _below(earlier: int | None, later: int | None) -> bool:
+    return earlier is None or later is None or earlier < later
+
+
+def _lines(run: Run, key: Callable[[Checkpoint], Hashable]) -> Iterable[list[int]]:
+    """The positions of those that have weights, for each value of `key`."""
+    lines: dict[Hashable, list[int]] = {}
+    for n, checkpoint in enumerate(run.checkpoints):
+        if has_weights(checkpoint):
+            lines.setdefault(key(checkpoint), []).append(n)
+    return lines.values()
+
+
+def ends(run: Run) -> list[int]:
+    """The last of each phase, job and branch. NaN stays NaN, so if any has diverged these have."""
+    steps, last = [checkpoint.step for checkpoint in run.checkpoints], []
+    for line in _lines(run, lambda c: (c.phase, c.saves[0].job, c.abandoned, bool(c.barred))):
+        last += [n for n, then in pairwise(line) if (steps[then] or 0) < (steps[n] or 0)] + line[
+            -1:
+        ]
+    return sorted(last)
+
+
+def _stretches(line: Sequence[Checkpoint]) -> Iterator[tuple[int, int]]:
+    """The first and last place of each unbroken stretch of NaN saves."""
+    spans: list[tuple[int, int]] = []
+    finite_since = True
+    for n, checkpoint in enumerate(line):
+        if not checkpoint.diverged:
+            finite_since |= not checkpoint.unsampleable
+            continue
+        went_back = bool(spans) and (checkpoint.step or 0) < (line[spans[-1][1]].step or 0)
+        if finite_since or went_back or checkpoint.abandoned != line[spans[-1][1]].abandoned:
+            spans.append((n, n))
+        spans[-1], finite_since = (spans[-1][0], n), False
+    return iter(spans)
+
+
+def _last_finite(earlier: Sequence[Checkpoint], nan: Checkpoint) -> list[Checkpoint]:
+    """The newest that it descends from, oldest first: of those that resume, and of all."""
+    finite = [c for c in earlier if not c.diverged and (nan.abandoned or not c.abandoned)]
+    chosen = set()
+    for resumable in (True, False):
+        step, left = nan.step, KEPT
+        for n, c in reversed([*enumerate(finite)]):
+            if left and _below(c.step, step) and (c.consistent or not resumable):
+                chosen.add(n)
+                # One that could not be sampled may be NaN too, so it uses up no count.
+                step, left = c.step, left - (not c.unsampleable)
+    return [finite[n] for n in sorted(chosen)]
+
+
+def is_past(checkpoints: Iterable[Checkpoint], one: Divergence) -> bool:
+    """Whether the job has a finite save as far on as its NaN saves went."""
+    return any(
+        c.sampled and not c.diverged and is_current(c) and has_weights(c) and c.phase == one.phase
+        and c.step is not None and one.first is not None
+        and c.step > one.first and c.step >= (one.last or 0)
+        for c in checkpoints
+    )  # fmt: skip
+
+
+def unresolved(run: Run) -> list[Divergence]:
+    """Those that the job has not got past."""
+    if not found(run):
+        return []
+    open_: dict[Divergence, None] = {}
+    # Saves whose histories disagree may be one job's two tries, or two jobs'. Suppose either.
+    for positions in (
+        *_lines(run, lambda c: c.phase),
+        *_lines(run, lambda c: (c.phase, c.saves[0].job)),
+    ):
+        line = [run.checkpoints[n] for n in positions]
+        for first, last in _stretches(line):
+            nan = line[first]
+            finite = tuple(c.step for c in _last_finite(line[:first], nan))
+            one = Divergence(nan.phase, nan.step, line[last].step, finite)
+            if not is_past(line[last + 1 :], one):
+                open_[one] = None
+    return [*open_]
+
+
+def passed_over(run: Run, chosen: int | None) -> list[Checkpoint]:
+    """The NaN saves that would be newer than the resume point, oldest first."""
+    later = run.checkpoints[0 if chosen is None else chosen + 1 :]
+    return [c for c in later if c.diverged and is_current(c)]

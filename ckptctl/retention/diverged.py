@@ -1,0 +1,62 @@
+"""What a divergence keeps, and which checkpoints must be sampled before a rule may count them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ckptctl import text
+from ckptctl.analysis import divergence
+from ckptctl.model import Divergence, Run
+from ckptctl.retention import rules
+from ckptctl.retention.policy import Policy
+
+STAYS = "diverged (see --include-diverged)"
+
+
+def in_force(run: Run, recorded: Iterable[Divergence]) -> list[Divergence]:
+    """`recorded` by earlier changes, which may have moved or deleted the NaN saves."""
+    lasting = (one for one in recorded if not divergence.is_past(run.checkpoints, one))
+    return [*dict.fromkeys([*divergence.unresolved(run), *lasting])]
+
+
+def reason(one: Divergence) -> str:
+    return f"one of the last finite saves before the NaN at {text.steps([one.first])}"
+
+
+def in_the_run(run: Run, one: Divergence) -> Iterator[int]:
+    for n, c in enumerate(run.checkpoints):
+        ours = c.phase == one.phase and c.step in one.finite
+        if ours and divergence.has_weights(c) and not c.diverged:
+            yield n
+
+
+def last_steps(one: Divergence, trashed: Iterable[int | None]) -> set[int | None]:
+    """A prune may have put the last finite saves in the trash before the job turned to NaN."""
+    known = {step for step in (*one.finite, *trashed) if step is not None}
+    before = sorted(step for step in known if one.first is None or step < one.first)
+    return {*before[-divergence.KEPT :], *one.finite}
+
+
+def overlooked(run: Run) -> Run:
+    """The run as it seems to one who has sampled nothing."""
+    if not divergence.found(run):
+        return run
+    return replace(run, checkpoints=tuple(replace(c, diverged=False) for c in run.checkpoints))
+
+
+def picks(
+    view: rules.Candidates, policies: Sequence[tuple[Policy, Mapping[int, float] | None]]
+) -> set[int]:
+    """Those that a rule keeps in place of another, which would stay were they NaN."""
+    checkpoints = view.run.checkpoints
+    kept = {n for policy, metrics in policies for n, _ in rules.apply(policy, view, metrics)}
+    others = [checkpoints[n] for _, pool in view.pools for n in pool if n not in kept]
+    chosen = {view.latest}
+    for policy, metrics in policies if others else ():
+        counting = replace(policy, keep_every=None, keep_step=(), keep_within=None)
+        chosen.update(n for n, _ in rules.apply(counting, view, metrics))
+        if every := policy.keep_every:  # a milestone stands only for its own block
+            blocks = {(c.step or 0) // every for c in others}
+            chosen.update(n for n in kept if (checkpoints[n].step or 0) // every in blocks)
+    return chosen
