@@ -55,6 +55,7 @@ def archive(
     include_unlisted: bool = False,
     include_abandoned: bool = False,
     include_doubtful: bool = False,
+    include_diverged: bool = False,
     grace: str | timedelta = "1h",
     where: Sequence[str] = (),
     **settings: Unpack[Settings],
@@ -68,6 +69,7 @@ def archive(
         unlisted=include_unlisted,
         abandoned=include_abandoned,
         doubtful=include_doubtful,
+        diverged=include_diverged,
         grace=grace_seconds(grace),
     )
     given = [policy] if isinstance(policy, Policy | str | os.PathLike) else policy

@@ -122,6 +122,7 @@ def prune(
     include_unlisted: bool = False,
     include_abandoned: bool = False,
     include_doubtful: bool = False,
+    include_diverged: bool = False,
     leftovers: bool = False,
     grace: str | timedelta = "1h",
     where: Sequence[str] = (),
@@ -136,6 +137,7 @@ def prune(
         unlisted=include_unlisted,
         abandoned=include_abandoned,
         doubtful=include_doubtful,
+        diverged=include_diverged,
         leftovers=leftovers,
         grace=grace_seconds(grace),
     )

@@ -22,6 +22,7 @@ def strip(
     include_unlisted: bool = False,
     include_abandoned: bool = False,
     include_doubtful: bool = False,
+    include_diverged: bool = False,
     grace: str | timedelta = "1h",
     where: Sequence[str] = (),
     **settings: Unpack[Settings],
@@ -35,6 +36,7 @@ def strip(
         unlisted=include_unlisted,
         abandoned=include_abandoned,
         doubtful=include_doubtful,
+        diverged=include_diverged,
         grace=grace_seconds(grace),
     )
     with Session(settings, for_prune=True) as session:

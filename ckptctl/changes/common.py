@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ckptctl.analysis import timeline
+from ckptctl.analysis import divergence, timeline
 from ckptctl.changes import obstacles
 from ckptctl.changes.trashed import Trash
 from ckptctl.containers.reading import CHUNK
@@ -97,7 +97,9 @@ class LockedRun:
         ]
         moments = list(dict.fromkeys([*change.moments, *moments]))
         change = replace(change, saves=tuple(merged.values()), moments=tuple(moments))
-        return self._with_places(change, merged)
+        # The NaN saves may be among them, and what stays because of those must go on staying.
+        diverged = tuple(dict.fromkeys([*change.diverged, *divergence.unresolved(run)]))
+        return self._with_places(replace(change, diverged=diverged), merged)
 
     def _with_places(self, change: Change, entries: Mapping[str, Entry]) -> Change:
         """What the names in the trash will not show: whose a file is, a save's series and kind."""

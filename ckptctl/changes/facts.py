@@ -51,6 +51,7 @@ def gather(
         claims=claims.gather(session, storage, scan, neighbours, trash) if neighbours else Claims(),
         sizes_known=scan.depth > Depth.state,
         trash=trash,
+        recorded=[one for change in scan.changes for one in change.diverged],
     )
 
 

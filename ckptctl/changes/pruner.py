@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.changes import authors, facts, locking
+from ckptctl.changes import authors, facts, locking, sampled
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun
 from ckptctl.changes.consent import Consent
@@ -108,9 +108,10 @@ class Pruner:
         if run.needs_repair and not run.over_limit:
             raise StorageError(f"{run.needs_repair} Repair it first: ckptctl repair {path}")
         by_rules = self.fate.by_rules
+        scan, latest = sampled.newest(session, storage, scan, latest)
         if by_rules:
             latest = resolving.require(session, scan, latest)
-        rules = self.policies.for_run(run) if by_rules else []
+        rules = self.policies.for_run(scan.run) if by_rules else []
         known = facts.gather(session, storage, scan, latest, self.neighbours)
         verified = facts.as_verified(known, scan, memory)
         if by_rules and verified and verified.latest is None:
@@ -120,6 +121,7 @@ class Pruner:
             )
         allowed = replace(self.allowed, formats=self.consent.opted_in(scan.site))
         grounds = gate.Grounds(known, rules, allowed, verified, facts.as_unverified(known))
+        scan, grounds = sampled.counted(storage, scan, grounds)
         plan = self.fate.plan(session, storage, scan, grounds)
         if plan.blind:
             self._blind.setdefault(plan.blind, []).append(run.path)
@@ -144,8 +146,10 @@ class Pruner:
                 facts.record_damage(session, storage, scan)
             memory = session.recall(scan.site)
             plan = self.plan(storage, scan, latest, memory)
+            scan = replace(scan, run=plan.run)  # with what the plan sampled
             fate.require_ready(scan)
             notes = self.policies.notes(scan.run)
+            notes += sampled.notes(storage, scan)
             notes += fate.notes(storage, scan, plan, several=len(self.neighbours.runs) > 1)
             # Only a preview must suppose that the earlier runs' hard links have gone.
             freed = Freed() if lock else self.freed

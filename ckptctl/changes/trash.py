@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.changes import authors, facts, locking, logbook
+from ckptctl.changes import authors, facts, locking, logbook, sampled
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun, begun, contents, remove_directories
 from ckptctl.changes.freed import Freed
@@ -115,7 +115,7 @@ def run(
     storage = found.tree.storage
     with locking.locked(session, found, apply) as (found, lock):
         if storage.list(files.path(found.site.path, journal.TRASH)).dirs:
-            scan, latest = facts.read(session, found)
+            scan, latest = sampled.newest(session, storage, *facts.read(session, found))
         else:  # nothing hangs on whether the saves are whole
             scan, latest = resolving.resolve(session, found, Depth.files)
         locking.require_records(scan)

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from ckptctl.api.prune import Prune
     from ckptctl.views.terminal.changes import Verbs
 
-_SHARED = ("apply", "where", "grace", "include_unlisted", "include_abandoned", "include_doubtful")
+_INCLUDES = ("include_unlisted", "include_abandoned", "include_doubtful", "include_diverged")
+_SHARED = ("apply", "where", "grace", *_INCLUDES)
 
 
 def run_fate(

@@ -122,6 +122,7 @@ riskier = stack(
         "--include-abandoned", is_flag=True, help="Also take abandoned saves above the latest."
     ),
     click.option("--include-doubtful", is_flag=True, help="Also take saves kept only on a guess."),
+    click.option("--include-diverged", is_flag=True, help="Also take saves with NaN weights."),
 )
 grace = click.option(
     "--grace",

@@ -80,10 +80,12 @@ def max_age_limit(given: str | timedelta | None) -> tuple[float, bool] | None:
 def only_step(run: RunAudit, step: int) -> RunAudit:
     """The question was about one checkpoint, so other steps' damage is no answer to it."""
     about = (f for f in run.findings if step in f.steps or not f.steps)
-    findings = [
-        f for f in about if f.code in ("broken-save", "no-data", "missing-rank", "unchecked")
-    ]
     columns = [n for n, own in enumerate(run._overview.steps) if own == step]
+    codes = {"broken-save", "no-data", "missing-rank", "unchecked"}
+    if any(row.cells[n] == overview.DIVERGED for row in run._overview.rows for n in columns):
+        about = (replace(f, severity="error") if f.code == "diverged" else f for f in about)
+        codes.add("diverged")
+    findings = [f for f in about if f.code in codes]
     short = [
         rank
         for row in run._overview.rows

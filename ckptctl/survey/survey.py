@@ -18,13 +18,13 @@ from ckptctl.lineage import evidence, secrets
 from ckptctl.lineage.selection import Selection, manifest_findings
 from ckptctl.model import Depth, Finding
 from ckptctl.records import log
-from ckptctl.scan import archived, around, checks, corruption, data, load
+from ckptctl.scan import archived, around, checks, corruption, data, load, nan_search
 from ckptctl.scan.discover import Found, nothing_in
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
 from ckptctl.session import Failure, Paths, Session, as_list
 from ckptctl.storage import Storage, Tree
-from ckptctl.survey import passed_over, resolving
+from ckptctl.survey import diverged, passed_over, resolving
 
 _SAVE_PROGRESS_SECONDS = 0.25
 
@@ -54,6 +54,7 @@ def _scan(task: _Task, tree: Tree | None = None) -> Scan | StorageError:
             raise StorageError(f"A worker cannot see {site.path}. Mount it on every worker.")
         tree = tree or Tree(storage)
         scan = checks.everything(Found(site, tree), options, known, options.depth < Depth.data)
+        scan = nan_search.for_audit(storage, scan)
         return replace(
             scan, passed_over=around.in_run(tree, scan.site, scan.run, options, exclusion)
         )
@@ -150,6 +151,7 @@ def analyse(
     changed: bool = False,
 ) -> AnalysedRun:
     """Also stores the result in the index. `changed`: the journal has grown since the scan."""
+    scan = nan_search.for_audit(storage, scan)
     run, now = scan.run, session.now()
     inherit = memory.is_of(scan)
     line = timeline.whole_life(run, [*scan.history, *(memory.history if inherit else ())])
@@ -159,6 +161,7 @@ def analyse(
     given = findings.Circumstances(now, live, doubt, max_age, storage.free_bytes(run.path))
     retired = archived.retired(scan)
     own = findings.collect(run, measured, given) if run.series else []
+    own += diverged.findings(storage, scan)
     if retired:  # that it cannot resume is no fault, and nor is a pointer to what has gone
         own = archived.about_what_stayed(scan, retired, own)
     found = findings.ordered([*own, *_about_the_scan(scan)])

@@ -215,7 +215,7 @@ def test_a_v1_file_is_not_called_broken(tmp_path):
     (tmp_path / "model.ckpt-3").write_bytes(b"table")
     (tmp_path / "model.ckpt-4-00000-of-00001").write_bytes(b"table")
     write_state(tmp_path, ["model.ckpt-3", "model.ckpt-4-?????-of-00001"])
-    assert (latest(tmp_path), codes(tmp_path)) == (4, ["unchecked"])
+    assert (latest(tmp_path), codes(tmp_path)) == (4, ["unchecked"] * 2)
 
 
 def test_a_copy_never_resolves_to_the_original(tmp_path):
