@@ -15,6 +15,7 @@ from ckptctl.model import File
 from ckptctl.records import DIRECTORY, journal
 from ckptctl.scan import archived, choice, suspects, unread
 from ckptctl.scan.exclusion import Exclusion
+from ckptctl.scan.lookahead import Lookahead
 from ckptctl.scan.suspects import Owner
 from ckptctl.storage import Listing, Storage, Tree, is_denied
 
@@ -37,6 +38,7 @@ class _Place(NamedTuple):
     in_run: bool = False  # what is unread here is reported with that run
     scratch: bool = False  # a trainer's files, and no run
     tree: Tree | None = None  # one that has its listing already
+    parent: Tree | None = None  # one that may have it, if it was listed ahead
 
 
 class Finder:
@@ -94,7 +96,7 @@ class Finder:
         return None
 
     def walk(self) -> Iterator[Found | Unreadable]:
-        """Parents first, in name order. Only one run's listings are held at a time."""
+        """Parents first, in name order. Few listings are held at a time."""
         if self._named is not None:
             yield from (Found(site, self._tree) for site in self._named)
             return
@@ -102,13 +104,17 @@ class Finder:
         seen: set[str] = set()
         # Links wait until last, so that a run with two names goes by its real one.
         pending, linked = [_Place(self.path, tree=self._tree)], list[_Place]()
+        ahead = Lookahead(self.storage, self.options.resume_only)
+        if not self.at_top:
+            ahead.expect(self._tree, self.path)
         while pending or linked:
             place = pending.pop() if pending else linked.pop(0)
             path, real = place.path, self.storage.real(place.path)
             if real in seen or (real != top and f"{top}/".startswith(f"{real.rstrip('/')}/")):
                 continue
             seen.add(real)
-            tree = place.tree or Tree(self.storage)
+            following = (p.path for p in reversed(pending) if not p.parent)
+            tree = place.tree or ahead.tree(path, place.parent, following)
             try:
                 listing = tree.list(path)
                 sites = self._detect(tree, place)
@@ -156,6 +162,7 @@ class Finder:
                 at.in_run,
                 at.scratch or registry.is_scratch(tree, listing, name),
                 tree if self.options.resume_only and tree.has(path) else None,
+                None if tree.age is None else tree,
             )
             for name in self._search.below(listing)
             if name not in members

@@ -9,7 +9,8 @@ from typing import Any
 from ckptctl.errors import InputError, StorageError
 from ckptctl.model import File
 from ckptctl.storage.base import archived, parts_below
-from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
+from ckptctl.storage.keys import Entry
+from ckptctl.storage.objects import ABSENT, ObjectStorage
 from ckptctl.storage.remote_uploads import AzureUpload, Target
 
 

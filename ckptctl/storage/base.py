@@ -95,6 +95,7 @@ class Storage(ABC):
 
     remote = False  # each operation is a request
     overlaps = False  # operations make one wait, and `each` does several at once
+    lists_flat = False  # `list_flat` works
     swaps = False  # `replace` is a true compare-and-swap
     resolves_links = True  # `real` knows where a symbolic link leads
     undated: float | None = None  # the time that it gives a file for which the store tells none
@@ -113,6 +114,10 @@ class Storage(ABC):
 
     def list_tree(self, path: str) -> dict[str, Listing]:
         """Every directory at and under `path`, where one flat listing is the cheap way."""
+        return {}
+
+    def list_flat(self, path: str, most: int) -> dict[str, Listing]:
+        """`list_tree` by one flat listing. Empty if that would have `most` files or more."""
         return {}
 
     @abstractmethod

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from ckptctl.model import File
 from ckptctl.storage.base import Listing, parts_below
 from ckptctl.storage.client import conflict
-from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
+from ckptctl.storage.keys import Entry
+from ckptctl.storage.objects import ABSENT, ObjectStorage
 from ckptctl.storage.remote_uploads import GCSUpload, Target
 
 _OBJECT = "b/{}/o/{}"
@@ -101,6 +102,11 @@ class GCSStorage(ObjectStorage):
         with self._doing("list", path):
             folders = self._has_folders(self._split(path)[0])
         return self._walk(path) if folders else super().list_tree(path)  # which shows no folder
+
+    def list_flat(self, path: str, most: int) -> dict[str, Listing]:
+        with self._doing("list", path):
+            folders = self._has_folders(self._split(path)[0])
+        return {} if folders else super().list_flat(path, most)
 
     def make_directory(self, root: str, path: str) -> None:
         if path != root:

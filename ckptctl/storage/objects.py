@@ -9,12 +9,12 @@ from __future__ import annotations
 import inspect
 import time
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from fsspec.asyn import sync
 
@@ -22,6 +22,7 @@ from ckptctl.errors import InputError, StorageError
 from ckptctl.model import File
 from ckptctl.storage.base import CHANGED, Conflict, Listing, archived, parts_below, unconfirmed
 from ckptctl.storage.client import ClientStorage, conflict, plain
+from ckptctl.storage.keys import Entry, as_directories
 from ckptctl.storage.remote_uploads import Target
 from ckptctl.storage.uploads import Traits, Upload, taken
 
@@ -34,19 +35,6 @@ FEW = 64  # up to this many files, asking for each beats listing a run
 _FSSPEC_OPTIONS = {"use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"}
 
 
-class Entry(NamedTuple):
-    """An object. A key that ends in a slash is a directory: a marker or a common prefix."""
-
-    key: str
-    size: int = 0
-    mtime: float = 0.0
-    version: str = ""
-    archived: bool | None = False  # None: a listing cannot tell
-
-    def file(self, path: str) -> File:
-        return File(path, self.size, self.mtime, self.version)
-
-
 @dataclass
 class _Snapshot:
     root: str
@@ -56,6 +44,7 @@ class _Snapshot:
 
 class ObjectStorage(ClientStorage):
     swaps = True
+    lists_flat = True
 
     def __init__(self, filesystem: Any, url: str, options: Mapping[str, object]) -> None:
         super().__init__(filesystem, url, options)
@@ -193,39 +182,19 @@ class ObjectStorage(ClientStorage):
         return bool(entry and entry.archived)
 
     def list(self, path: str, prefix: str = "") -> Listing:
-        return self._listings(path, prefix, flat=False)[path]
+        return self._listings(path, self._entries(path, prefix))[path]
 
     def list_tree(self, path: str) -> dict[str, Listing]:
-        return self._listings(path, "", flat=True)
+        return self._listings(path, self._entries(path, flat=True))
 
-    def _listings(self, path: str, prefix: str, flat: bool) -> dict[str, Listing]:
+    def list_flat(self, path: str, most: int) -> dict[str, Listing]:
+        entries = [*islice(self._entries(path, flat=True), most)]
+        return self._listings(path, entries) if len(entries) < most else {}
+
+    def _listings(self, path: str, entries: Iterable[tuple[str, Entry]]) -> dict[str, Listing]:
         if "/.ckptctl" not in path:  # a new plan may follow; reading the lock or pins is not one
             self._snapshot = None
-        tree: dict[str, tuple[dict[str, File], set[str]]] = {path: ({}, set())}
-        cold: dict[tuple[str, bool | None], set[str]] = {}
-        for relative, entry in self._entries(path, prefix, flat):
-            parent, slash, name = relative.rpartition("/")
-            at = f"{path}/{parent}" if slash else path
-            if at not in tree:
-                above = path
-                for part in parent.split("/"):
-                    if not plain(part):  # no path leads to a key such as a//b
-                        break
-                    tree[above][1].add(part)
-                    above = f"{above}/{part}"
-                    tree.setdefault(above, ({}, set()))
-            if at in tree and name not in ("", ".", ".."):
-                tree[at][0][name] = entry.file(f"{at}/{name}")
-                if entry.archived is not False:
-                    cold.setdefault((at, entry.archived), set()).add(name)
-        for files, dirs in tree.values():
-            for name in dirs & files.keys():
-                if not files[name].size:  # some tools write a marker with no slash
-                    del files[name]
-        return {
-            at: Listing(at, files, dirs, {}, cold.get((at, True), ()), cold.get((at, None), ()))
-            for at, (files, dirs) in tree.items()
-        }
+        return as_directories(path, entries)
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         bucket, key = self._split(path)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from fsspec.asyn import sync
@@ -16,7 +17,8 @@ from fsspec.asyn import sync
 from ckptctl.model import File
 from ckptctl.storage.base import archived
 from ckptctl.storage.client import conflict
-from ckptctl.storage.objects import ABSENT, Entry, ObjectStorage
+from ckptctl.storage.keys import Entry
+from ckptctl.storage.objects import ABSENT, ObjectStorage
 from ckptctl.storage.remote_uploads import S3Upload, Target
 from ckptctl.storage.threads import WIDTH
 
@@ -29,13 +31,13 @@ _HEADERS = ("ContentType", "ContentEncoding", "CacheControl", "Metadata")
 
 
 def _timestamp(value: Any) -> Any:
-    # botocore's general parser takes most of a listing's time.
-    try:
-        return datetime.fromisoformat(value)
-    except (TypeError, ValueError):
-        from botocore.utils import parse_timestamp
+    # botocore's general parser takes most of a listing's time, and a tenth of a read's.
+    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+        with suppress(TypeError, ValueError, AttributeError):
+            return parse(value)
+    from botocore.utils import parse_timestamp
 
-        return parse_timestamp(value)
+    return parse_timestamp(value)
 
 
 def _entry(key: str, size: int, fields: Mapping[str, Any]) -> Entry:
@@ -149,19 +151,21 @@ class S3Storage(ObjectStorage):
         ranged = start or end is not None
         fields = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if ranged else {}
 
-        async def body(stream: Any) -> bytes:
+        async def fetch(fs: Any) -> tuple[Any, bytes | Exception]:
+            # One visit to the loop's thread for both: each costs a tenth of a small read.
+            found = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fields)
             try:
-                return bytes(await stream.read())
+                return found, bytes(await found["Body"].read())
+            except S3_RETRYABLE_ERRORS as error:  # the client retries a request, but not its body
+                return found, error
             finally:
-                stream.close()
+                found["Body"].close()
 
         def get(tries: int) -> tuple[bytes, str]:
-            found = self._call("get_object", bucket, Key=key, **fields)
-            try:
-                data = self._run(lambda _: body(found["Body"]))
-            except S3_RETRYABLE_ERRORS:  # the client retries a request, but not its body
+            found, data = self._run(fetch)
+            if isinstance(data, Exception):
                 if tries == 1:
-                    raise
+                    raise data
                 return get(tries - 1)
             if ranged and "ContentRange" not in found:  # the server sent all of it
                 data = data[start:end]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 
+from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.model import File
 from ckptctl.storage.base import Listing, Storage, is_denied
@@ -15,6 +17,27 @@ class Tree:
         self._listings: dict[str, Listing] = {}
         self._files: dict[str, File | None] = {}
         self._flat: set[str] = set()
+        self._listed_at: float | None = None
+
+    @classmethod
+    def ahead(cls, storage: Storage, path: str, most: int) -> Tree | None:
+        """All under `path`, listed before it is needed. None if that is `most` files or more."""
+        tree = cls(storage)
+        tree._listed_at, tree._flat = time.monotonic(), {path}
+        tree._listings = storage.list_flat(path, most)
+        return tree if tree._listings else None
+
+    def branch(self, path: str) -> Tree:
+        """Of a tree that was listed ahead, the part at and under `path`."""
+        tree = Tree(self.storage)
+        tree._listed_at, tree._flat = self._listed_at, {path}
+        tree._listings = {listing.path: listing for listing in self.walk(path)}
+        return tree
+
+    @property
+    def age(self) -> float | None:
+        """The seconds since it was listed ahead, if it was. A live job may have gone on since."""
+        return None if self._listed_at is None else time.monotonic() - self._listed_at
 
     def list(self, path: str) -> Listing:
         if path not in self._listings:
@@ -39,7 +62,7 @@ class Tree:
 
     def preload(self, path: str) -> None:
         """Everything under `path` is about to be needed: list it flat where that is cheaper."""
-        if path not in self._flat:
+        if self._flat.isdisjoint(text.ancestry(path)):
             self._flat.add(path)
             self._listings.update(self.storage.list_tree(path))
 
