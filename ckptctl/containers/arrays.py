@@ -92,7 +92,7 @@ class Array(NamedTuple):
             self.offset + width * sum(map(int.__mul__, _position(at, self.extent), strides))
             for at in run
         ]
-        found = {}
+        found: dict[int, bytes] = {}
         for group in _neighbours(sorted({*places})):
             raw = self.fetch(group[0], group[-1] + width)
             found |= {at: raw[at - group[0] : at - group[0] + width] for at in group}

@@ -13,7 +13,7 @@ from ckptctl.containers.reading import Damage, Opened, Source, read_whole
 from ckptctl.containers.zips import Span
 from ckptctl.model import File
 
-SLOW_TO_WALK = 2 << 20  # bytes of metadata: about a second
+SHORT, LONG = 12 << 10, 2 << 20  # bytes of metadata that take about 3 ms to walk, and a second
 _FIRST_BYTES = 2 << 10  # a block's pickle and its first values
 _WRAPPING = 1500  # about so many of a block's bytes are not values
 

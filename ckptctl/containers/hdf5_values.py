@@ -18,6 +18,7 @@ _SPACE, _TYPE, _LAYOUT, _CONTINUED, _GROUP = 0x01, 0x03, 0x08, 0x10, 0x11
 _FLOAT, _OPAQUE = 1, 5
 _NAME = 64
 _WALK_LIMIT = 500_000
+# By a value's bytes, and the bits of its mantissa.
 _FLOATS = {(2, 10): "float16", (2, 7): "bfloat16", (4, 23): "float32", (8, 52): "float64"}
 
 
@@ -116,7 +117,7 @@ class _File:
         if kind & 0xF == _OPAQUE and width == 2:  # Keras marks these as bfloat16 in an attribute
             dtype: str | None = "bfloat16"
         elif kind & 0xF == _FLOAT and not flags & 1:
-            dtype = _FLOATS.get((width, *self.unpack("15xB", messages[_TYPE])))
+            dtype = _FLOATS.get((width, self.unpack("15xB", messages[_TYPE])[0]))
         else:
             return None
         version, dimensions = self.unpack("BB", messages[_SPACE])

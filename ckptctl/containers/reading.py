@@ -55,7 +55,7 @@ class Opened:
     """One file whose first `held` bytes are read once, if at all, and any others as asked for."""
 
     def __init__(self, storage: Source, file: File, held: int) -> None:
-        self._storage, self.file, self._held = storage, file, min(held, file.size)
+        self._storage, self.file, self.held = storage, file, min(held, file.size)
         self._head: bytes | None = None
 
     def fetch(self, start: int, end: int) -> bytes:
@@ -63,10 +63,10 @@ class Opened:
         return Reader(self, self.file.path, self.file.size).read(start, end)
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
-        if end is None or end > self._held:
+        if end is None or end > self.held:
             return self._storage.read(path, start, end)
         if self._head is None:
-            self._head = self._storage.read(path, 0, self._held)
+            self._head = self._storage.read(path, 0, self.held)
         return self._head[start:end]
 
 

@@ -13,11 +13,11 @@ from ckptctl.containers.arrays import Array, Fetch, Shape
 from ckptctl.containers.pickles import Call, Tensor
 from ckptctl.containers.reading import Damage, Opened, Reader, TooLarge
 
-FIRST_BYTES = 2 << 10  # a member's header and its first values take one read
+_FIRST_BYTES = 2 << 10  # a member's header and its first values take one read
 _SHORT_PICKLE = 24 << 10  # about 200 tensors, and 3 ms
 _FLOATS = re.compile(rb"(?:Float|Half|BFloat16|Double)Storage")
 _LONGEST_NAME = 300
-_VISIT_LIMIT = 5_000_000
+_VISIT_LIMIT = 1_000_000
 _MODULE = {"_modules": None, "_parameters": True, "_buffers": False}
 
 
@@ -36,8 +36,8 @@ class _Content:
     @cached_property
     def _first(self) -> tuple[int, bytes]:
         file, member = self._opened.file, self._member
-        end = min(member.start + FIRST_BYTES, file.size)
-        reader = Reader(self._opened, file.path, file.size, ahead=FIRST_BYTES)
+        end = min(member.start + _FIRST_BYTES, file.size)
+        reader = Reader(self._opened, file.path, file.size, ahead=_FIRST_BYTES)
         start = zips.data_start(reader, member)
         return start, reader.read(min(start, end), end)
 
@@ -64,7 +64,7 @@ def find(opened: Opened, quick: bool) -> list[Array]:
         elif (start := saved.starts.get(tensor.key)) is not None:
             array = view(tensor, opened.fetch, start, opened.file.size)
         else:
-            raise Damage("is corrupt: a tensor's values are not in it")
+            raise Damage("has a tensor whose values cannot be placed")
         if array:
             named = arrays.plain(name, array.dtype, shape, array.fetch, array.offset)
             found.append(
@@ -98,11 +98,11 @@ def view(tensor: Tensor, fetch: Fetch, start: int, end: int) -> Array | None:
 def _roughly(opened: Opened) -> list[Array]:
     """The storages of a zip whose pickle would take long to walk. Else none."""
     file = opened.file
-    head = opened.fetch(0, min(file.size, _SHORT_PICKLE))
+    head = opened.fetch(0, min(file.size, opened.held))
     # The pickle comes first, so a second header means that it has ended.
-    if not head.startswith(zips.LOCAL) or head.find(zips.LOCAL, 4) > 0:
+    if not head.startswith(zips.LOCAL) or head.find(zips.LOCAL, 4, _SHORT_PICKLE) > 0:
         return []
-    if not _FLOATS.search(head):
+    if file.size <= _SHORT_PICKLE or not _FLOATS.search(head):
         return []
     members = zips.outer_members(Reader(opened, file.path, file.size), 0, file.size)
     if any(m.name.endswith(b"/byteorder") and m.size == len("big") for m in members):

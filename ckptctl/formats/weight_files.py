@@ -79,7 +79,8 @@ def _of_each_kind(files: Sequence[File]) -> list[File]:
 
 def _told_apart(files: Sequence[File], results: Sequence[list[Array]]) -> list[Array]:
     """Ranks share their tensors' names. Two networks in two files may do so by chance."""
-    found, owners = [], {}
+    found = []
+    owners: dict[str, str] = {}
     for file, result in zip(files, results, strict=True):
         owner = _RANKS.sub("", file.path)
         for array in result:
@@ -107,7 +108,7 @@ def _of_file(
         if _DCP.search(file.path):
             from ckptctl.containers import dcp_arrays
 
-            rough = quick or (sampling and file.size > dcp_arrays.SLOW_TO_WALK)
+            rough = sampling and file.size > (dcp_arrays.SHORT if quick else dcp_arrays.LONG)
             return (dcp_arrays.roughly if rough else dcp_arrays.find)(storage, file, beside)
         opened = Opened(storage, file, _GLANCE if sampling else _HEADER)
         head = opened.fetch(0, min(file.size, 32))

@@ -176,7 +176,7 @@ def _screen(found: Sequence[Array], counted: _Counted) -> list[Array]:
 
 def _is_nan(array: Array) -> bool:
     """Mostly, or in a table, in more rows than a few odd ones."""
-    table = _is_matrix(array) and array.weight and tensor_names.is_table(array.name)
+    table = len(array.shape) > 1 and array.weight and tensor_names.is_table(array.name)
     values: list[float] = []
     for done, window in enumerate(_windows(array), 1):
         values += window

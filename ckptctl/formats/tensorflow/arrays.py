@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Literal
 
 from ckptctl.containers import arrays
 from ckptctl.containers.arrays import Array, Shape
@@ -40,6 +41,7 @@ def _arrays(
         raise Damage("is corrupt: it has no header")
     messages = bundle.messages()
     header = messages.Header.FromString(records.pop(b""))
+    order: Literal["<", ">"] = ">" if header.endianness else "<"
     found = []
     for key in arrays.few([*records]) if quick else records:
         entry = messages.Entry.FromString(records[key])
@@ -61,7 +63,6 @@ def _arrays(
             raise Damage(f"is corrupt: the shape of {bundle.describe(key)} is not valid")
         name = key.decode(errors="replace").removesuffix(_VALUE)
         whole = arrays.plain(name, dtype, shape, shard.fetch, entry.offset)
-        order = ">" if header.endianness else "<"
         found.append(whole._replace(origin=origin, extent=extent, order=order))
     return found
 
@@ -76,7 +77,8 @@ def _shape(raw: bytes) -> Shape:
 def _slice(key: bytes, dimensions: int) -> tuple[bytes, Shape]:
     """A slice's key is its tensor's, its number of dimensions, and each one's start and length."""
     name, _, rest = key[1:].partition(b"\0\1")
-    rest, numbers = rest[2:], []
+    rest = rest[2:]
+    numbers: list[int] = []
     while rest and len(numbers) < 2 * dimensions:
         # As many leading ones as bytes. A leading zero is the -1 that stands for "all".
         length = max(1, 8 - (rest[0] ^ 0xFF).bit_length())
