@@ -1,0 +1,256 @@
+"""Note what a scan asks of storage, so that a later look can tell that the answers are the same.
+
+No format has to say what its result rests on: a state file, a record in the directory above and a
+save in another run are all covered, and a log that no one read may grow.
+"""
+
+from __future__ import annotations
+
+import marshal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from hashlib import blake2b
+from itertools import compress
+from typing import Any, NamedTuple, cast
+
+from ckptctl.errors import StorageError
+from ckptctl.model import File
+from ckptctl.storage import Listing, Storage, Tree, is_denied
+from ckptctl.storage.base import LazyFiles, Stamp
+
+# A file that changes twice within one tick of its disk's clock keeps its version. In nanoseconds:
+_TICK = 10**7
+_COARSE_TICK = 2 * 10**9  # where times are whole seconds, as on Lustre
+_DENIED = "denied"
+_QUESTIONS = ("kind", "real", "directory_time", "is_archived")
+
+
+class Answer(NamedTuple):
+    question: str  # "list", "stat", or one of `_QUESTIONS`
+    path: str
+    digest: str
+    files: str = ""  # for "list": a 1 for each of the sorted names whose file was looked at
+
+
+def digest(value: Any) -> str:
+    """For plain values. Version 2 of `marshal` does not depend on which objects are shared."""
+    return blake2b(marshal.dumps(value, 2), digest_size=16).hexdigest()
+
+
+def _of_listing(listing: Listing, names: Sequence[str], stamps: Sequence[Stamp]) -> str:
+    others = (listing.dirs, listing.links.items(), listing.archived)
+    return digest(["/".join(names), [sorted(own) for own in others], stamps])
+
+
+def _ask(tree: Tree, answer: Answer) -> str | None:
+    question, path, _, looked_at = answer
+    try:
+        if question == "list":
+            names = sorted((listing := tree.list(path)).files)
+            wanted = compress(names, looked_at.replace("0", "\0").encode())
+            return _of_listing(listing, names, listing.stamps([*wanted]))
+        if question == "stat":
+            return digest((file := tree.stat(path)) and file[1:])
+        return digest(getattr(tree.storage, question)(path)) if question in _QUESTIONS else None
+    except StorageError as error:
+        return _DENIED if is_denied(error) else None
+
+
+def unchanged(tree: Tree, answers: Sequence[Answer]) -> bool:
+    changed: list[Answer] = []
+
+    def check(answer: Answer) -> None:
+        if not changed and _ask(tree, answer) != answer.digest:
+            changed.append(answer)
+
+    tree.storage.each(check, answers)
+    return not changed
+
+
+class _Files(LazyFiles):
+    """Each file as it was first seen, which is before it was read."""
+
+    def __init__(self, watch: Watch, listing: Listing) -> None:
+        self._watch, self._listing, self._all = watch, listing, listing.files
+        self._seen: dict[str, File] = {}
+        self._in_bulk: list[Answer] = []
+        self._unseen: set[str] | None = None  # once most have been seen in bulk
+
+    def __getitem__(self, name: str) -> File:
+        if (file := self._seen.get(name)) is None:
+            try:
+                file = self._seen[name] = self._all[name]
+            except StorageError:
+                self._watch.spoil()
+                raise
+            self._watch.trust(file.mtime, file.version)
+        return file
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._all
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def stamps(self, names: Sequence[str]) -> list[Stamp]:
+        """Only their digest is kept: a run may have a million files."""
+        with self._watch.spoiled_by_errors():
+            stamps = self._listing.stamps(names)
+        if stamps:
+            self._watch.trust(*max(stamps, key=lambda stamp: stamp[2])[1:])
+        seen = dict(zip(names, stamps, strict=True))
+        self._in_bulk.append(self._answer(seen))
+        self._unseen = {*self._all}.difference(seen)
+        return stamps
+
+    def note(self, name: str) -> None:
+        if self._unseen is None or name in self._unseen:
+            self[name]
+
+    def _answer(self, seen: Mapping[str, Stamp]) -> Answer:
+        names = sorted(self._all)
+        flags = "".join(["1" if name in seen else "0" for name in names]).rstrip("0")
+        stamps = [seen[name] for name in names if name in seen]
+        return Answer("list", self._listing.path, _of_listing(self._listing, names, stamps), flags)
+
+    def answers(self) -> list[Answer]:
+        if self._in_bulk and not self._seen:
+            return self._in_bulk
+        return [*self._in_bulk, self._answer({n: file[1:] for n, file in self._seen.items()})]
+
+
+class Watch:
+    """Scan through `tree` and `tree.storage`, then take the `answers`."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._storage = tree.storage
+        self.tree: Tree = _Tree(self, tree)
+        self._answers: dict[Answer, None] = {}
+        self._listings: list[_Files] = []
+        self._directories: dict[str, _Files] = {}
+        self._stated: set[str] = set()
+        self._is_spoiled = False
+        self._settled = "" if tree.storage.remote else str(time.time_ns() - _COARSE_TICK)
+
+    def answers(self) -> list[Answer] | None:
+        """None if the same answers would not prove the same content."""
+        listed = [answer for files in self._listings for answer in files.answers()]
+        return None if self._is_spoiled else [*dict.fromkeys([*listed, *self._answers])]
+
+    def spoil(self) -> None:
+        self._is_spoiled = True
+
+    @contextmanager
+    def spoiled_by_errors(self, question: str = "", path: str = "") -> Iterator[None]:
+        """A failure may pass. A closed path stays closed, and can be asked about again."""
+        try:
+            yield
+        except StorageError as error:
+            if question and is_denied(error):
+                self._answers[Answer(question, path, _DENIED)] = None
+            else:
+                self.spoil()
+            raise
+
+    def trust(self, mtime: float, version: str) -> None:
+        """Make sure that any write from now on gives this file another version."""
+        if version.isdigit() and self._settled:  # a disk's: the change time in nanoseconds
+            if version >= self._settled:
+                age = time.time_ns() - int(version)
+                if age < (_COARSE_TICK if version.endswith("0" * 9) else -_TICK):
+                    self.spoil()
+                elif age < _TICK:
+                    time.sleep((_TICK - age) / 1e9)
+        elif not version or version == str(mtime):  # as over SFTP, where a writer can put it back
+            self.spoil()
+
+    def listing(self, source: Callable[[str], Listing], path: str) -> Listing:
+        with self.spoiled_by_errors("list", path):
+            listing = source(path)
+        self._listings.append(files := _Files(self, listing))
+        self._directories[path] = files
+        return replace(listing, files=files)
+
+    def stat(self, source: Callable[[str], File | None], path: str) -> File | None:
+        with self.spoiled_by_errors("stat", path):
+            file = source(path)
+        if file:
+            self.trust(file.mtime, file.version)
+        self._stated.add(path)
+        self._answers[Answer("stat", path, digest(file and file[1:]))] = None
+        return file
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        directory, _, name = path.rpartition("/")
+        files = self._directories.get(directory)
+        if files is not None and name in files:
+            files.note(name)
+        elif path not in self._stated:
+            self.stat(self._storage.stat, path)
+        try:
+            return self._storage.read(path, start, end)
+        except StorageError:
+            self.spoil()
+            raise
+
+    def ask(self, question: str, path: str) -> Any:
+        with self.spoiled_by_errors(question, path):
+            answer = getattr(self._storage, question)(path)
+        self._answers[Answer(question, path, digest(answer))] = None
+        return answer
+
+
+class _Storage:
+    """A storage's ways of reading. Any other method might read too, and so ends the watch."""
+
+    _HARMLESS = ("each", "free_bytes", "list_tree")
+
+    def __init__(self, watch: Watch, storage: Storage) -> None:
+        self._watch, self._storage, self.read = watch, storage, watch.read
+
+    def list(self, path: str, prefix: str = "") -> Listing:
+        if prefix:
+            self._watch.spoil()
+            return self._storage.list(path, prefix)
+        return self._watch.listing(self._storage.list, path)
+
+    def stat(self, path: str) -> File | None:
+        return self._watch.stat(self._storage.stat, path)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _QUESTIONS:
+            return lambda path: self._watch.ask(name, path)
+        found = getattr(self._storage, name)
+        if callable(found) and name not in self._HARMLESS:
+            self._watch.spoil()
+        return found
+
+
+class _Tree(Tree):
+    """Takes its listings from the search for runs, which has made some already."""
+
+    def __init__(self, watch: Watch, tree: Tree) -> None:
+        super().__init__(cast(Storage, _Storage(watch, tree.storage)))
+        self._watch, self._tree = watch, tree
+
+    def refresh(self, path: str) -> Listing:
+        source = self._tree.refresh if path in self._listings else self._tree.list
+        listing = self._listings[path] = self._watch.listing(source, path)
+        return listing
+
+    def has(self, path: str) -> bool:
+        return self._tree.has(path)
+
+    def stat(self, path: str) -> File | None:
+        directory, _, name = path.rpartition("/")
+        if self.has(directory):
+            return self.list(directory).files.get(name)
+        return self._watch.stat(self._tree.stat, path)
+
+    def preload(self, path: str) -> None:
+        self._tree.preload(path)

@@ -1,0 +1,90 @@
+"""A run's last audit, kept in the index for as long as a new one would say the same."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import ckptctl
+from ckptctl.analysis import timeline
+from ckptctl.analysis.limits import Judged, MaxAge
+from ckptctl.database import audits, scans
+from ckptctl.database.audits import Entry
+from ckptctl.formats import known, registry
+from ckptctl.formats.base import RunLocation
+from ckptctl.scan import watching
+from ckptctl.scan.watching import Answer
+from ckptctl.session import Session
+from ckptctl.storage import Storage
+from ckptctl.survey import plain
+from ckptctl.survey.summary import RunAudit
+from ckptctl.survey.survey import AnalysedRun
+
+
+class Kept(NamedTuple):
+    audit: RunAudit
+    judged: Judged  # its findings, with what it takes to judge the limits again
+    since: float
+    until: float  # when the job stops counting as live
+    answers: tuple[Answer, ...]
+
+
+@cache
+def _code() -> str:
+    """The version alone would miss a change to a checkout, or a build from another commit."""
+    top = Path(ckptctl.__file__).parent
+    files = []
+    for directory, below, names in os.walk(top):
+        below[:] = sorted(name for name in below if name != "__pycache__")
+        infos = (os.stat(f"{directory}/{name}") for name in sorted(names))
+        files += [(info.st_size, info.st_mtime) for info in infos]
+    return watching.digest([ckptctl.__version__, sys.version, files])
+
+
+def key(session: Session, site: RunLocation) -> str | None:
+    """All that an audit rests on besides storage and the time. None where that is not known."""
+    reader = known.named(site.format).reader
+    if site.part_of or (reader and not reader.startswith("ckptctl.")):
+        return None
+    options = session.options
+    given = replace(options, fork=False, formats=None, layouts=(*registry.layouts(options),))
+    patterns = [own and own.pattern for own in (options.rank_pattern, options.step_pattern)]
+    formats = registry.names(options), sorted(options.formats or ())
+    # Relative patterns start at the PATH that was named, and at the working directory.
+    left_out = session.exclude and (session.exclude, session.exclusion(site).top, os.getcwd())
+    user = os.geteuid(), os.getgroups(), time.tzname, time.timezone
+    parts = site, given, patterns, formats, left_out, session.stopped, user
+    return watching.digest([_code(), repr(parts)])
+
+
+def recall(session: Session, site: RunLocation, key: str) -> Kept | None:
+    content = session.try_index(audits.recall, site.path, site.format, key)
+    kept = plain.loads(Kept, content) if content else None
+    return kept if kept and kept.since <= session.now() < kept.until else None
+
+
+def entry(key: str, run: AnalysedRun, audit: RunAudit, answers: list[Answer]) -> Entry | None:
+    own = run.scan.run
+    newest = max((save.timestamp or 0 for c in own.checkpoints for save in c.saves), default=0)
+    if own.over_limit or newest > run.now:  # a finding about the future shrinks as time passes
+        return None
+    until = timeline.live_until(own, run.cadence.moments) if run.live else math.inf
+    return Entry(key, plain.dumps(Kept(audit, run.judged, run.now, until, tuple(answers))))
+
+
+def as_of_now(
+    session: Session, storage: Storage, key: str, kept: Kept, max_age: MaxAge | None
+) -> RunAudit:
+    path = kept.audit.path
+    found = kept.judged.at(session.now(), max_age, storage.free_bytes(path))
+    audit = replace(kept.audit, findings=found)
+    if found != kept.audit.findings:
+        old, new = (Entry(key, plain.dumps(kept._replace(audit=a))) for a in (kept.audit, audit))
+        session.try_index(scans.store_findings, path, audit.format, found, old, new)
+    return audit
