@@ -155,6 +155,8 @@ class Checkpoint:
     smaller_world: bool = False  # not `complete`, but it has every rank that the job had then
     repeats: bool = False  # another file of the checkpoint before it: the two count as one
     irregular: bool = False  # the trainer may have skipped or removed saves just before it
+    twin_saves: int = 0  # whole ones of `Run.twins`, which are not in `saves`
+    twin_bytes: int = 0
     ended: bool | None = None  # whether its job had no more steps to do, where it records that
     diverged: bool = False  # a sample of its weights is NaN, or it lies between two such
     sampled: bool = False  # a sample of its own was read
@@ -183,7 +185,8 @@ class Checkpoint:
     @property
     def bytes(self) -> int:
         """Bytes inside the run."""
-        return sum([file.size for save in self.saves if not save.outside for file in save.files])
+        sizes = [file.size for save in self.saves if not save.outside for file in save.files]
+        return sum(sizes) + self.twin_bytes
 
     @property
     def gone(self) -> bool:
@@ -239,6 +242,8 @@ class Run:
     detail: object = None  # the format's own notes, for its edits
     state_files: tuple[str, ...] = ()  # read, though their names do not show whose they are
     side_by_side: bool = False  # its phases are separate series, such as folds, and not stages
+    # In an audit alone: ranks left out of `series`, each with a rank there that is like it.
+    twins: Mapping[int, int] = field(default_factory=dict)
 
 
 class Moment(NamedTuple):

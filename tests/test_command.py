@@ -89,7 +89,7 @@ def test_a_name_that_is_not_utf8(tmp_path):
     cli("prune", tmp_path, "--keep-last", 1, "--apply")
 
 
-def test_a_damaged_256_rank_audit_fits_on_one_screen(tmp_path, monkeypatch):
+def test_a_damaged_256_rank_audit_fits_on_one_screen(tmp_path, monkeypatch, private_index):
     job = Job(tmp_path, ranks=256).train(7000)
     rng = random.Random(0)
     for _ in range(40):
@@ -98,9 +98,9 @@ def test_a_damaged_256_rank_audit_fits_on_one_screen(tmp_path, monkeypatch):
     assert len(on_a_terminal("audit", "--quiet", tmp_path).splitlines()) <= 24
 
     # A run of this size is read in forked processes, which must change nothing.
-    forked = cli_json("audit", tmp_path, "--db", tmp_path / "a.db", code=1)
+    forked = cli_json("audit", tmp_path, "--db", f"{private_index}.a", code=1)
     monkeypatch.setattr(checks, "_WORTH_FORKING", 10**9)
-    assert cli_json("audit", tmp_path, "--db", tmp_path / "b.db", code=1) == forked
+    assert cli_json("audit", tmp_path, "--db", f"{private_index}.b", code=1) == forked
 
 
 def test_the_command_reference_is_current():

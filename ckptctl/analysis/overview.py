@@ -84,6 +84,8 @@ def draw(run: Run, latest: int | None) -> Overview:
         for series, cells in zip(run.series, grid, strict=True):
             # Before a series' first save is its own max_to_keep, and no fault.
             lines.append((series.rank, "".join(cells).lstrip(MISSING).rjust(len(cells), NONE)))
+        drawn = dict(lines)
+        lines += [(rank, drawn[like]) for rank, like in run.twins.items()]
         lines += [(rank, MISSING * len(checkpoints)) for rank in run.absent_ranks]
         lines.sort(key=lambda line: -1 if line[0] is None else line[0])
     rows = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from math import inf
 from statistics import median, median_low
 
 from ckptctl.model import Moment, Run, Save
@@ -153,14 +154,24 @@ def last_write(save: Save) -> float | None:
     return max([file.mtime for file in (*save.files, *save.user_files)], default=None)
 
 
-def is_live(run: Run, line: Sequence[Moment], now: float) -> bool | None:
-    """None when the last write is recent and no interval can be trusted to measure that by."""
+def _writes(run: Run) -> tuple[bool, list[float]]:
+    """Whether the trainer recorded the times of its saves; and those, or else the files'."""
     saves = [save for checkpoint in run.checkpoints for save in checkpoint.saves]
     stamps = [save.timestamp for save in saves if save.timestamp is not None]
-    times = stamps or [time for save in saves if (time := last_write(save)) is not None]
+    return bool(stamps), stamps or [t for save in saves if (t := last_write(save)) is not None]
+
+
+def live_until(run: Run, line: Sequence[Moment]) -> float:
     interval = save_interval(run, line)
-    if times and now - max(times) < 3 * (_UNKNOWN_INTERVAL if interval is None else interval):
-        return None if interval is None else True
+    last = max(_writes(run)[1], default=-inf)
+    return last + 3 * (_UNKNOWN_INTERVAL if interval is None else interval)
+
+
+def is_live(run: Run, line: Sequence[Moment], now: float) -> bool | None:
+    """None when the last write is recent and no interval can be trusted to measure that by."""
+    if now < live_until(run, line):
+        return None if save_interval(run, line) is None else True
+    stamps, times = _writes(run)
     recent = [] if stamps else times
     for leftover in run.leftovers:
         if leftover.shows_life or not stamps:

@@ -13,6 +13,7 @@ from ckptctl.model import Finding
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
 from ckptctl.survey import passed_over
+from ckptctl.survey.audits import audits
 from ckptctl.survey.summary import RunAudit as RunAudit
 from ckptctl.survey.summary import max_age_limit, only_step, summarise
 from ckptctl.survey.survey import surveys
@@ -56,8 +57,7 @@ def audit(
     """Find what is wrong. `max_age` is a duration, or save intervals such as "3x"."""
     limit = max_age_limit(max_age)
     with Session(settings) as session:
-        found = surveys(session, paths, limit, where=where, shows_unread=True)
-        return _result(session, [summarise(survey) for survey in found])
+        return _result(session, [*audits(session, paths, limit, where, shows_unread=True)])
 
 
 def verify(paths: Paths, *, step: int | None = None, **settings: Unpack[Settings]) -> Audit:
@@ -76,7 +76,7 @@ def index(paths: Paths, **settings: Unpack[Settings]) -> Audit:
     with Session(settings) as session:
         session.needs_index = True
         session.index()
-        return _result(session, [summarise(survey) for survey in surveys(session, paths)])
+        return _result(session, [*audits(session, paths)])
 
 
 def forget(paths: Paths, **settings: Unpack[Settings]) -> list[str]:

@@ -19,7 +19,7 @@ from ckptctl.retention.protections import Permissions
 from ckptctl.scan.archived import Retired
 from ckptctl.scan.discover import nothing_in
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
-from ckptctl.survey import passed_over, survey
+from ckptctl.survey import passed_over, search
 
 
 class Kept(NamedTuple):
@@ -178,7 +178,7 @@ def meet(
     targets = [target for target in targets if selection.accepts(*target)]
     selection.close()
     if found and not targets:
-        session.observer.warn(survey.none_selected(found))
+        session.observer.warn(search.none_selected(found))
     policies.check_against([site.path for _, site in targets])
     runs = []
     for storage, site in targets:

@@ -15,7 +15,7 @@ from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Failure, Session
 from ckptctl.storage import Tree
-from ckptctl.survey import survey
+from ckptctl.survey import search
 from ckptctl.survey.duplicates import Duplicates
 from ckptctl.survey.tally import Holder, Tally
 
@@ -41,7 +41,7 @@ class Accounting:
         selection.close()
         every = [run for own in self.runs.values() for run in own]
         if where and not any(run.counted for run in every):
-            session.observer.warn(survey.none_selected(len(every)))
+            session.observer.warn(search.none_selected(len(every)))
         self._latest: dict[Holder, int | None] = {}
         self.tally, self.duplicates = Tally(session, self._read), Duplicates()
 

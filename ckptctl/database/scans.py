@@ -9,12 +9,14 @@ from typing import Any
 
 from ckptctl.analysis import resume, timeline
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.database import samples
+from ckptctl.database import audits, samples
+from ckptctl.database.audits import Entry
 from ckptctl.database.connection import Index
-from ckptctl.model import Depth, Finding, Moment, Problem, Verdict
+from ckptctl.model import Depth, Finding, Moment, Problem, Run, Verdict
 from ckptctl.scan import archived, load
 from ckptctl.scan.data import Key
 from ckptctl.scan.load import Result, Scan
+from ckptctl.scan.twins import Twin
 
 Row = tuple[Any, ...]
 
@@ -24,7 +26,9 @@ _OUTSIDE, _STATUS, _SIGNATURE, _CHECKED, _PROBLEM, _FINGERPRINT = range(8, 14)
 _CHECKS = {Depth.index: "index", Depth.data: "data"}  # the depths whose results are worth keeping
 # Ends the signature of an `index` result. Change it when that check learns to see more, and
 # older results are read again. Those of `data` cost too much to forget.
-_CHECK_VERSION = " v2"
+CHECK_VERSION = " v2"
+_ADD_TWIN = """INSERT OR REPLACE INTO saves
+    VALUES (?, ?, ?, ?, ?, ?, ?, 1, 0, 'whole', ?, 'index', NULL, ?)"""
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,14 @@ class IndexedRun:
     saves: Mapping[str, Row] = field(default_factory=dict)
     stamp: tuple[int, int] | None = None  # while it holds, `saves` is what the index has
     last_whole: int | None = None  # the step of its resume point, or of a save that has lost files
+    twins: Sequence[Twin] = ()  # their unchanged saves are not in `saves`
 
     def results(self, beyond: Depth = Depth.files) -> dict[str, Result]:
         """Those of checks that went deeper than `beyond`."""
         depths, root = dict(Depth.__members__), f"{self.root}/"
         return {
             path if row[_OUTSIDE] else root + path: Result(
-                row[_SIGNATURE].removesuffix(_CHECK_VERSION),
+                row[_SIGNATURE].removesuffix(CHECK_VERSION),
                 Verdict(
                     depths[row[_CHECKED]],
                     row[_PROBLEM] and _problem(row[_PROBLEM]),
@@ -55,7 +60,7 @@ class IndexedRun:
             and row[_SIGNATURE] is not None
             and (
                 row[_CHECKED] == "data"
-                or (beyond < Depth.index and row[_SIGNATURE].endswith(_CHECK_VERSION))
+                or (beyond < Depth.index and row[_SIGNATURE].endswith(CHECK_VERSION))
             )
         }
 
@@ -64,7 +69,7 @@ class IndexedRun:
         run = scan.run
         same_files = any(
             save.files and (row := self.saves.get(save.path.removeprefix(f"{run.path}/")))
-            and (row[_SIGNATURE] or "").removesuffix(_CHECK_VERSION) == load.signature(save)
+            and (row[_SIGNATURE] or "").removesuffix(CHECK_VERSION) == load.signature(save)
             for checkpoint in run.checkpoints
             for save in checkpoint.saves[:1]
         )  # fmt: skip
@@ -94,12 +99,13 @@ def _run_row(index: Index, path: str, format: str) -> dict[str, Any] | None:
     return found[0] if found else None
 
 
-def _stamp(index: Index) -> tuple[int, int]:
+def version(index: Index) -> tuple[int, int]:
     """Changes with any write, by another process or by this one."""
     return index.sql.execute("PRAGMA data_version").fetchone()[0], index.sql.total_changes
 
 
-def recall(index: Index, path: str, format: str) -> IndexedRun:
+def recall(index: Index, path: str, format: str, only: str | None = None) -> IndexedRun:
+    """`only`: the ids of the saves' rows that are wanted, as JSON."""
     with index.transaction():
         run = _run_row(index, path, format)
         if run is None:
@@ -111,11 +117,16 @@ def recall(index: Index, path: str, format: str) -> IndexedRun:
             ).values()
             if step is not None
         ]
-        saves, step = _rows(index, "saves", run["id"], path), run["latest_step"]
+        if only is None:
+            saves = _rows(index, "saves", run["id"], path)
+        else:
+            query = "SELECT * FROM saves WHERE rowid IN (SELECT value FROM json_each(?))"
+            saves = {row[1]: row for row in index.rows(query, [only], path)}
+        step = run["latest_step"]
         if step is None:
             lost = (r for r in saves.values() if r[_FINGERPRINT] and r[_STATUS] in _LOST)
             step = max((row[_STEP] or 0 for row in lost), default=None)
-        return IndexedRun(path, run["origin"], history, saves, _stamp(index), step)
+        return IndexedRun(path, run["origin"], history, saves, version(index), step)
 
 
 def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Iterable[Row]) -> None:
@@ -143,7 +154,7 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
             if result := results.get(save.path):
                 signature, (depth, found, fingerprint) = result
                 checked, problem = _CHECKS.get(depth), found and _stored(found)
-                signature += _CHECK_VERSION if depth is Depth.index else ""
+                signature += CHECK_VERSION if depth is Depth.index else ""
             elif save.whole and save.files:
                 signature = load.signature(save)
             if path in old and not fingerprint and (save.weights_only or not save.whole):
@@ -172,7 +183,33 @@ def _checkpoint_rows(scan: Scan, sizes: Sequence[int]) -> Iterator[Row]:
             yield one.what.phase, one.what.step, one.what.time, archived.STATUS, 0, one.what.bytes
         else:
             c = scan.run.checkpoints[one]
-            yield c.phase, c.step, c.time, resume.status(c), len(c.saves), sizes[one]
+            yield c.phase, c.step, c.time, resume.status(c), len(c.saves) + c.twin_saves, sizes[one]
+
+
+def _twin_rows(run_id: int, run: Run, twins: Sequence[Twin]) -> Iterator[Row]:
+    phase = run.checkpoints[-1].phase
+    for twin in twins:
+        path, rank, names, steps, times, _ = twin.series
+        folder = path.removeprefix(f"{run.path}/")
+        for (n, signature), fingerprint in zip(twin.new.items(), twin.fingerprints, strict=True):
+            yield (
+                run_id, f"{folder}/{names[n]}", phase, steps[n], rank, times[n],
+                sum(twin.save_sizes(n)), signature + CHECK_VERSION, fingerprint,
+            )  # fmt: skip
+
+
+def _finding_row(f: Finding) -> Row:
+    return f.code, f.severity, f.message, f.hint, json.dumps(f.ranks), json.dumps(f.steps)
+
+
+def _counts(findings: Sequence[Finding]) -> dict[str, int]:
+    severities = [finding.severity for finding in findings]
+    return {"errors": severities.count("error"), "warnings": severities.count("warning")}
+
+
+def _sync_list(index: Index, table: str, run_id: int, run: str, rows: Iterable[Row]) -> None:
+    numbered = ((run_id, position, *row) for position, row in enumerate(rows))
+    _sync(index, table, "position", _rows(index, table, run_id, run), numbered)
 
 
 def _put_run(index: Index, summary: Mapping[str, Any]) -> int:
@@ -191,6 +228,7 @@ def store(
     findings: Sequence[Finding],
     memory: IndexedRun,
     inherit: bool,
+    entry: Entry | None = None,
 ) -> None:
     """One transaction for the run. Without `inherit`, the saves seen before are forgotten."""
     run = scan.run
@@ -206,28 +244,39 @@ def store(
         "latest_time": best and best.time,
         "checkpoints": sum(not checkpoint.gone for checkpoint in run.checkpoints),
         "bytes": None if scan.depth is Depth.state else sum(sizes),
-        "errors": sum(finding.severity == "error" for finding in findings),
-        "warnings": sum(finding.severity == "warning" for finding in findings),
+        **_counts(findings),
         "step_interval": cadence.step_interval,
         "seconds_per_step": cadence.seconds_per_step,
         "stalled_seconds": cadence.stalled_seconds,
     }
     with index.writing():
-        fresh = memory.stamp == _stamp(index)
+        fresh = memory.stamp == version(index)
         run_id = _put_run(index, summary)
         old = memory.saves if fresh else _rows(index, "saves", run_id, run.path)
+        if memory.twins and not fresh:
+            own = {t.path(n) for t in memory.twins for n in range(len(t.series.names))}
+            old = {path: row for path, row in old.items() if f"{run.path}/{path}" not in own}
+            if memory.stamp and memory.stamp[0] != version(index)[0]:
+                entry = None  # another process may have changed the rows that are left alone
         _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
-        tables: dict[str, Iterable[Row]] = {
-            "checkpoints": _checkpoint_rows(scan, sizes),
-            "history": cadence.moments,
-            "findings": (
-                (f.code, f.severity, f.message, f.hint, json.dumps(f.ranks), json.dumps(f.steps))
-                for f in findings
-            ),
-        }
-        for table, rows in tables.items():
-            numbered = ((run_id, position, *row) for position, row in enumerate(rows))
-            _sync(index, table, "position", _rows(index, table, run_id, run.path), numbered)
+        if memory.twins:
+            index.sql.executemany(_ADD_TWIN, _twin_rows(run_id, run, memory.twins))
+        _sync_list(index, "checkpoints", run_id, run.path, _checkpoint_rows(scan, sizes))
+        _sync_list(index, "history", run_id, run.path, cadence.moments)
+        _sync_list(index, "findings", run_id, run.path, map(_finding_row, findings))
+        if entry:
+            audits.put(index, run_id, entry)
+
+
+def store_findings(
+    index: Index, path: str, format: str, findings: Sequence[Finding], old: Entry, new: Entry
+) -> None:
+    """For a run that has not changed, unless a newer scan has been stored meanwhile."""
+    with index.writing():
+        if audits.recall(index, path, format, old.key) == old.content:
+            run_id = _put_run(index, {"path": path, "format": format, **_counts(findings)})
+            _sync_list(index, "findings", run_id, path, map(_finding_row, findings))
+            audits.put(index, run_id, new)
 
 
 def runs(index: Index) -> list[dict[str, Any]]:

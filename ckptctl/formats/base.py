@@ -31,6 +31,21 @@ if TYPE_CHECKING:
     from ckptctl.formats.described.description import Description
 
 
+class PlainSeries(NamedTuple):
+    """A rank whose directory holds the saves that it lists, each with the same files."""
+
+    path: str
+    rank: int
+    names: Sequence[str]  # oldest first. Steps and timestamps rise, and the last is the pointer's
+    steps: tuple[int, ...]
+    timestamps: Sequence[float]
+    suffixes: tuple[str, ...]  # after a save's name, in the order of `Save.files`
+
+
+class NotAlike(Exception):
+    """Leaving `Options.twins` out could change the result, so the run must be scanned in full."""
+
+
 @dataclass(frozen=True)
 class Options:
     """What the user says about a run, and how deep to look."""
@@ -47,6 +62,7 @@ class Options:
     layouts: tuple[Description, ...] = ()
     formats: frozenset[str] | None = None  # those that a command may choose or change
     packages: bool = True  # ask installed packages' formats too, which are slow to find
+    twins: tuple[PlainSeries, ...] = ()  # ranks to leave out of `Run.series`, as others are alike
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,7 @@ class Format(ABC):
     name: str
     resumes_highest = False  # the trainer has no pointer, and loads the highest step that is there
     names_tell_roles = False  # so that `du` can count a very large run from its listing
+    has_rank_series = False  # so that `plain_series` may spare an audit most of them
     logging = Logging()
 
     @abstractmethod
@@ -138,6 +155,12 @@ class Format(ABC):
 
         `past` holds what prunes have removed, whose absence must not change how the rest is read.
         """
+
+    def plain_series(
+        self, tree: Tree, site: RunLocation, options: Options
+    ) -> Sequence[PlainSeries]:
+        """By rank, those that `load` would take as `Options.twins`."""
+        return ()
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         """A cheap `load` that is right about the trainer's own pick only, or None."""

@@ -16,9 +16,11 @@ from ckptctl.scan.load import Result, Scan
 from ckptctl.storage import Archived, Missing, Storage
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _LOOKS = 5
 _WORTH_FORKING = 3000
+_CHUNK = 1000  # files for a process at a time
 VANISHED = Problem("its files vanished while they were read", Depth.files, unfinished=True)
 
 
@@ -52,7 +54,7 @@ def judged(scan: Scan, saves: Sequence[Save], results: Mapping[str, Result]) -> 
     return replace(scan, run=run, results={**scan.results, **results})
 
 
-def _read_index(storage: Storage, format: str, save: Save) -> Verdict:
+def read_index(storage: Storage, format: str, save: Save) -> Verdict:
     try:
         return registry.get(format).check_index(storage, save)
     except Missing:
@@ -69,15 +71,20 @@ def unchecked(format: str, checkpoint: Checkpoint, depth: Depth) -> str | None:
     return registry.get(format).unchecked(first, depth) if first.whole else None
 
 
-def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = False) -> Scan:
-    read = partial(_read_index, storage, scan.run.format)
-    if fork and len(saves) > _WORTH_FORKING and not storage.remote:
+def each(
+    storage: Storage, read: Callable[[T], R], items: Sequence[T], fork: bool, files: int
+) -> Sequence[R]:
+    """On processes if it is the CPU that so many small files wait for, and not the storage."""
+    if fork and files > _WORTH_FORKING and not storage.remote and not storage.overlaps:
         from ckptctl.scan import forking
 
-        verdicts: Sequence[Verdict] = forking.each(read, saves)
-    else:
-        verdicts = storage.each(read, saves)
-    pairs = zip(saves, verdicts, strict=True)
+        return forking.each(read, items, max(1, len(items) * _CHUNK // files))
+    return storage.each(read, items)
+
+
+def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = False) -> Scan:
+    read = partial(read_index, storage, scan.run.format)
+    pairs = zip(saves, each(storage, read, saves, fork, len(saves)), strict=True)
     return judged(scan, saves, {s.path: Result(load.signature(s), v) for s, v in pairs})
 
 

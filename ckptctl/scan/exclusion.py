@@ -13,7 +13,7 @@ class Exclusion:
     is relative to the PATH searched or to the working directory."""
 
     def __init__(self, patterns: Sequence[str], top: str) -> None:
-        self._top = top.rstrip("/")
+        self.top = top.rstrip("/")
         self._names, self._relative, self._full = list[str](), list[str](), list[str]()
         for given in patterns:
             pattern = given.rstrip("/")
@@ -36,7 +36,7 @@ class Exclusion:
         """Whether a pattern names this very path."""
         if not self:
             return False
-        below = path.removeprefix(f"{self._top}/")
+        below = path.removeprefix(f"{self.top}/")
         return (
             _any(path.rpartition("/")[2], self._names)
             or _any(path, self._full)
@@ -45,7 +45,7 @@ class Exclusion:
 
     def covers(self, path: str) -> bool:
         """Whether a pattern names the path, or a directory between PATH and it."""
-        while self and path.startswith(f"{self._top}/") and path != f"{self._top}/":
+        while self and path.startswith(f"{self.top}/") and path != f"{self.top}/":
             if self.matches(path):
                 return True
             path = path.rpartition("/")[0]

@@ -15,7 +15,6 @@ from ckptctl.scan.workers import cores
 T = TypeVar("T")
 R = TypeVar("R")
 
-_CHUNK = 1000
 _inherited: list[Any] = []  # set in the children, which get it by the fork and not by pickle
 
 
@@ -25,16 +24,17 @@ def _adopt(*work: Any) -> None:
 
 
 def _chunk(start: int) -> list[Any]:
-    function, items = _inherited
-    return [function(item) for item in items[start : start + _CHUNK]]
+    function, items, size = _inherited
+    return [function(item) for item in items[start : start + size]]
 
 
-def each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def each(function: Callable[[T], R], items: Sequence[T], size: int) -> list[R]:
     if cores() > 1 and sys.platform == "linux":
         context = multiprocessing.get_context("fork")
+        work = function, items, size
         try:
-            with ProcessPoolExecutor(min(cores(), 8), context, _adopt, (function, items)) as pool:
-                chunks = pool.map(_chunk, range(0, len(items), _CHUNK))
+            with ProcessPoolExecutor(min(cores(), 8), context, _adopt, work) as pool:
+                chunks = pool.map(_chunk, range(0, len(items), size))
                 return [result for chunk in chunks for result in chunk]
         except (OSError, BrokenProcessPool):
             pass  # a login node's process limit: one process will do

@@ -21,6 +21,7 @@ from ckptctl.scan.discover import Found
 from ckptctl.scan.homes import Home
 from ckptctl.scan.sampling import Sample
 from ckptctl.scan.unread import PassedOver
+from ckptctl.storage.base import Stamp
 
 
 class Result(NamedTuple):
@@ -67,7 +68,18 @@ class Scan:
 
 
 def signature(save: Save) -> str:
-    whole = " ".join([f"{file.size}:{file.version}" for file in save.files + save.also_checked])
+    files = save.files + save.also_checked
+    return _short(" ".join([f"{file.size}:{file.version}" for file in files]))
+
+
+def signatures(files: Sequence[Stamp], count: int) -> list[str]:
+    """Of saves that have `count` files each."""
+    parts = [f"{size}:{version}" for size, _, version in files]
+    joined = map(" ".join, zip(*(parts[n::count] for n in range(count)), strict=True))
+    return [*map(_short, joined)]
+
+
+def _short(whole: str) -> str:
     if len(whole) <= 100:
         return whole
     import hashlib

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from functools import partial
 from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.analysis import cadence, findings, resume, timeline
 from ckptctl.analysis.cadence import Cadence
+from ckptctl.analysis.limits import Judged, MaxAge, Newest
 from ckptctl.database import changes, scans
+from ckptctl.database.audits import Entry
 from ckptctl.database.scans import IndexedRun
-from ckptctl.errors import InputError, StorageError
+from ckptctl.errors import StorageError
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.lineage import evidence, secrets
-from ckptctl.lineage.selection import Selection, manifest_findings
+from ckptctl.lineage.selection import manifest_findings
 from ckptctl.model import Depth, Finding
 from ckptctl.records import log
-from ckptctl.scan import archived, around, checks, corruption, data, load, nan_search
-from ckptctl.scan.discover import Found, nothing_in
+from ckptctl.scan import archived, around, checks, corruption, data, load, nan_search, overlap
+from ckptctl.scan.discover import Found
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
-from ckptctl.session import Failure, Paths, Session, as_list
+from ckptctl.session import Failure, Paths, Session
 from ckptctl.storage import Storage, Tree
-from ckptctl.survey import diverged, passed_over, resolving
+from ckptctl.survey import diverged, passed_over, resolving, search
 
 _SAVE_PROGRESS_SECONDS = 0.25
 
@@ -37,9 +39,12 @@ class AnalysedRun:
     cadence: Cadence
     findings: tuple[Finding, ...]
     live: bool
+    judged: Judged
+    now: float
+    continues: bool  # it is the job that the index saw here before
 
 
-class _Task(NamedTuple):
+class Task(NamedTuple):
     storage: Storage
     site: RunLocation
     options: Options
@@ -47,7 +52,7 @@ class _Task(NamedTuple):
     exclusion: Exclusion
 
 
-def _scan(task: _Task, tree: Tree | None = None) -> Scan | StorageError:
+def scan_run(task: Task, tree: Tree | None = None) -> Scan | StorageError:
     storage, site, options, known, exclusion = task
     try:
         if tree is None and storage.kind(site.path) is None:
@@ -67,16 +72,17 @@ def _scans(session: Session, found: Iterable[Found]) -> Iterator[tuple[Storage, 
     spread = bool(session.settings.get("scheduler"))
     options = replace(session.options, fork=False) if spread else session.options
 
-    def task(item: Found) -> _Task:
+    def task(item: Found) -> Task:
         memory = memories[item.site] = session.recall(item.site)
         known = {} if session.options.depth is Depth.data else memory.results()
-        return _Task(item.tree.storage, item.site, options, known, session.exclusion(item.site))
+        return Task(item.tree.storage, item.site, options, known, session.exclusion(item.site))
 
-    outcomes: Iterable[tuple[_Task, Scan | StorageError]]
+    outcomes: Iterable[tuple[Task, Scan | StorageError]]
     if spread:
-        outcomes = session.workers().run(_scan, map(task, found))
+        outcomes = session.workers().run(scan_run, map(task, found))
     else:
-        outcomes = ((own := task(item), _scan(own, item.tree)) for item in found)
+        pairs = ((task(item), item.tree) for item in found)
+        outcomes = overlap.scans(scan_run, pairs, session.failures, options.depth < Depth.data)
     for done, outcome in outcomes:
         memory = memories.pop(done.site)
         if isinstance(outcome, StorageError):
@@ -147,10 +153,19 @@ def analyse(
     storage: Storage,
     scan: Scan,
     memory: IndexedRun,
-    max_age: tuple[float, bool] | None = None,
+    max_age: MaxAge | None = None,
     changed: bool = False,
 ) -> AnalysedRun:
     """Also stores the result in the index. `changed`: the journal has grown since the scan."""
+    analysed = judge(session, storage, scan, memory, max_age)
+    index_records(session, analysed, memory, changed)
+    index_scan(session, analysed, memory)
+    return analysed
+
+
+def judge(
+    session: Session, storage: Storage, scan: Scan, memory: IndexedRun, max_age: MaxAge | None
+) -> AnalysedRun:
     scan = nan_search.for_audit(storage, scan)
     run, now = scan.run, session.now()
     inherit = memory.is_of(scan)
@@ -158,22 +173,43 @@ def analyse(
     measured = cadence.measure(run, line)
     live = not session.stopped and bool(timeline.is_live(run, line, now))
     doubt = resolving.doubt(session, run)
-    given = findings.Circumstances(now, live, doubt, max_age, storage.free_bytes(run.path))
+    given = findings.Circumstances(now, live, doubt)
     retired = archived.retired(scan)
     own = findings.collect(run, measured, given) if run.series else []
     own += diverged.findings(storage, scan)
     if retired:  # that it cannot resume is no fault, and nor is a pointer to what has gone
         own = archived.about_what_stayed(scan, retired, own)
-    found = findings.ordered([*own, *_about_the_scan(scan)])
     latest = None if doubt or retired else resume.latest(run)
-    # A run with no checkpoints to show, as when its state file is unreadable, keeps its past.
-    if not scan.site.part_of and (run.checkpoints or retired or not memory.saves):
-        session.try_index(scans.store, scan, latest, measured, found, memory, inherit)
-        if scan.records.lineage:  # so that a link holds though its parent could not be written
-            evidence.index_links(session, storage, run.path, scan.records.lineage)
+    chosen = resume.latest(run) if run.series and not retired else None
+    newest = None if chosen is None else Newest.of(run.path, run.checkpoints[chosen], measured)
+    judged = Judged(tuple(own), newest, tuple(_about_the_scan(scan)))
+    found = judged.at(now, max_age, storage.free_bytes(run.path))
+    return AnalysedRun(storage, scan, latest, measured, found, live, judged, now, inherit)
+
+
+def _belongs_in_index(scan: Scan, memory: IndexedRun) -> bool:
+    """A run with no checkpoints to show, as when its state file is unreadable, keeps its past."""
+    shows = scan.run.checkpoints or archived.retired(scan) or not memory.saves
+    return bool(shows) and not scan.site.part_of
+
+
+def index_records(
+    session: Session, run: AnalysedRun, memory: IndexedRun, changed: bool = False
+) -> None:
+    scan = run.scan
+    # So that a link holds though its parent could not be written.
+    if scan.records.lineage and _belongs_in_index(scan, memory):
+        evidence.index_links(session, run.storage, scan.run.path, scan.records.lineage)
     if not scan.site.part_of and not scan.records_error:
-        _index_log(session, storage, scan, changed)
-    return AnalysedRun(storage, scan, latest, measured, found, live)
+        _index_log(session, run.storage, scan, changed)
+
+
+def index_scan(
+    session: Session, run: AnalysedRun, memory: IndexedRun, entry: Entry | None = None
+) -> None:
+    if _belongs_in_index(run.scan, memory):
+        result = run.scan, run.latest, run.cadence, run.findings
+        session.try_index(scans.store, *result, memory, run.continues, entry)
 
 
 def _index_log(session: Session, storage: Storage, scan: Scan, changed: bool) -> None:
@@ -190,51 +226,20 @@ def _index_log(session: Session, storage: Storage, scan: Scan, changed: bool) ->
         session.try_index(changes.store, root, entries)
 
 
-def none_selected(found: int) -> str:
-    return f"--where selects none of the {text.count(found, 'run')} here."
-
-
 def surveys(
     session: Session,
     paths: Paths,
-    max_age: tuple[float, bool] | None = None,
+    max_age: MaxAge | None = None,
     step: int | None = None,
     where: Sequence[str] = (),
     shows_unread: bool = False,
 ) -> Iterator[AnalysedRun]:
-    """One run at a time. Raises when there is none to show; else see `session.failures`.
-
-    Unread files outside the runs get a note, unless the caller shows them itself.
-    """
-    finders = [session.finder(path) for path in as_list(paths)]
-    if not finders:
-        raise InputError("No path was given. Name a run, a folder of runs or a state file.")
-    session.observer.start("Scanning", None, "run")
-    selection, unselected = Selection(session, where), []
-
-    def selected() -> Iterator[Found]:
-        for found in session.runs(finders):
-            if selection.accepts(found.tree.storage, found.site):
-                yield found
-            else:
-                unselected.append(found.site.path)
-        selection.close()
-
-    scanned = _scans(session, selected())
-    first = list(islice(scanned, 1))
-    if first and first[0][1].run.over_limit:
-        first += islice(scanned, 1)
-        if len(first) == 1:
-            raise InputError(first[0][1].run.over_limit)
-    if not first and unselected:
-        return session.observer.warn(none_selected(len(unselected)))
-    if not first:
-        if session.failures:
-            raise StorageError(session.failures[0].message)
-        raise nothing_in(finders)
-
+    """As `search.each_run`, with each run analysed in full."""
+    scanned = search.each_run(
+        session, paths, where, shows_unread, partial(_scans, session), lambda s: s[1].run.over_limit
+    )
     verified: list[tuple[str, str | None]] = []
-    for storage, scan, memory in chain((first.pop(0) for _ in range(len(first))), scanned):
+    for storage, scan, memory in scanned:
         run = scan.run
         if session.options.depth is Depth.data:
             own = [s.path for c in run.checkpoints if c.step == step for s in c.saves]
@@ -249,8 +254,6 @@ def surveys(
         else:
             session.observer.advance(1)
         yield analyse(session, storage, scan, memory, max_age)
-    for finding in () if shows_unread else passed_over.outside_runs(session):
-        session.observer.warn(finding.message)
     # Bytes rot with no change of size or time, so a finished verify leaves nothing to skip.
     if verified:
         session.try_index(scans.clear_verified, verified)

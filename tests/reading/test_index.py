@@ -55,7 +55,8 @@ def test_a_repeated_audit_reads_no_index_and_writes_no_row(tmp_path, private_ind
     changed = run / "ckpt-6000.index"
     changed.write_bytes(bytes(changed.stat().st_size))
     assert "broken-save" in codes(run)
-    assert [path for path in reads if path.endswith(".index")] == [str(changed)]
+    read = [path for path in reads if path.endswith(".index")]
+    assert [path for path in read if "-5500." not in path] == [str(changed)]  # 5500 is sampled
 
 
 def test_views_and_ls_without_a_path(private_index):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from ckptctl.formats.base import Format, Options, Part, RunLocation
+from ckptctl.formats.base import Format, Options, Part, PlainSeries, RunLocation
 from ckptctl.formats.logs import MaybeKeras
-from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, relisting, tensors
+from ckptctl.formats.tensorflow import bundle, discovery, edits, loading, relisting, tensors, twins
 from ckptctl.formats.tensorflow.names import not_own, role
 from ckptctl.model import (
     Checkpoint,
@@ -29,6 +29,7 @@ class TensorFlow(Format):
     name = discovery.NAME
     logging = MaybeKeras()
     names_tell_roles = True
+    has_rank_series = True
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         return discovery.detect(tree, path, options)
@@ -59,6 +60,11 @@ class TensorFlow(Format):
         past: Sequence[Moment] = (),
     ) -> Run:
         return loading.load(tree, site, options, cut, past)
+
+    def plain_series(
+        self, tree: Tree, site: RunLocation, options: Options
+    ) -> Sequence[PlainSeries]:
+        return twins.plain(tree, loading.ranked(site, options), options)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         return loading.peek(tree, site, options)

@@ -16,6 +16,7 @@ from ckptctl.formats.tensorflow import (
     notes,
     ownership,
     reading,
+    twins,
     worlds,
 )
 from ckptctl.formats.tensorflow.drafts import SeriesDraft, StateFile
@@ -27,7 +28,7 @@ _TAIL = 6
 _CLOSE_SECONDS = 10.0
 
 
-def _ranked(site: RunLocation, options: Options) -> list[tuple[int, str]]:
+def ranked(site: RunLocation, options: Options) -> list[tuple[int, str]]:
     named = ((names.rank_of(name, options.rank_pattern), name) for name in site.members)
     return sorted((rank[1], f"{site.path}/{name}") for rank, name in named if rank)
 
@@ -41,7 +42,7 @@ def _directories(tree: Tree, site: RunLocation, options: Options) -> list[tuple[
         or ownership.is_series(tree.storage, top)
         or contents.leftovers(tree, top)
     )
-    return [*([(site.path, None)] if shared else []), *((p, r) for r, p in _ranked(site, options))]
+    return [*([(site.path, None)] if shared else []), *((p, r) for r, p in ranked(site, options))]
 
 
 def _pointer_name(ledger: StateFile) -> str:
@@ -83,7 +84,8 @@ def load(
         reading.require(listing, ledger)
         return ledger, listing
 
-    directories = _directories(tree, site, options)
+    twin_ranks = {twin.rank for twin in options.twins}
+    directories = [own for own in _directories(tree, site, options) if own[1] not in twin_ranks]
     seen = tree.storage.each(look, [directory for directory, _ in directories])
     vacant = {
         rank
@@ -119,12 +121,14 @@ def load(
     alone = not site.members and len(tracks) == 1 and tracks[0].rank is None
     if alone:
         _label(tracks[0], options)
-    ranks = tuple(sorted({track.rank for track in tracks if track.rank is not None}))
+    ranks = tuple(sorted({track.rank for track in tracks if track.rank is not None} | twin_ranks))
     world = 0 if alone else max([*ranks, *vacant], default=-1) + 1
     if options.world_size and not site.part_of:
         world = options.world_size
     absent = tuple(sorted(vacant | set(range(world)).difference(ranks)))
     checkpoints = matching.match(tracks, ranks, bool(absent), past)
+    if options.twins:
+        twins.require_alike(options.twins, tracks, checkpoints, past)
     series = tuple(map(_series, tracks))
     checkpoints = worlds.mark_smaller(checkpoints, series, past)
     if joined:
@@ -178,7 +182,7 @@ def _series(track: SeriesDraft) -> Series:
 
 def peek(tree: Tree, site: RunLocation, options: Options) -> Run | None:
     """The run as far as its pointers go, if they all name one checkpoint beyond doubt."""
-    if any(rank >= (options.world_size or sys.maxsize) for rank, _ in _ranked(site, options)):
+    if any(rank >= (options.world_size or sys.maxsize) for rank, _ in ranked(site, options)):
         return None  # whether those ranks were still saving shows only in their whole listings
     for tail in (_TAIL, sys.maxsize) if site.members else ():
         run = load(tree, site, options, {}, (), tail)

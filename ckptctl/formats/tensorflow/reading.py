@@ -16,7 +16,7 @@ from ckptctl.formats.tensorflow.entries import Place, on_same_storage, resolve
 from ckptctl.model import Cut, Depth, Save
 from ckptctl.storage import Archived, Listing, Missing, Tree, is_denied
 
-_LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
+LAST_TIMESTAMP = 1e11  # the year 5138; larger values are not seconds
 _OTHER_STATE_BYTES = 1 << 20
 
 
@@ -37,7 +37,7 @@ def timestamps(parsed: state.Parsed) -> list[float | None]:
     """One for each listed path, paired from the start as a manager pairs them."""
     assert parsed.state is not None
     given, wanted = parsed.state.timestamps, len(parsed.state.paths)
-    times: list[float | None] = [t if 0 < t < _LAST_TIMESTAMP else None for t in given[:wanted]]
+    times: list[float | None] = [t if 0 < t < LAST_TIMESTAMP else None for t in given[:wanted]]
     if parsed.cut and times and not parsed.state.last_preserved and len(given) <= wanted:
         times[-1] = None  # the cut may have taken its last digits
     return times + [None] * (wanted - len(times))
