@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckptctl.model import Checkpoint, Run
@@ -21,6 +21,8 @@ class Logging:
     """By default the user's script numbers saves and events, and only the logs can show how."""
 
     table: str | None = None  # the name of a CSV that the trainer logs to, with the same steps
+    record = "the trainer's record"  # where `Checkpoint.metrics` come from
+    records_all = False  # its logs know nothing more of a save
 
     def axis(self, run: Run, folder: str, tag: str) -> Axis | None:
         """None for a tag whose steps count something else than the saves' numbers do."""
@@ -33,6 +35,14 @@ class Logging:
     def tag(self, recorded: str) -> str:
         """What event files call a metric of `Checkpoint.metrics`."""
         return recorded
+
+    def value(self, tag: str, logged: float) -> float:
+        """NaN for what the trainer logs in the place of NaN."""
+        return logged
+
+    def after_divergence(self, run: Run) -> Sequence[str]:
+        """The paths of the saves whose recorded metrics show that training had turned to NaN."""
+        return ()
 
     def in_name(self, checkpoint: Checkpoint) -> Mapping[str, float]:
         """The labelled values in its name."""

@@ -15,6 +15,8 @@ def _reading(checkpoint: Checkpoint) -> names.Reading | None:
 
 
 class FilesLogging(MaybeKeras):
+    record = "the saves' names and contents"
+
     def counts_epochs(self, run: Run) -> bool:
         readings = [r for r in map(_reading, run.checkpoints) if r and r.digits]
         return all(r.step is None or r.basis in ("habit", "bare") for r in readings) and all(

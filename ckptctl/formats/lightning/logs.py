@@ -12,6 +12,7 @@ from ckptctl.model import Checkpoint
 
 class LightningLogging(ByTrainer):
     table = "metrics.csv"
+    record = "ModelCheckpoint's record"
 
     def __init__(self) -> None:
         super().__init__(offset=1)

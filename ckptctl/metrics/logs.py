@@ -1,0 +1,187 @@
+"""A run's log files of one kind, read once, and the scores that each of their metrics gives."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from ckptctl import text
+from ckptctl.formats import registry
+from ckptctl.metrics import attempts, axes, names, tables, tracks
+from ckptctl.metrics.attempts import Matcher
+from ckptctl.metrics.axes import Mismatch, Saved, Saves
+from ckptctl.metrics.events import TAG_LIMIT, EventReader
+from ckptctl.metrics.places import LogFile
+from ckptctl.metrics.tracks import POINTS, Logged, Track
+from ckptctl.model import Checkpoint, Moment, Run
+from ckptctl.scores import Curve, Scores
+from ckptctl.storage import Storage
+
+_MOST_CURVES = 50
+
+
+class Logs:
+    def __init__(
+        self,
+        storage: Storage,
+        run: Run,
+        files: Sequence[LogFile],
+        past: Sequence[Moment],
+        timed: bool = True,
+        vouched: bool = False,
+    ) -> None:
+        """`timed`: they are event files, and not tables. `vouched`: the user named them."""
+        self._storage, self._run, self._timed, self._vouched = storage, run, timed, vouched
+        self._files = sorted(files, key=lambda log: _in_natural_order(log.file.path))
+        self._logging = registry.get(run.format).logging
+        numbered = ((c, self._logging.number(c)) for c in run.checkpoints)
+        self._numbered = [(c, number) for c, number in numbered if number is not None]
+        gone = (moment.step for moment in past if self._numbered)
+        self._numbers = sorted({*(number for _, number in self._numbered), *gone})
+        self._tracks: list[Track] | None = None
+        self.notes: list[str] = []
+
+    @property
+    def directory(self) -> str:
+        """The deepest one that holds them all."""
+        paths = [log.file.path for log in self._files]
+        above = text.ancestry(paths[0])
+        return next((top for top in above if all(p.startswith(f"{top}/") for p in paths)), "/")
+
+    def tracks(self, name: str) -> list[Track]:
+        """With the values of whatever `name` may mean."""
+
+        def asked(tag: str) -> bool:
+            return names.may_mean(name, tag)
+
+        if self._tracks is None or any(not t.detailed and asked(t.tag) for t in self._tracks):
+            self.notes = []
+            self._tracks = [t for n in range(len(self._files)) for t in self._read(n, asked)]
+        return self._tracks
+
+    def _read(self, order: int, asked: Callable[[str], bool]) -> list[Track]:
+        log, steps = self._files[order], {n - offset for n in self._numbers for offset in (0, 1)}
+        path = text.printable(log.file.path)
+        if self._timed:
+            reader = EventReader(self._storage, log.file)
+            found = tracks.summarize(log, reader, steps, asked)
+            if reader.damaged:
+                places = text.count(reader.damaged, "place")
+                self.notes.append(f"{path} is corrupt in {places}. What was logged there is lost.")
+            if reader.too_many_tags:
+                self.notes.append(
+                    f"{path} has overlong tags, or over {TAG_LIMIT:,}: some are unread."
+                )
+            started = reader.started or 0.0
+        else:
+            found = tracks.summarize(
+                log, tables.scalars(self._storage, log.file, order), steps, asked
+            )
+            started = order * 1e9
+        for track in found:
+            track.start = min(max(track.start, started), track.time)
+        return found
+
+    @cached_property
+    def _saves(self) -> Saves:
+        lag = attempts.clock_lag(self._tracks or ())
+        claims = Counter(number for c, number in self._numbered if not (c.repeats or c.gone))
+        writers = {(c.phase, c.saves[0].job) for c, _ in self._numbered if _has_digit(c)}
+        present = []
+        for c, number in self._numbered:
+            recorded = c.time is not None and not c.estimated
+            time = c.time if recorded else None if c.time is None or lag is None else c.time + lag
+            alone = claims[number] <= 1 and len(writers) <= 1
+            time = time if self._timed else None
+            present.append(Saved(c.saves[0].path, number, time, recorded, alone))
+        by_epoch = any(re.search(r"(?i)ep|(?<![a-z])e\d", text.name(s.path)) for s in present[-1:])
+        by_step = any("step" in text.name(save.path).lower() for save in present[-1:])
+        return Saves(present, self._numbers, by_epoch and not by_step)
+
+    def counts_saves(self, track: Track) -> bool:
+        return self._logging.axis(self._run, track.log.folder, track.tag) is not None
+
+    def _matcher(self, own: Sequence[Track], every: Sequence[Track]) -> Matcher:
+        """Raises Mismatch."""
+        kinds = {(track.log.folder, track.tag): None for track in every}
+        by_tag = {kind: self._logging.axis(self._run, *kind) for kind in kinds}
+        if (axis := by_tag[own[0].log.folder, own[0].tag]) is None:
+            raise Mismatch("is logged by batches or samples, which the saves' numbers do not count")
+        offset = axes.offset(axis, own, every, self._saves)
+        beside = [track for track in every if by_tag[track.log.folder, track.tag] == axis]
+        beside = beside if axis.sure else axes.companions(own, beside)
+        return Matcher(attempts.group(own, beside), self._saves, offset, self._vouched)
+
+    def scores(self, own: Sequence[Track], every: Sequence[Track]) -> Scores:
+        """`own`: the tracks of one metric, among `every`. Raises Mismatch."""
+        matcher, tag = self._matcher(own, every), own[0].tag
+        deaths = [(t.nan_since, t.end) for t in every if t.nan_since and _shows_divergence(t)]
+        deaths = [
+            (since, next((a.end for a in matcher.attempts if a.start <= since <= a.end), end))
+            for since, end in deaths
+        ]
+        values, doubts = {}, {}
+        for save in self._saves.present:
+            found = matcher.match(save)
+            if isinstance(found, Logged):
+                dead = any(since <= found.time <= end for since, end in deaths)
+                values[save.path] = math.nan if dead else self._logging.value(tag, found.value)
+            elif found:
+                doubts[save.path] = found
+        name = own[0].name
+        return Scores(
+            name, self._source(own), values, doubts, self.notes, curves=self._curves(matcher)
+        )
+
+    def _curves(self, matcher: Matcher) -> list[Curve]:
+        longest = [_longest(a.own) for a in matcher.attempts if a.own][-_MOST_CURVES:]
+        most = POINTS * 2 // max(2, len(longest))
+        return [
+            tuple(
+                (step + matcher.offset, self._logging.value(track.tag, value))
+                for step, _, value in tracks.thinned(track.points, most)
+            )
+            for track in longest
+        ]
+
+    def _source(self, own: Sequence[Track]) -> str:
+        paths = [*dict.fromkeys(track.log.file.path for track in own)]
+        if not self._timed:
+            return text.some([_from(self._run.path, path) for path in paths], 2)
+        folders = [*dict.fromkeys(_from(self._run.path, path.rpartition("/")[0]) for path in paths)]
+        where = {".": "in the run", "..": "beside the run"}.get(", ".join(folders))
+        return f"{text.count(len(paths), 'event file')} {where or f'in {text.some(folders, 2)}'}"
+
+
+def _longest(own: Sequence[Track]) -> Track:
+    return max(own, key=lambda track: track.steps)
+
+
+def _shows_divergence(track: Track) -> bool:
+    """A validation loss may be NaN for a fault in its data."""
+    of_training = "val" not in track.key and "test" not in track.key
+    return of_training and (names.is_loss(track.key) or {"grad", "norm"} <= {*track.key})
+
+
+def _has_digit(checkpoint: Checkpoint) -> bool:
+    """Not `best.pt` or `last.ckpt`, which is of the same job as the numbered saves."""
+    return any(
+        letter.isdigit() for letter in text.name(checkpoint.saves[0].path).partition(".h5")[0]
+    )
+
+
+def _in_natural_order(path: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
+
+
+def _from(run: str, path: str) -> str:
+    """As it is reached from the run, if that is near."""
+    for up in range(3):
+        above = run.rsplit("/", up)[0]
+        if f"{path}/".startswith(f"{above}/"):
+            steps = [*[".."] * up, path[len(above) + 1 :]]
+            return text.printable("/".join(filter(None, steps)) or ".")
+    return text.printable(path)
