@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, groupby
 
 from ckptctl import text
@@ -200,8 +201,9 @@ def state_edits(job: LockedRun, gone: set[str], live: bool, outcome: Outcome) ->
         return []
     linked = [edit.path for edit in edits if edit.path in job.scan.links]
     outcome.notes += [f"{path} is a symbolic link, so it was left as it is." for path in linked]
-    tried = (edit.path for edit in edits if edit.path not in linked)
-    theirs = {path: why for path in tried if (why := job.storage.try_rewrite(job.root, path))}
+    tried = [edit.path for edit in edits if edit.path not in linked]
+    causes = job.storage.each(partial(job.storage.try_rewrite, job.root), tried)
+    theirs = {path: why for path, why in zip(tried, causes, strict=True) if why}
     if theirs:
         outcome.notes.append(
             f"{text.count(len(theirs), 'state file')} of another user or group stayed unchanged, "

@@ -2,34 +2,60 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_Mailbox = SimpleQueue[Callable[[], None]]
 
 WIDTH = 16
+_IDLE_SECONDS = 0.25
 
 # Set by whoever waits for this thread's work, and by whoever waits for that in turn.
 _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+# Starting a thread costs as much as a wait on a network disk, so each stays a while for more work.
+# Not an executor's threads, which would hold up the exit after Ctrl-C.
+_idle: list[_Mailbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Abandoned(BaseException):
     """Nobody waits for this work any more. It never reaches the main thread."""
 
 
-def start(work: Callable[[], None], stop: threading.Event) -> threading.Thread:
-    """Once `stop` is set, the maps inside `work` start no more items."""
+def start(work: Callable[[], None], stop: threading.Event) -> None:
+    """Once `stop` is set, the maps inside `work` start no more items.
 
-    def run() -> None:
-        _stops.set((*_stops.get(), stop))
+    Raises RuntimeError if no more threads are allowed.
+    """
+    context = copy_context()
+    context.run(_stops.set, (*_stops.get(), stop))
+    try:
+        mailbox = _idle.pop()
+    except IndexError:
+        mailbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(mailbox,), daemon=True).start()
+    mailbox.put(partial(context.run, work))
+
+
+def _serve(mailbox: _Mailbox) -> None:
+    while True:
+        try:
+            work = mailbox.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            with suppress(ValueError):  # it has been taken, and work is on its way
+                return _idle.remove(mailbox)
+            continue
         work()
-
-    thread = threading.Thread(target=copy_context().run, args=(run,), daemon=True)
-    thread.start()
-    return thread
+        del work  # which holds its results
+        _idle.append(mailbox)
 
 
 class Threads:
@@ -43,7 +69,7 @@ class Threads:
         results: dict[int, R] = {}
         errors: dict[int, BaseException] = {}
         waiting = list(reversed(range(len(items))))
-        helpers: list[threading.Thread] = []
+        helpers: list[threading.Lock] = []  # each is held while its thread works on these items
         outer, interrupted = _stops.get(), threading.Event()
 
         def step() -> None:
@@ -61,28 +87,31 @@ class Threads:
                 if not isinstance(error, Exception):
                     interrupted.set()
 
-        def assist() -> None:
-            try:
+        def assist(busy: threading.Lock) -> None:
+            with busy:
                 while waiting:
                     step()
-            finally:
                 self._spare.release()
+
+        def join() -> None:
+            for busy in helpers:
+                with busy:  # one that has yet to begin will find nothing to do
+                    pass
 
         try:
             while waiting:
-                while len(waiting) > 1 and self._spare.acquire(blocking=False):
-                    try:
-                        helpers.append(start(assist, interrupted))
-                    except RuntimeError:  # a login node's limit: fewer threads will do
-                        break
+                wanted = len(waiting) - 1
+                while wanted > 0 and self._spare.acquire(blocking=False):
+                    helpers.append(threading.Lock())
+                    wanted -= 1
+                    with suppress(RuntimeError):  # a login node's limit: fewer threads will do
+                        start(partial(assist, helpers[-1]), interrupted)
                 step()
-            for helper in helpers:
-                helper.join()
+            join()
         except BaseException:
             waiting.clear()
             interrupted.set()
-            for helper in helpers:
-                helper.join()
+            join()
             raise
         if errors:
             raise errors[min(errors, key=lambda at: (_rank(errors[at]), at))]
