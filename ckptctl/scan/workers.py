@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,12 +15,17 @@ from ckptctl.errors import CkptctlError, InputError, StorageError
 T = TypeVar("T")
 R = TypeVar("R")
 
+PATIENCE = 30.0  # seconds with no worker: enough for a cluster to start or restart one
+_POLL_SECONDS = 1.0
 
-@dataclass(frozen=True)
+
+@dataclass
 class Workers:
     executor: Executor
     width: int
     cluster: str | None = None  # the scheduler's address
+    has_workers: Callable[[], bool] = lambda: True
+    _deserted: float = 0.0  # seconds, and not anew for each run of a folder
 
     def run(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[tuple[T, R]]:
         """Yield results as they come. Few tasks are in flight, so memory stays flat."""
@@ -29,26 +34,46 @@ class Workers:
         try:
             while True:
                 for task in islice(waiting, 2 * self.width - len(running)):
-                    running[self.executor.submit(function, task)] = task
+                    with self._on_cluster():
+                        running[self.executor.submit(function, task)] = task
                 if not running:
                     return
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    yield running.pop(future), self._result(future)
+                with self._on_cluster():
+                    future = self._finished(running).pop()
+                    result = future.result()
+                yield running.pop(future), result
         finally:
             for future in running:
                 future.cancel()
 
-    def _result(self, future: Future[R]) -> R:
+    @property
+    def _poll(self) -> float:
+        return 0.0 if self._deserted >= PATIENCE else _POLL_SECONDS
+
+    def _finished(self, running: Collection[Future[R]]) -> set[Future[R]]:
+        """Dask would wait for ever for a worker to come back."""
+        while not (done := wait(running, self._poll, FIRST_COMPLETED).done):
+            self._deserted = 0.0 if self.has_workers() else self._deserted + _POLL_SECONDS
+            if self._deserted >= PATIENCE:
+                raise StorageError(
+                    f"The Dask cluster at {self.cluster} has had no worker for {PATIENCE:g} "
+                    "seconds. Start one and run the command again, or leave out --scheduler."
+                )
+        return done
+
+    @contextmanager
+    def _on_cluster(self) -> Iterator[None]:
         try:
-            return future.result()
+            yield
         except CkptctlError:
             raise
         except Exception as error:
             if self.cluster is None:
                 raise
             raise StorageError(
-                f"The Dask cluster at {self.cluster} failed a task: {error!r}. Check that each "
-                "worker has this version of ckptctl and sees the same paths, then run it again."
+                f"The Dask cluster at {self.cluster} failed a task: {error!r}. Check that it is "
+                "running, and that each worker has this version of ckptctl and sees the same "
+                "paths, then run it again."
             ) from error
 
 
@@ -80,9 +105,10 @@ def cluster(address: str) -> Iterator[Workers]:
         ) from error
     with client:
         try:
-            client.wait_for_workers(1, timeout=30)
+            client.wait_for_workers(1, timeout=PATIENCE)
         except TimeoutError:
             raise StorageError(f"The Dask cluster at {address} has no worker. Start one.") from None
         width = sum(client.nthreads().values())  # type: ignore[no-untyped-call]
         # Not pure: bytes rot, so the same task must really be run again.
-        yield Workers(client.get_executor(pure=False), width, address)  # type: ignore[no-untyped-call]
+        executor = client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+        yield Workers(executor, width, address, lambda: bool(client.nthreads()))  # type: ignore[no-untyped-call]
