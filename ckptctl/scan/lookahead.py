@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 
 from ckptctl.errors import StorageError
+from ckptctl.model import Run
 from ckptctl.storage import Storage, Tree
 from ckptctl.storage.threads import WIDTH
 
@@ -56,3 +57,11 @@ class Lookahead:
 
 def _is_fresh(tree: Tree) -> bool:
     return tree.age is not None and tree.age < FRESH_SECONDS
+
+
+def may_mislead(tree: Tree, run: Run) -> bool:
+    """A listing that is older than the pointer can lack a save, or show one half written."""
+    if tree.age is None:
+        return False
+    saves = (save for checkpoint in run.checkpoints for save in checkpoint.saves)
+    return any(series.pointer_fault for series in run.series) or any(s.problem for s in saves)
