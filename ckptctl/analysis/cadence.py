@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -37,6 +37,16 @@ class Cadence:
     period: float | None = None  # the usual working time between saves, for people to read
     interruptions: int = 0  # stalls, and restarts from an earlier step
     unknown: str | None = None  # why there is no `seconds_per_step`
+    event_files: tuple[str, ...] = ()  # where all times but those of `moments` come from, if any
+    save_times: Mapping[int, float] = field(default_factory=dict)  # by those, of each save's step
+    no_events: str | None = None  # why event files do not stand in for poor times of saves
+
+    @property
+    def source(self) -> str | None:
+        """Of the times."""
+        if not self.intervals:
+            return None
+        return "events" if self.event_files else "files" if self.estimated else "trainer"
 
     @property
     def stalled_seconds(self) -> float:

@@ -116,16 +116,21 @@ def _usual(kin: Sequence[Sequence[Moment]], ended: Mapping[tuple[str, int], bool
     (a, b), earlier = pairs[-1], rises[:-1]
     choices = [rises]
     # A job's last save comes early, and would pass for the interval of a finer grid.
-    if not earlier and a.step % rises[0] and (a.step % 10 == 0 or ended.get((b.phase, b.step))):
+    if not earlier and _ends_early(a.step, b.step, ended.get((b.phase, b.step), False)):
         return 0
-    if (
-        earlier
-        and rises[-1] < min(earlier)
-        and (earlier[1:] or a.step % earlier[0] == 0 < a.step - earlier[0])
-    ):
+    shown = earlier[1:] or (earlier and a.step % earlier[0] == 0 and a.step > earlier[0])
+    if shown and rises[-1] < min(earlier):
         choices.insert(0, earlier)
     counts = Counter(next(filter(_has_grid, choices), ()))
     return min(counts, key=lambda r: (-counts[r], -_fits(r, kin), r), default=0)
+
+
+def _ends_early(first: int, last: int, ended: bool) -> bool:
+    """Whether the only two saves are one of the grid and the job's end, not one interval apart."""
+    rise = last - first
+    if first % rise:
+        return ended or first % 10 == 0
+    return ended and 10 * rise < first and first % 10 ** len(str(rise)) == 0
 
 
 def _fits(interval: int, stretches: Sequence[Sequence[Moment]]) -> int:

@@ -45,12 +45,19 @@ def _regular(rest: Sequence[int], steps: Sequence[int], every: int) -> set[int]:
             own = {step for step in rest if step in due}
             if len(own) > max(1, len(best)) and sum(s in due for s in saved) >= 0.8 * len(due):
                 best = own
-    usual = median_low(rises)
-    even = sum(abs(rise - usual) <= 0.1 * usual for rise in rises) >= max(2, 0.7 * len(rises))
-    throughout = max(rest[0] - steps[0], steps[-1] - rest[-1]) <= 1.1 * usual
-    if even and throughout and usual > every and len({step % every for step in rest}) > 1:
+    by_clock = len({step % every for step in rest}) > 1 and median_low(rises) > every
+    if by_clock and recurs(rest, steps[0], steps[-1]):
         return best if len(best) >= 0.7 * len(rest) else set(rest)
     return best
+
+
+def recurs(steps: Sequence[int], first: int, last: int) -> bool:
+    """Whether three or more steps lie about evenly from `first` to `last`."""
+    rises = [b - a for a, b in pairwise(steps)]
+    usual = median_low(rises or [0])
+    fitting = sum(min(abs(r - usual), abs(r - 2 * usual)) <= 0.1 * usual for r in rises)
+    even = fitting >= max(2, 0.7 * len(rises))
+    return even and max(steps[0] - first, last - steps[-1]) <= 1.1 * usual
 
 
 def restarts(steps: Sequence[int]) -> set[int]:

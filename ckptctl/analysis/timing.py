@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptctl.model import Moment
 
 _WINDOW = 5
-_LEAST_STALL = 2.0  # seconds
+LEAST_STALL = 2.0  # seconds
 _DRIFT = 0.10 - 1e-3  # an exact 10% must not be lost to jitter
 
 
@@ -89,13 +89,15 @@ def stalls(own: Sequence[Interval], phase: Sequence[Interval]) -> list[Stall]:
     rates = [interval.per_step for interval in own]
     found = []
     for n, interval in enumerate(own):
+        steps, spent = interval.before - interval.after, interval.seconds - interval.routine
+        if spent <= LEAST_STALL:
+            continue
         sides = [rates[max(0, n - _WINDOW) : n], rates[n + 1 : n + 1 + _WINDOW]]
         # After a lasting slow-down, the slower side is the fair measure.
         rate = max((_level(side) for side in sides if len(side) >= 3), default=overall)
-        steps = interval.before - interval.after
-        excess = interval.seconds - rate * steps
+        excess = spent - rate * steps
         scale = max(steps, usual_steps)
-        if excess > max(_LEAST_STALL, share * rate * scale, 6 * noise * scale):
+        if excess > max(LEAST_STALL, share * rate * scale, 6 * noise * scale):
             dates = interval.start, interval.start + interval.seconds
             found.append(Stall(interval.after, interval.before, excess, interval.phase, *dates))
     return found

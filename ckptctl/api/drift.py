@@ -45,6 +45,8 @@ class RunDrift:
             "seconds_per_step": cadence.seconds_per_step,
             "speed_unknown": cadence.unknown,
             "estimated": cadence.estimated,
+            "times_from": cadence.source,
+            "event_files": [*cadence.event_files],
             "off_cadence": [*cadence.off_cadence],
             "gaps": [gap._asdict() for gap in cadence.gaps],
             "cadence_changes": [change._asdict() for change in cadence.changes],
@@ -86,8 +88,8 @@ def drift(
     cost = None if save_time is None else units.seconds(save_time, "--save-time")
     with Session(settings) as session:
         runs = []
-        for survey in with_remarks(session, surveys(session, paths)):
-            scan, cadence = survey.scan, survey.cadence
+        for survey in with_remarks(session, surveys(session, paths, events="all")):
+            scan, cadence = survey.scan, survey.speed
             advice = advise(cadence, cost) if cost else None
             runs.append(RunDrift(scan.run.path, scan.depth.name, cadence, gpus, advice))
         return Drift(tuple(runs), tuple(session.failures), cost)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import posixpath
 from datetime import UTC, datetime, tzinfo
 
 from ckptctl import text
 from ckptctl.analysis.advice import Advice
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.analysis.timing import Stall
+from ckptctl.analysis.timing import LEAST_STALL, Stall
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
@@ -31,14 +32,16 @@ def per_step(seconds: float) -> str:
 def pace(cadence: Cadence) -> str:
     """How often the job saves and how fast it trains, as far as that is known."""
     parts = []
-    if len(cadence.moments) > 1:
+    if len(cadence.moments) > (1 if cadence.step_interval else 2):
         every = cadence.step_interval
         apart = f", {text.duration(cadence.period)} apart" if cadence.period else ""
         when = f"every {every} steps" if every else "at irregular steps"
         parts.append(f"Saves come {'at every step' if every == 1 else when}{apart}.")
     if cadence.seconds_per_step:
-        source = ", estimated from file times" if cadence.estimated else ""
-        parts.append(f"Usually {per_step(cadence.seconds_per_step)}{source}.")
+        origin = ", estimated from file times" if cadence.estimated else ""
+        if any(span.routine >= LEAST_STALL for span in cadence.intervals):
+            origin = ", less saves and evaluations"
+        parts.append(f"Usually {per_step(cadence.seconds_per_step)}{origin}.")
     return " ".join(parts)
 
 
@@ -67,6 +70,17 @@ def skew(cadence: Cadence) -> str:
 
 def no_speed(cadence: Cadence) -> str:
     return f"Speed is unknown: {cadence.unknown}."
+
+
+def source(cadence: Cadence) -> str:
+    """Where the times come from, or why not from event files."""
+    if files := cadence.event_files:
+        folder = posixpath.commonprefix([*files]).rpartition("/")[0]
+        steps = f"steps {cadence.intervals[0].after} to {cadence.intervals[-1].before}"
+        return f"Times of {steps} are from {text.count(len(files), 'event file')} in {folder}"
+    if cadence.no_events:
+        return f"TensorBoard event files would give true times, but {cadence.no_events}."
+    return "Times are those that the trainer recorded." if cadence.source == "trainer" else ""
 
 
 def dates(stall: Stall, zone: tzinfo | None = None) -> str:

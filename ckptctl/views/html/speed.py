@@ -99,8 +99,8 @@ def _events(beat: pace.Beat, shift: float, usual: float) -> Iterator[_Event]:
         tip = f"Drift: {move.percent:+.0f}% from step {move.from_step} to {step}"
         yield _Event("drift", x, label, label, tip, start=move.from_step + shift)
     if beat.off_cadence:
-        tip = f"Off-cadence save at step {step}"
-        yield _Event("off-cadence", x, f"off-cadence {step}", str(step), tip, 1)
+        tip = f"Off-cadence save at step {(own := beat.off_step)}"
+        yield _Event("off-cadence", x, f"off-cadence {own}", str(own), tip, 1)
     if beat.missing:
         tip = f"Gap: {text.count(beat.missing, 'save')} missing before step {step}"
         yield _Event("gap", x, f"gap before {step}", "gap", tip, 0.5)
@@ -108,7 +108,7 @@ def _events(beat: pace.Beat, shift: float, usual: float) -> Iterator[_Event]:
 
 def _lay_out(cadence: Cadence, usual: float) -> _Plot:
     plot = _Plot()
-    stretches = pace.stretches(cadence)
+    stretches = pace.drawn(cadence)
     trained = sum(own[-1].moment.step - own[0].moment.step for own in stretches)
     pause = trained * min(0.04, 0.3 / len(stretches))
     each = math.ceil(len(cadence.intervals) / _MOST_POINTS)

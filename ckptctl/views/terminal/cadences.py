@@ -79,6 +79,10 @@ def _show_run(screen: Screen, run: RunDrift, show_all: bool) -> None:
     if steps := [moment.step for moment in cadence.moments]:
         saves = f"{text.count(len(steps), 'save')}, {words.span(steps[0], steps[-1])}."
         screen.item(["  "], f"{saves} {speed_words.pace(cadence)}")
+    elif cadence.seconds_per_step:
+        screen.item(["  "], speed_words.pace(cadence))
+    if source := speed_words.source(cadence):
+        screen.item(["  "], source)
     if len(cadence.intervals) > 2:
         screen.line()
         _chart(screen, cadence)

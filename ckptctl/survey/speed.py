@@ -1,0 +1,49 @@
+"""Choose where a run's times come from. Event times are for people to read, and decide nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+from ckptctl import text
+from ckptctl.analysis.cadence import Cadence
+from ckptctl.errors import StorageError
+from ckptctl.formats.base import Options
+from ckptctl.model import Finding
+from ckptctl.scan.load import Scan
+from ckptctl.storage import Storage, Tree
+
+Reach = Literal["none", "small", "all"]  # the event files to read
+# Bytes of event files that an audit reads for one run, and where the saves suggest a stall.
+AUDIT_LIMIT, SUSPECT_LIMIT = 256_000, 4_000_000
+
+
+def _saves_suffice(saved: Cadence) -> bool:
+    """The trainer recorded their times, and they go back over half of the job."""
+    first, last = (saved.moments[n].step if saved.moments else 0 for n in (0, -1))
+    return bool(saved.intervals) and not saved.estimated and 2 * first <= last
+
+
+def measure(
+    storage: Storage, scan: Scan, saved: Cadence, options: Options, reach: Reach
+) -> tuple[Cadence, list[Finding]]:
+    """Where event files are too large for `reach`, stalls and drift are not judged."""
+    run, suspect = scan.run, bool(saved.stalls or saved.drift)
+    wanted = reach == "all" or (reach == "small" and (suspect or scan.passed_over.event_files))
+    if not wanted or not run.checkpoints or _saves_suffice(saved):
+        return saved, []
+    from ckptctl.metrics import wall_times  # it loads protobuf
+
+    limit = math.inf if reach == "all" else SUSPECT_LIMIT if suspect else AUDIT_LIMIT
+    try:
+        return wall_times.measure(Tree(storage), run, saved, options, limit), []
+    except wall_times.TooLarge as error:
+        message = f"Stalls and drift were not judged: that takes {error} of event files."
+        note = Finding("speed-unchecked", "info", message, f"ckptctl drift {text.quote(run.path)}")
+        return replace(saved, stalls=(), drift=()), [note]
+    except wall_times.NoTimes as error:
+        reason = str(error)
+    except StorageError as error:
+        reason = f"they cannot be read ({str(error).rstrip('.')})"
+    return replace(saved, no_events=reason) if saved.estimated or saved.unknown else saved, []
