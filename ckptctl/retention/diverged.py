@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptctl import text
@@ -24,16 +24,22 @@ def reason(one: Divergence) -> str:
     return f"one of the last finite saves before the NaN at {text.steps([one.first])}"
 
 
-def in_the_run(run: Run, one: Divergence) -> Iterator[int]:
-    for n, c in enumerate(run.checkpoints):
-        ours = c.phase == one.phase and c.step in one.finite
-        if ours and divergence.has_weights(c) and not c.diverged:
-            yield n
+def in_the_run(run: Run, one: Divergence) -> list[int]:
+    own = {
+        n: c
+        for n, c in enumerate(run.checkpoints)
+        if c.phase == one.phase and divergence.has_weights(c) and not c.diverged
+    }
+    # Some may have come back, from the trash or an archive, since `one` was recorded.
+    last = max((step or 0 for step in one.finite), default=-1)
+    steps = (c.step for c in own.values() if (c.step or 0) < last and not c.abandoned)
+    needed = last_steps(one, steps)
+    return [n for n, c in own.items() if c.step in needed]
 
 
-def last_steps(one: Divergence, trashed: Iterable[int | None]) -> set[int | None]:
-    """A prune may have put the last finite saves in the trash before the job turned to NaN."""
-    known = {step for step in (*one.finite, *trashed) if step is not None}
+def last_steps(one: Divergence, others: Iterable[int | None]) -> set[int | None]:
+    """Those of its finite saves, and of `others` that are as close before it."""
+    known = {step for step in (*one.finite, *others) if step is not None}
     before = sorted(step for step in known if one.first is None or step < one.first)
     return {*before[-divergence.KEPT :], *one.finite}
 

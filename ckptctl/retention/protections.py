@@ -133,6 +133,7 @@ def _before_the_nan(facts: Facts) -> Iterator[Protection]:
     for one in diverged.in_force(facts.run, facts.recorded):
         for n in diverged.in_the_run(facts.run, one):
             yield Protection(n, diverged.reason(one), Stops.PRUNE | Stops.SILENT_MOVE)
+        # A prune may have put them in the trash before the job turned to NaN.
         needed = diverged.last_steps(one, trashed_steps)
         for trashed in (trashed for trashed in facts.trash if needed.intersection(trashed.steps)):
             yield Protection(trashed.path, f"it holds {diverged.reason(one)}", Stops.EMPTYING)

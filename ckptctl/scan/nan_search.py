@@ -29,7 +29,8 @@ def _sample(storage: Storage, scan: Scan, position: int) -> Sample:
     key = " ".join(f"{save.path} {load.signature(save)}" for save in checkpoint.saves)
     if key not in scan.samples:
         try:
-            scan.samples[key] = sampling.sample(storage, scan.run.format, checkpoint)
+            thorough = scan.depth is Depth.data
+            scan.samples[key] = sampling.sample(storage, scan.run.format, checkpoint, thorough)
         except Missing:  # a live job rotates its saves
             return Sample("unknown", VANISHED)
         except StorageError as error:

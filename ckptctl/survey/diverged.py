@@ -14,6 +14,7 @@ from ckptctl.scan.load import Scan
 from ckptctl.storage import Storage
 
 _RUINED = 10  # times the loss of a save before it. Noise does not come near, and a blow-up passes
+_NONE = "No save here is known to be finite."
 
 
 def _loss(storage: Storage, scan: Scan, shown: Sequence[int]) -> tuple[str, dict[int, float]]:
@@ -107,7 +108,7 @@ def at_the_end(storage: Storage, scan: Scan, chosen: int | None) -> Finding | No
         and not (c.diverged or c.abandoned)
     ]
     last = run.checkpoints[finite[-1]] if finite else None
-    said, sane = _last_finite(storage, scan, finite[-1]) if finite else ("No save is finite.", None)
+    said, sane = _last_finite(storage, scan, finite[-1]) if finite else (_NONE, None)
     message = f"The weights are NaN at {_where(nan)}. {said}{_in_the_archive(scan, last, nan[0])}"
     steps = numbers(c.step for c in (last, *nan) if c)
     return Finding("diverged", "error", message, _way_back(run, chosen, sane), steps=steps)

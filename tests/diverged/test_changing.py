@@ -1,0 +1,201 @@
+"""Every change keeps the last finite saves, and `repair` goes back to one."""
+
+import pytest
+
+import ckptctl
+from tests.diverged import runs as r
+from tests.formats import helpers as h
+from tests.formats.trainers import SPECIMENS
+from tests.jobs import START, write_state
+from tests.support import cli, cli_json, tree
+
+ONE = ("--keep-last", 1)
+ANYTHING = (
+    *ONE,
+    "--include-abandoned",
+    "--include-doubtful",
+    "--include-diverged",
+    "--grace",
+    "1s",
+)
+real_runs = pytest.mark.parametrize(("name", "last"), [("tf-nan", 50), ("hf-nan", 30)])
+
+
+def in_trash(run):
+    return sorted(step for change in run.glob(".ckptctl/trash/*") for step in r.present(change))
+
+
+@real_runs
+@pytest.mark.parametrize("check", ["files", "index", "data"])
+def test_prune_keeps_the_last_finite_save_and_two_more(name, last, check, tmp_path):
+    run = r.copy(name, tmp_path)
+    said = cli("prune", run, *ONE, "--check", check, *r.NOW).output
+    assert r.present(run) == [*range(last - 20, 81, 10)]
+    assert "has diverged" in said
+
+
+def test_strip_archive_and_du_agree(tmp_path):
+    run = r.copy("tf-nan", tmp_path)
+    assert r.removed(run, *ONE, "--to", tmp_path / "cold", command="archive") == [10, 20]
+    savings = {one["kind"]: one["bytes"] for one in cli_json("du", run, *ONE)["savings"]}
+    assert savings["prune"] == sum(f.stat().st_size for f in run.glob("ckpt-[12]0.*"))
+    run = r.copy("hf-nan", tmp_path)
+    assert r.removed(run, *ONE, command="strip") == []
+
+
+def test_the_report_plans_as_prune_does_whatever_it_checked(tmp_path):
+    page = tmp_path / "page.html"
+    cli("report", r.copy("tf-nan", tmp_path), *ONE, "--check", "files", "-o", page, code=None)
+    assert "one of the last finite saves" in page.read_text()
+
+
+def test_nan_saves_go_on_request_but_for_the_trainers_own_pick(tmp_path):
+    run = r.copy("tf-nan", tmp_path)
+    rules = ("--keep-every", 60, "--keep-within", "1s", "--keep-step", 70)
+    assert r.removed(run, *rules, "--include-diverged") == [10, 20, 60]
+    cli("prune", run, *ANYTHING, *r.NOW)
+    assert r.present(run) == [30, 40, 50, 80]
+
+
+def test_nan_in_the_middle_uses_up_no_count_and_goes_no_sooner_than_before(tmp_path):
+    run = r.made(tmp_path, "fffNNff")
+    assert r.removed(run, "--keep-last", 3) == [10, 20, 40]
+    assert r.removed(run, "--keep-last", 3, "--include-diverged") == [10, 20, 40, 50]
+    assert r.removed(run, *ONE) == [10, 20, 30, 40, 50, 60]
+
+
+def test_a_nan_milestone_has_a_finite_one_stand_in(tmp_path):
+    assert r.removed(r.made(tmp_path, "ffNfff"), "--keep-every", 30) == [10, 20, 50]
+
+
+def test_a_nan_save_is_never_best(tmp_path):
+    run, scores = r.made(tmp_path / "run", "ffNNff"), tmp_path / "scores.csv"
+    scores.write_text("step,loss\n10,2\n20,3\n30,0\n40,0\n50,4\n60,5\n")
+    rules = ("--keep-best", 1, "--by", "loss", "--metrics", scores, "--include-diverged")
+    assert r.removed(run, *rules) == [20, 30, 40, 50]
+
+
+def test_a_healthy_prune_samples_only_what_it_counts(tmp_path):
+    run = r.made(tmp_path, "f" * 12, steps=[*range(100, 1001, 100), 1010, 1020])
+    with r.sampled() as seen:
+        assert r.removed(run, *ONE, "--keep-every", 100) == [1010]
+    assert sorted(seen) == [1000, 1020]
+
+
+def test_a_cache_decides_nothing(tmp_path):
+    run = r.made(tmp_path, "ffffN")
+    with r.sampled(lambda c: "finite"):
+        cli("verify", run)
+    assert r.removed(run, *ONE) == [10]
+
+
+def test_saves_that_resume_and_whole_weights_are_counted_apart(tmp_path):
+    run = r.copy("hf-nan", tmp_path)
+    h.remove(run, "checkpoint-[56]0/optimizer.pt", "checkpoint-[56]0/scheduler.pt")
+    with r.sampled(lambda c: "nan" if c.step > 60 else "finite"):
+        assert r.removed(run, *ONE) == [10]
+        assert r.latest(run) == 40
+
+
+def test_an_unsampleable_save_uses_up_no_count(tmp_path):
+    run = r.made(tmp_path, "fffffNN")
+    with r.sampled(lambda c: c.step in (40, 70) and "unknown"):
+        assert r.removed(run, *ONE) == [10, 60]
+
+
+def test_a_rollback_by_hand_keeps_them_until_the_job_is_past(tmp_path):
+    run = r.made(tmp_path, "ffffNNf", steps=[10, 20, 30, 40, 50, 60, 35])
+    cli("prune", run, *ANYTHING, *r.NOW)
+    assert r.present(run) == [20, 30, 35, 40]
+    r.go_on(run, 55)
+    assert r.removed(run, *ANYTHING) == []
+    r.go_on(run, 65)
+    assert r.removed(run, *ANYTHING) == [20, 30, 40, 35, 55]
+
+
+def test_an_earlier_phase_keeps_its_own(tmp_path):
+    saves = [("warm", 10 * n, kind) for n, kind in enumerate("ffffN", 1)]
+    saves += [("main", 10, "f"), ("main", 90, "f")]
+    for name, step, kind in saves:
+        r.write(tmp_path, step, kind, name)
+    times = [START + 60 * n for n in range(len(saves))]
+    write_state(tmp_path, [f"{name}-{step}" for name, step, _ in saves], times)
+    (plan,) = ckptctl.prune(tmp_path, ckptctl.Policy(keep_last=1)).runs
+    assert [(one.phase, one.step) for one in plan.remove] == [("warm", 10), ("main", 10)]
+    assert [(f.code, f.severity) for f in r.problems(tmp_path)] == [("diverged", "warning")]
+
+
+@real_runs
+def test_repair_goes_back_only_to_a_named_step_with_finite_weights(name, last, tmp_path):
+    run = r.copy(name, tmp_path)
+    before = tree(run)
+    assert f"--to {last}" in cli("repair", run, "--allow-fresh-start", *r.NOW, code=4).stderr
+    assert "diverged" in cli("repair", run, "--to", 70, "--check", "files", *r.NOW, code=4).stderr
+    assert tree(run) == before
+
+    assert "ruined" in cli("repair", run, "--to", last, *r.NOW).stderr
+    assert r.latest(run, "--check", "files") == last
+    assert [f.code for f in r.problems(run) if f.severity == "error"] == []
+    cli("repair", run, *r.NOW)
+    cli("undo", run, *r.NOW)
+    assert tree(run) == before
+
+
+@real_runs
+def test_they_stay_after_the_nan_saves_are_gone_until_the_job_is_past(name, last, tmp_path):
+    run, three = r.copy(name, tmp_path), [last - 20, last - 10, last]
+    cli("repair", run, "--to", last, *r.NOW)
+    cli("empty-trash", run)
+    cli("prune", run, *ANYTHING, *r.NOW)
+    assert (r.present(run), in_trash(run)) == (three, [])
+    r.go_on(run, 70)
+    assert r.removed(run, *ANYTHING) == []
+    r.go_on(run, 80)
+    assert {last - 20, 70} <= {*r.removed(run, *ANYTHING)}
+
+
+def test_a_repair_to_an_earlier_step_leaves_the_last_finite_one_in_the_trash(tmp_path):
+    run = r.copy("hf-nan", tmp_path)
+    said = cli("repair", run, "--to", 20, *r.NOW).stderr
+    assert "checkpoint-30 moves aside (one of the last finite saves" in said
+    assert "one of the last finite saves" in cli("empty-trash", run).stderr
+    assert 30 in in_trash(run)
+    r.go_on(run, 90)
+    cli("empty-trash", run)
+    assert in_trash(run) == []
+
+
+def test_what_was_trashed_before_the_job_diverged_is_spared(tmp_path):
+    run = r.made(tmp_path, "fffff")
+    for count in (4, 1):
+        cli("prune", run, "--keep-last", count, "--trash", *r.NOW)
+    r.go_on(run, 60)
+    r.write(run, 60, "N")
+    cli("empty-trash", run)
+    assert in_trash(run) == [20, 30, 40]
+
+    cli("repair", run, "--to", 50, *r.NOW)
+    cli("prune", run, *ANYTHING, *r.NOW)
+    cli("undo", run, "--id", 2, *r.NOW)
+    assert r.removed(run, *ANYTHING) == [20]
+
+
+def test_with_only_nan_left_the_whole_trash_is_spared(tmp_path):
+    run = r.made(tmp_path, "fffff")
+    for count in (4, 1):
+        cli("prune", run, "--keep-last", count, "--trash", *r.NOW)
+    r.write(run, 50, "N")
+    cli("empty-trash", run)
+    assert in_trash(run) == [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("one", SPECIMENS.values(), ids=SPECIMENS)
+def test_every_trainer_is_led_back_to_what_latest_names(one, tmp_path):
+    run, (*_, finite, nan) = one.copy(tmp_path / "run"), one.steps
+    with r.sampled(lambda c: "nan" if c.step == nan else "finite"):
+        assert r.latest(run) == finite
+        cli("repair", run, *r.NOW, code=4)
+        cli("repair", run, "--to", finite, *r.NOW)
+        assert [f.code for f in r.problems(run) if f.severity == "error"] == []
+        assert not {*one.steps[-4:-1]} & {*r.removed(run, *ANYTHING)}
+    assert r.latest(run, "--check", "files") == finite
