@@ -1,6 +1,7 @@
 """TensorFlow and the Trainer, left to themselves, load finite weights after a repair."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -13,13 +14,13 @@ for run in sys.argv[1:]:
     saved = tf.train.load_checkpoint(tf.train.latest_checkpoint(run))
     values = [saved.get_tensor(k) for k, s in saved.get_variable_to_shape_map().items() if s]
     step = saved.get_tensor("step/.ATTRIBUTES/VARIABLE_VALUE")
-    print([int(step), int(all(np.isfinite(value).all() for value in values))])
+    print("loaded", [int(step), int(all(np.isfinite(value).all() for value in values))])
 """
 _TRAINER = """
 import sys, make_nan_runs, transformers
 class Report(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
-        print([state.global_step, int(all(p.isfinite().all() for p in model.parameters()))])
+        print("loaded", [state.global_step, int(all(p.isfinite().all() for p in model.parameters()))])
         raise StopIteration
 for run in sys.argv[1:]:
     try:
@@ -38,7 +39,7 @@ def loaded(script, name, to, tmp_path):
     command = [sys.executable, "-B", "-c", script, untouched, run]
     done = subprocess.run(command, capture_output=True, text=True, cwd=FIXTURES, timeout=900)
     assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]
+    return [json.loads(found) for found in re.findall(r"^loaded (.*)", done.stdout, re.M)]
 
 
 def test_tensorflow(tmp_path):
