@@ -76,7 +76,7 @@ def _index_first(session: Session, paths: Sequence[str]) -> None:
     with Session({**session.settings, "check": depth}) as first, suppress(CkptctlError):
         several = len(list(islice(first.runs(map(first.finder, paths)), 2))) > 1
         if several and session.try_index(lambda _: True):
-            for survey in surveys(first, paths, shows_unread=True):
+            for survey in surveys(first, paths, shows_unread=True, events="none"):
                 scan = survey.scan
                 if not scan.records_error:
                     evidence.index_links(first, survey.storage, scan.run.path, scan.records.lineage)
@@ -150,13 +150,13 @@ def report(
         _index_first(session, given)
         audits, drawn = [], []
         # Only the drawings are kept: a survey holds every file of its run.
-        for survey in surveys(session, given, limit, shows_unread=True):
+        for survey in surveys(session, given, limit, shows_unread=True, events="all"):
             audits.append(summarise(survey))
             drawn.append(
                 sections.draw(
                     survey.scan.run,
                     survey.latest,
-                    survey.cadence,
+                    survey.speed,
                     survey.findings,
                     checked=survey.scan.depth,
                     live=survey.live,

@@ -58,6 +58,7 @@ class PassedOver(NamedTuple):
     runs: tuple[str, ...] = ()  # other runs, whose files a quick search took for unread
     unsearched: int = 0  # directories that a quick search had no room for
     models: tuple[Model, ...] = ()  # their weights are `unread` too: a job may resume from any
+    event_files: bool = False  # one of TensorBoard's was seen
 
     @property
     def unknown(self) -> tuple[File, ...]:
@@ -101,6 +102,7 @@ class Search:
         self.unread: dict[str, File] = {}
         self.unreachable: dict[str, Unreachable] = {}
         self.lost: dict[str, str] = {}
+        self._event_files = False
         self._models: dict[str, Model] = {}
         self._pruned: dict[str, set[str]] = {}
 
@@ -129,6 +131,7 @@ class Search:
             self._models[base] = model
         unsure: dict[tuple[bool, str], list[File]] = {}
         for name in names:
+            self._event_files |= "tfevents" in name
             trace = name in suspects.TRACES and owner != "software" and not self.in_run
             by_name, path = trace or suspects.is_save(name, owner), f"{base}/{name}"
             if by_name is False or self.exclusion.matches(path):
@@ -208,6 +211,7 @@ class Search:
             tuple(sorted(self.unreachable.values())),
             tuple(sorted(self.lost.items())),
             models=self.models(),
+            event_files=self._event_files,
         )
 
     def models(self) -> tuple[Model, ...]:

@@ -61,7 +61,7 @@ def summarise(survey: AnalysedRun) -> RunAudit:
         findings=survey.findings,
         checkpoints=sum(not checkpoint.gone for checkpoint in run.checkpoints),
         bytes=sum(checkpoint.bytes for checkpoint in run.checkpoints),
-        stalled_seconds=survey.cadence.stalled_seconds,
+        stalled_seconds=survey.speed.stalled_seconds,
         live=survey.live,
         _overview=overview.draw(run, survey.latest),
         _unread=survey.scan.passed_over.unread,

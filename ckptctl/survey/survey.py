@@ -26,7 +26,7 @@ from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.load import Result, Scan
 from ckptctl.session import Failure, Paths, Session
 from ckptctl.storage import Storage, Tree
-from ckptctl.survey import diverged, passed_over, resolving, search
+from ckptctl.survey import diverged, passed_over, resolving, search, speed
 
 _SAVE_PROGRESS_SECONDS = 0.25
 
@@ -42,6 +42,7 @@ class AnalysedRun:
     judged: Judged
     now: float
     continues: bool  # it is the job that the index saw here before
+    speed: Cadence  # `cadence`, with the times of event files where those are better
 
 
 class Task(NamedTuple):
@@ -155,16 +156,22 @@ def analyse(
     memory: IndexedRun,
     max_age: MaxAge | None = None,
     changed: bool = False,
+    events: speed.Reach = "none",
 ) -> AnalysedRun:
     """Also stores the result in the index. `changed`: the journal has grown since the scan."""
-    analysed = judge(session, storage, scan, memory, max_age)
+    analysed = judge(session, storage, scan, memory, max_age, events)
     index_records(session, analysed, memory, changed)
     index_scan(session, analysed, memory)
     return analysed
 
 
 def judge(
-    session: Session, storage: Storage, scan: Scan, memory: IndexedRun, max_age: MaxAge | None
+    session: Session,
+    storage: Storage,
+    scan: Scan,
+    memory: IndexedRun,
+    max_age: MaxAge | None,
+    events: speed.Reach = "small",
 ) -> AnalysedRun:
     scan = nan_search.for_audit(storage, scan)
     run, now = scan.run, session.now()
@@ -175,7 +182,8 @@ def judge(
     doubt = resolving.doubt(session, run)
     given = findings.Circumstances(now, live, doubt)
     retired = archived.retired(scan)
-    own = findings.collect(run, measured, given) if run.series else []
+    timed, unjudged = speed.measure(storage, scan, measured, session.options, events)
+    own = [*findings.collect(run, timed, given), *unjudged] if run.series else []
     own += diverged.findings(storage, scan)
     if retired:  # that it cannot resume is no fault, and nor is a pointer to what has gone
         own = archived.about_what_stayed(scan, retired, own)
@@ -184,7 +192,7 @@ def judge(
     newest = None if chosen is None else Newest.of(run.path, run.checkpoints[chosen], measured)
     judged = Judged(tuple(own), newest, tuple(_about_the_scan(scan)))
     found = judged.at(now, max_age, storage.free_bytes(run.path))
-    return AnalysedRun(storage, scan, latest, measured, found, live, judged, now, inherit)
+    return AnalysedRun(storage, scan, latest, measured, found, live, judged, now, inherit, timed)
 
 
 def _belongs_in_index(scan: Scan, memory: IndexedRun) -> bool:
@@ -208,7 +216,7 @@ def index_scan(
     session: Session, run: AnalysedRun, memory: IndexedRun, entry: Entry | None = None
 ) -> None:
     if _belongs_in_index(run.scan, memory):
-        result = run.scan, run.latest, run.cadence, run.findings
+        result = run.scan, run.latest, run.speed, run.findings
         session.try_index(scans.store, *result, memory, run.continues, entry)
 
 
@@ -233,6 +241,7 @@ def surveys(
     step: int | None = None,
     where: Sequence[str] = (),
     shows_unread: bool = False,
+    events: speed.Reach = "small",
 ) -> Iterator[AnalysedRun]:
     """As `search.each_run`, with each run analysed in full."""
     scanned = search.each_run(
@@ -253,7 +262,7 @@ def surveys(
             verified += [(run.path, None)] if step is None else [(run.path, path) for path in own]
         else:
             session.observer.advance(1)
-        yield analyse(session, storage, scan, memory, max_age)
+        yield analyse(session, storage, scan, memory, max_age, events=events)
     # Bytes rot with no change of size or time, so a finished verify leaves nothing to skip.
     if verified:
         session.try_index(scans.clear_verified, verified)

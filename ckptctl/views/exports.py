@@ -53,7 +53,8 @@ def _samples(run: RunAudit, now: float) -> Iterator[Sample]:
         yield "findings_by_code", kinds.count((code, level)), {"code": code, "severity": level}
     yield "checkpoints", run.checkpoints, {}
     yield "size_bytes", None if run.checked == "state" else run.bytes, {}
-    yield "stalled_seconds", round(run.stalled_seconds, 3), {}
+    judged = all(finding.code != "speed-unchecked" for finding in run.findings)
+    yield "stalled_seconds", round(run.stalled_seconds, 3) if judged else None, {}
     yield "live", run.live, {}
 
 
