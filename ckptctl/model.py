@@ -85,6 +85,7 @@ class Save(NamedTuple):
     opt_in: str | None = None  # the first release left such saves; `--formats` must name this
     stripped: bool = False  # `weights_only` by a strip, which a kill may have left unfinished
     by_repair: bool = False  # a repair's `Copy`, so its time shows nothing of the job
+    skimmed: bool = False  # only its marker was looked up, so no more is in `files`
 
     @property
     def whole(self) -> bool:

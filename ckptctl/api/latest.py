@@ -14,7 +14,7 @@ from ckptctl.model import Depth
 from ckptctl.scan import checks
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Path, Session, Settings
-from ckptctl.survey import diverged, passed_over, resolving
+from ckptctl.survey import diverged, passed_over, resolving, skimming
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,10 @@ def latest(path: Path, *, rank: int | None = None, **settings: Unpack[Settings])
     with Session(settings, resume_only=True) as session:
         found = session.one(path)
         depth = session.options.depth
-        scan, chosen = resolving.shortcut(session, found) or resolving.resolve(
-            session, found, depth
+        scan, chosen = (
+            resolving.shortcut(session, found)
+            or skimming.resolve(session, found)
+            or resolving.resolve(session, found, depth)
         )
         position = resolving.require(session, scan, chosen)
         run = scan.run

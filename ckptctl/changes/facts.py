@@ -23,11 +23,13 @@ def trusted_depth(session: Session) -> Depth:
     return Depth.index if session.options.depth is Depth.files else session.options.depth
 
 
-def read(session: Session, found: Found) -> tuple[Scan, int | None]:
+def read(
+    session: Session, found: Found, defer: checks.Defer | None = None
+) -> tuple[Scan, int | None]:
     """The run and its resume point, from storage alone."""
 
     def once(found: Found) -> tuple[Scan, int | None]:
-        scan = checks.everything(found, session.options, {})
+        scan = checks.everything(found, session.options, {}, defer=defer)
         scan, storage = resolving.look_around(session, found, scan), found.tree.storage
         return resolving.check_until_usable(session, storage, scan, trusted_depth(session))
 

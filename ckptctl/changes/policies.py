@@ -131,6 +131,9 @@ class Policies:
             )
         return None
 
+    def has_budget(self, run: str) -> bool:
+        return any(file.for_run(run).keep_size for file in self._files)
+
     def rules(self, run: str) -> list[str]:
         """In words, for the log: the policy file may have changed by the time anyone asks."""
         return [*dict.fromkeys(rule for file in self._files for rule in file.for_run(run).words())]

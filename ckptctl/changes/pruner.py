@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.changes import authors, facts, locking, sampled
+from ckptctl.changes import authors, facts, locking, reliance, sampled
 from ckptctl.changes.claims import Neighbours
 from ckptctl.changes.common import LockedRun
 from ckptctl.changes.consent import Consent
@@ -22,7 +23,7 @@ from ckptctl.model import Depth
 from ckptctl.records import receipts
 from ckptctl.retention import gate
 from ckptctl.retention.protections import Permissions
-from ckptctl.scan import discover
+from ckptctl.scan import checks, discover
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Failure, Session
@@ -55,7 +56,7 @@ class Pruner:
         self.neighbours = neighbours or Neighbours(session, finders, policies.exclude)
         self.consent = Consent(self.neighbours.runs, session.options, policies.formats)
         self.archives: dict[str, None] = {}  # that `targets` left out
-        self._blind: dict[tuple[str, ...], list[str]] = {}  # rules, and the runs they cannot judge
+        self._blind: dict[tuple[str, ...], dict[str, None]] = {}  # by rule: runs not judged
 
     def targets(self) -> list[tuple[Storage, RunLocation]]:
         """The runs that the user meant."""
@@ -124,7 +125,7 @@ class Pruner:
         scan, grounds = sampled.counted(storage, scan, grounds)
         plan = self.fate.plan(session, storage, scan, grounds)
         if plan.blind:
-            self._blind.setdefault(plan.blind, []).append(run.path)
+            self._blind.setdefault(plan.blind, {})[run.path] = None
         return plan
 
     def warn_of_blind_rules(self) -> None:
@@ -132,21 +133,37 @@ class Pruner:
         state = " --check state reads none." if self.session.options.depth is Depth.state else ""
         for rules, runs in self._blind.items():
             self.session.observer.warn(
-                f"{' and '.join(rules)} can judge nothing in {text.some(runs)}, for want of "
+                f"{' and '.join(rules)} can judge nothing in {text.some([*runs])}, for want of "
                 "timestamps, so every checkpoint there stays. To go by the files' times, which a "
                 f"copy resets, add --file-times, or file-times = true in the policy.{state}"
             )
+
+    def _read_and_plan(
+        self, found: Found, memory: IndexedRun, locked: bool
+    ) -> tuple[Scan, gate.PrunePlan]:
+        session, storage = self.session, found.tree.storage
+
+        def attempt(defer: checks.Defer | None) -> tuple[Scan, gate.PrunePlan]:
+            scan, latest = facts.read(session, found, defer)
+            if locked:
+                facts.record_damage(session, storage, scan)
+            plan = self.plan(storage, scan, latest, memory)
+            return replace(scan, run=plan.run), plan  # with what the plan sampled
+
+        # The other fates need what goes to be whole. A budget relies on the first that overruns it.
+        sparing = isinstance(self.fate, Removal) and not self.policies.has_budget(found.site.path)
+        if sparing and session.options.depth is Depth.index:
+            scan, plan = attempt(partial(reliance.deferred, storage, memory))
+            if checked := reliance.confirmed(storage, scan, plan):
+                return checked, plan
+        return attempt(None)
 
     def run(self, storage: Storage, site: RunLocation, apply: bool) -> Done:
         session, fate, root = self.session, self.fate, site.path
         discover.require_whole(site)
         with locking.locked(session, Found(site, Tree(storage)), apply) as (found, lock):
-            scan, latest = facts.read(session, found)
-            if lock:
-                facts.record_damage(session, storage, scan)
-            memory = session.recall(scan.site)
-            plan = self.plan(storage, scan, latest, memory)
-            scan = replace(scan, run=plan.run)  # with what the plan sampled
+            memory = session.recall(found.site)
+            scan, plan = self._read_and_plan(found, memory, locked=lock is not None)
             fate.require_ready(scan)
             notes = self.policies.notes(scan.run)
             notes += sampled.notes(storage, scan)

@@ -63,6 +63,7 @@ class Options:
     formats: frozenset[str] | None = None  # those that a command may choose or change
     packages: bool = True  # ask installed packages' formats too, which are slow to find
     twins: tuple[PlainSeries, ...] = ()  # ranks to leave out of `Run.series`, as others are alike
+    in_full: int | None = None  # saves below this many usable ones may be `skimmed`
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Format(ABC):
     resumes_highest = False  # the trainer has no pointer, and loads the highest step that is there
     names_tell_roles = False  # so that `du` can count a very large run from its listing
     has_rank_series = False  # so that `plain_series` may spare an audit most of them
+    check_can_keep = True  # `check_index` may find a save unjudged or unfinished, not just broken
     logging = Logging()
 
     @abstractmethod

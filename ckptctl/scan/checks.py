@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,13 +10,14 @@ from typing import TypeVar
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import ARCHIVED, Checkpoint, Depth, Problem, Run, Save, Verdict
-from ckptctl.scan import corruption, discover, load, tiers
+from ckptctl.scan import corruption, discover, load, lookahead, tiers
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Result, Scan
 from ckptctl.storage import Archived, Missing, Storage
 
 T = TypeVar("T")
 R = TypeVar("R")
+Defer = Callable[[Scan], Collection[str]]
 
 _LOOKS = 5
 _WORTH_FORKING = 3000
@@ -98,11 +99,16 @@ def _vanished(scan: Scan) -> bool:
 
 
 def everything(
-    found: Found, options: Options, known: Mapping[str, Result], recall: bool = True
+    found: Found,
+    options: Options,
+    known: Mapping[str, Result],
+    recall: bool = True,
+    defer: Defer | None = None,
 ) -> Scan:
     """Scan to the depth `index` at most. `known` spares the reading of what has not changed.
 
     Without `recall`, the damage that the run's records hold is left for the caller to judge.
+    So are the indexes of the saves that `defer` names.
     """
     storage = found.tree.storage
 
@@ -118,14 +124,15 @@ def everything(
         }
         scan = judged(scan, saves, good)
         if options.depth > Depth.files:
-            unread = [save for save in saves if save.path not in good]
+            later = defer(scan) if defer else ()
+            unread = [save for save in saves if save.path not in good and save.path not in later]
             scan = indexes(storage, scan, unread, options.fork)
         if recall and scan.damage:
             scan = corruption.recall(storage, scan, whole_saves(scan.run))
         return scan
 
     scan = retry_if_files_vanish(found, options, partial(once, known=known))
-    if _vanished(scan):
+    if _vanished(scan) or lookahead.may_mislead(found.tree, scan.run):
         fresh = discover.again(storage, found.site, options)
         read = {p: r for p, r in scan.results.items() if r.verdict.problem != VANISHED}
         scan = retry_if_files_vanish(fresh, options, partial(once, known=read))

@@ -243,6 +243,10 @@ class _Tree(Tree):
         listing = self._listings[path] = self._watch.listing(source, path)
         return listing
 
+    @property
+    def age(self) -> float | None:
+        return self._tree.age
+
     def has(self, path: str) -> bool:
         return self._tree.has(path)
 

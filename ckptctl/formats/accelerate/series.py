@@ -24,6 +24,7 @@ _PROBED = 5  # saves from each end: if none of them is Accelerate's, the run is 
 
 class Spelling(StepFormat):
     name = "accelerate"
+    skims = False  # file times put its saves in order
 
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix

@@ -40,6 +40,7 @@ _METRICS_LIMIT = 1_000_000
 
 class Orbax(StepFormat):
     name = "orbax"
+    check_can_keep = True
     few_saves = 10  # one can be thousands of directories, and a manager never saves a lower step
 
     def saves(self, tree: Tree, path: str, options: Options) -> Steps:
@@ -101,7 +102,10 @@ class Orbax(StepFormat):
     def describe(self, folder: Folder, tree: Tree, options: Options) -> None:
         raise NotImplementedError
 
-    def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
+    def folder(
+        self, tree: Tree, path: str, step: int | None, options: Options, skim: bool = False
+    ) -> Folder:
+        """Never skimmed: its description looks at its files."""
         return Contents(tree, path).folder(tree, path, step, options)
 
     def point(self, draft: Draft, steps: Steps) -> None:

@@ -13,6 +13,8 @@ from ckptctl.formats.stepdirs.checks import problem
 from ckptctl.model import ARCHIVED, STRIPPED, File, Finding, Problem, Role, Save
 from ckptctl.storage import Listing, Missing, Tree, is_denied
 
+FEW_FILES = 16  # a save with no more is always looked at in full
+
 
 class Names(Protocol):
     """What a trainer's file names say."""
@@ -34,7 +36,9 @@ class Piece(NamedTuple):
 class Folder:
     """Names are relative to the directory. A format fills in the second group of fields."""
 
-    def __init__(self, tree: Tree, path: str, step: int | None, trainer: Names) -> None:
+    def __init__(
+        self, tree: Tree, path: str, step: int | None, trainer: Names, skim: bool = False
+    ) -> None:
         self.path, self.step, self.name = path, step, text.printable(text.name(path))
         self.names: dict[str, Listing] = {}
         self.directories: list[str] = []  # parents first
@@ -44,6 +48,8 @@ class Folder:
         self._trainer = trainer
         self._files: dict[str, File] = {}
         self._survey(tree)
+        # Its files are taken not to be empty, and to be as old as its marker.
+        self.skimmed = skim and len(self.names) > FEW_FILES
 
         self.own: list[str] = []  # what the trainer wrote, completion marker first
         self.needed: list[str] = []  # what a resume reads
@@ -150,14 +156,14 @@ class Folder:
             affected = tuple(sorted({ranks[i] for i in missing})) if ranks else ()
             message = f"{self.name}/{names[missing[0]]}{more} missing"
             self.problem = Problem(message, ranks=affected)
-        for name in names:
+        for name in () if self.skimmed else names:
             if name in self.names and not self.file(name).size:
                 self.fail(name, "is empty")
 
     def check_too(self, names: Iterable[str]) -> None:
         for name in names:
             self.also_checked.append(name)
-            if not name.endswith(".distcp") and not self.file(name).size:
+            if not (self.skimmed or name.endswith(".distcp")) and not self.file(name).size:
                 fault = replace(problem(self.path, name, "is empty"), loads_anyway=True)
                 self.problem = self.problem or fault
 
@@ -192,6 +198,8 @@ class Folder:
         if self.timestamp is not None or not self.timed:
             return self.timestamp
         names = self.needed or [name for name in self.own if not name.startswith(STRIPPED)]
+        if self.skimmed:
+            names = [name for name in self.own[:1] if name in names] or names[:1]
         return max((self.file(name).mtime for name in names), default=None)
 
     @property
@@ -222,22 +230,22 @@ class Folder:
                 self.keep(f"its {text.printable(name)} is a symbolic link")
 
     def save(self, damage: bool = True, sized: bool = True) -> Save:
-        """`sized`: look up every user's file, and not only those that may be state."""
+        """`sized`: look up every file, and not only those on which a resume point depends."""
         trainer, fault = self._trainer, self.problem if damage else None
+        skimmed = self.skimmed and not sized
+        own = self.own[:1] if skimmed else self.own
         return Save(
             self.path,
             0,
             None,
             self.step,
-            tuple(self.file(name) for name in self.own),
+            tuple(self.file(name) for name in own),
             timestamp=self.timestamp,
             problem=fault and replace(fault, spares_weights=self.weights_whole),
             hold=self.hold,
             directories=(*(f"{self.path}/{name}" for name in self.own_directories), self.path),
             user_files=tuple(self._user_file(name, sized) for name in self.user_files),
-            roles=tuple(
-                [self.roles.get(name) or trainer.role(name) or "side" for name in self.own]
-            ),
+            roles=tuple([self.roles.get(name) or trainer.role(name) or "side" for name in own]),
             weights_only=self.weights_only,
             unjudged=self.unjudged,
             hold_is_guess=self.hold_is_guess,
@@ -247,6 +255,7 @@ class Folder:
             job=self.job,
             opt_in=self.opt_in,
             stripped=self.stripped and self.weights_only,
+            skimmed=skimmed,
         )
 
     def _user_file(self, name: str, sized: bool) -> File:

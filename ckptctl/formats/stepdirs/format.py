@@ -22,6 +22,7 @@ _LITTER = {".DS_Store", ".gitkeep", ".keep"}
 
 class StepFormat(Layout, Checked):
     resumes_highest = True
+    check_can_keep = False
 
     def basis(
         self, tree: Tree, path: str, saves: Sequence[str], options: Options
@@ -30,7 +31,7 @@ class StepFormat(Layout, Checked):
         if any(self.recognises(tree, f"{path}/{name}") for name in reversed(saves)):
             return "files"
         # A first save that was killed early is still not "nothing saved".
-        folders = (self.folder(tree, f"{path}/{name}", None, options) for name in saves)
+        folders = (self.folder(tree, f"{path}/{name}", None, options, skim=True) for name in saves)
         bare = all(text.name(name) in _LITTER for f in folders for name in f.user_files)
         return "names" if bare else None
 

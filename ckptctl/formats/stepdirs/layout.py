@@ -27,6 +27,7 @@ _MARKS = ("_METADATA", ".ocdbt", ".index", ".pb")  # of saves whose other files 
 class Layout(ABC):
     name: str
     few_saves: int | None = None  # `latest` lists every save up to this many, if not the usual
+    skims = True  # no resume point depends on the times of older saves
 
     @cached_property
     def trainer(self) -> known.Trainer:
@@ -105,8 +106,10 @@ class Layout(ABC):
         # One that is read and has a pointer takes the whole run by that.
         return {s for other in others if not (other.reader and other.pointers) for s in other.signs}
 
-    def folder(self, tree: Tree, path: str, step: int | None, options: Options) -> Folder:
-        folder = Folder(tree, path, step, self)
+    def folder(
+        self, tree: Tree, path: str, step: int | None, options: Options, skim: bool = False
+    ) -> Folder:
+        folder = Folder(tree, path, step, self, skim)
         marked = folder.names.pop(self.trainer.stripped_mark, None)
         folder.stripped = marked is not None  # until `describe` has shown what is left
         self.describe(folder, tree, options)

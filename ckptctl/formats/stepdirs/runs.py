@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 from ckptctl import text
@@ -93,14 +93,18 @@ def _single(layout: Layout, draft: Draft) -> Run:
 def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -> None:
     tree, links = draft.tree, draft.tree.list(draft.path).links
 
-    def survey(item: tuple[int, str]) -> Folder:
-        folder = layout.folder(tree, f"{draft.path}/{item[1]}", item[0], draft.options)
+    def survey(item: tuple[int, str], skim: bool = False) -> Folder:
+        folder = layout.folder(tree, f"{draft.path}/{item[1]}", item[0], draft.options, skim)
         folder.keep_if_linked(item[1] in links)
         folder.cut = folder.path in cut and folder.path != draft.pointer
         return folder
 
+    paths = [f"{draft.path}/{name}" for _, name in steps]
+    if layout.skims and draft.options.in_full and draft.pointer in paths:
+        folders = _skim(draft, survey, steps, paths.index(draft.pointer))
+    else:
+        folders = tree.storage.each(survey, steps)
     # The user's own files, as a prune leaves them, are no save unless the trainer picks them.
-    folders = tree.storage.each(survey, steps)
     draft.folders = [f for f in folders if not f.foreign or f.path == draft.pointer]
     kept = set(draft.folders)
     draft.strays = tuple(
@@ -110,6 +114,21 @@ def _judge(layout: Layout, draft: Draft, steps: Steps, cut: Mapping[str, Cut]) -
     neighbours.mark_weights_only(draft.folders, None if draft.named else draft.pointer)
     stripped.accept(draft.folders)
     draft.findings += extras.compare(draft.folders)
+
+
+def _skim(
+    draft: Draft, survey: Callable[[tuple[int, str], bool], Folder], steps: Steps, pick: int
+) -> Sequence[Folder]:
+    """In full from the trainer's pick up, and below it until enough of them are usable."""
+    folders = [*draft.tree.storage.each(lambda n: survey(steps[n], n < pick), range(len(steps)))]
+    # Whether a save lacks what older ones have also depends on the save before it.
+    shapes = {(frozenset(f.pieces), f.ranks) for f in folders if f.finished and f.has_model}
+    wanted = (draft.options.in_full or 0) + (len(shapes) > 1)
+    for n in reversed(range(pick + 1)):
+        if wanted and folders[n].skimmed:
+            folders[n] = survey(steps[n], False)
+        wanted -= bool(wanted and folders[n].usable and not folders[n].barred)
+    return folders
 
 
 def _run(layout: Layout, draft: Draft) -> Run:

@@ -30,6 +30,7 @@ class TensorFlow(Format):
     logging = MaybeKeras()
     names_tell_roles = True
     has_rank_series = True
+    check_can_keep = False
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         return discovery.detect(tree, path, options)
