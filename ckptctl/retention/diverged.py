@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckptctl import text
@@ -10,6 +10,7 @@ from ckptctl.analysis import divergence
 from ckptctl.model import Divergence, Run
 from ckptctl.retention import rules
 from ckptctl.retention.policy import Policy
+from ckptctl.scores import Scores
 
 STAYS = "diverged (see --include-diverged)"
 
@@ -51,9 +52,7 @@ def overlooked(run: Run) -> Run:
     return replace(run, checkpoints=tuple(replace(c, diverged=False) for c in run.checkpoints))
 
 
-def picks(
-    view: rules.Candidates, policies: Sequence[tuple[Policy, Mapping[int, float] | None]]
-) -> set[int]:
+def picks(view: rules.Candidates, policies: Sequence[tuple[Policy, Scores | None]]) -> set[int]:
     """Those that a rule keeps in place of another, which would stay were they NaN."""
     checkpoints = view.run.checkpoints
     kept = {n for policy, metrics in policies for n, _ in rules.apply(policy, view, metrics)}
