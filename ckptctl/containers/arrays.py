@@ -52,6 +52,8 @@ class Array(NamedTuple):
     offset: int  # of the first value, for `fetch`
     strides: Shape | None = None  # in values. None: row-major and packed
     order: Literal["<", ">"] = "<"
+    stored: Fetch | None = None  # where `fetch` may have to reorder the bytes, one that does not
+    first_reads: int = 1  # the most that its first kilobyte can take
 
     @property
     def size(self) -> int:
@@ -101,7 +103,7 @@ class Array(NamedTuple):
     def as_stored(self) -> Array:
         """The same values in the file's order, in which a transposed one takes one read."""
         if self.strides is None:
-            return self
+            return self._replace(fetch=self.stored) if self.stored else self
         pairs = sorted(zip(self.strides, self.extent, strict=True), reverse=True)
         extent = tuple(length if stride else 1 for stride, length in pairs)
         strides = unless_packed(tuple(stride for stride, _ in pairs), extent)

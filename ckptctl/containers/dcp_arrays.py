@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 from ckptctl.containers import arrays, dcp_metadata, zips
 from ckptctl.containers.arrays import Array, Shape
@@ -13,7 +12,7 @@ from ckptctl.containers.reading import Damage, Opened, Source, read_whole
 from ckptctl.containers.zips import Span
 from ckptctl.model import File
 
-SHORT, LONG = 12 << 10, 2 << 20  # bytes of metadata that take about 3 ms to walk, and a second
+SHORT, LONG = 8 << 10, 2 << 20  # bytes of metadata that take about 5 ms to walk, and a second
 _FIRST_BYTES = 2 << 10  # a block's pickle and its first values
 _WRAPPING = 1500  # about so many of a block's bytes are not values
 
@@ -83,7 +82,7 @@ def find(storage: Source, file: File, shards: Shards) -> list[Array]:
                 case {"relative_path": str(shard), "offset": int(at), "length": int(length)}:
                     block = _Block(shards(shard), Span(at, at + length), dtype, extent)
                     whole = arrays.plain(name, dtype, shape, block.in_order, 0)
-                    found.append(whole._replace(origin=origin, extent=extent))
+                    found.append(whole._replace(origin=origin, extent=extent, stored=block.stored))
     return found
 
 
@@ -92,10 +91,12 @@ class _Block:
 
     def __init__(self, shard: Opened, span: Span, dtype: str = "", extent: Shape = ()) -> None:
         self._shard, self._span, self._dtype, self._extent = shard, span, dtype, extent
+        self._read: tuple[bytes, int, int] | None = None
 
-    @cached_property
     def _first(self) -> tuple[bytes, int, int]:
         """Its first bytes, and where in them its pickle and its values begin."""
+        if self._read:  # not `cached_property`, whose one lock would queue every block's read
+            return self._read
         start, end, _ = self._span
         head = self._shard.fetch(start, min(start + _FIRST_BYTES, end))
         starts: dict[bytes, int] = {}
@@ -103,21 +104,21 @@ class _Block:
             starts.setdefault(name.partition(b"/")[2], at)
         if b"data.pkl" not in starts or b"data/0" not in starts:
             raise Damage("has a block that is not what torch.save writes")
-        return head, starts[b"data.pkl"], starts[b"data/0"]
+        self._read = head, starts[b"data.pkl"], starts[b"data/0"]
+        return self._read
 
     def stored(self, start: int, end: int) -> bytes:
         """Bytes of its storage, and perhaps a few of those that follow."""
-        head, _, base = self._first
+        head, _, base = self._first()
         if base + end <= len(head):
             return head[base + start : base + end]
         base += self._span.start
         return self._shard.fetch(base + start, min(base + end, self._span.end))
 
-    @cached_property
     def _view(self) -> Array:
         from ckptctl.containers import pickles, torch_arrays
 
-        head, pickled, base = self._first
+        head, pickled, base = self._first()
         match pickles.Walk(head, pickled).value:
             case pickles.Tensor(self._dtype, "0", _, self._extent) as tensor:
                 room = self._span.end - self._span.start - base
@@ -127,5 +128,5 @@ class _Block:
 
     def in_order(self, start: int, end: int) -> bytes:
         """Bytes of its values in row-major order, however they are stored."""
-        width = self._view.width
-        return self._view.raw(start // width, (end - start) // width)
+        view = self._view()
+        return view.raw(start // view.width, (end - start) // view.width)

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from ckptctl.containers import arrays, torch_files, zips
 from ckptctl.containers.arrays import Array, Fetch, Shape
 from ckptctl.containers.pickles import Call, Tensor
-from ckptctl.containers.reading import Damage, Opened, Reader, TooLarge
+from ckptctl.containers.reading import Damage, Opened, TooLarge
+from ckptctl.containers.torch_storages import Content
 
-_FIRST_BYTES = 2 << 10  # a member's header and its first values take one read
-_SHORT_PICKLE = 24 << 10  # about 200 tensors, and 3 ms
-_FLOATS = re.compile(rb"(?:Float|Half|BFloat16|Double)Storage")
 _LONGEST_NAME = 300
 _VISIT_LIMIT = 1_000_000
 _MODULE = {"_modules": None, "_parameters": True, "_buffers": False}
@@ -27,32 +23,9 @@ class _Block(NamedTuple):
     origin: Shape
 
 
-class _Content:
-    """A member's bytes. Only its own header says where they begin."""
-
-    def __init__(self, opened: Opened, member: zips.Member) -> None:
-        self._opened, self._member = opened, member
-
-    @cached_property
-    def _first(self) -> tuple[int, bytes]:
-        file, member = self._opened.file, self._member
-        end = min(member.start + _FIRST_BYTES, file.size)
-        reader = Reader(self._opened, file.path, file.size, ahead=_FIRST_BYTES)
-        start = zips.data_start(reader, member)
-        return start, reader.read(min(start, end), end)
-
-    def fetch(self, start: int, end: int) -> bytes:
-        base, first = self._first
-        if end <= len(first):
-            return first[start:end]
-        return self._opened.fetch(base + start, base + end)
-
-
-def find(opened: Opened, quick: bool) -> list[Array]:
-    if quick and (found := _roughly(opened)):
-        return found
+def find(opened: Opened) -> list[Array]:
     saved = torch_files.read(opened, opened.file)
-    contents = {key: _Content(opened, member) for key, member in saved.members.items()}
+    contents = {key: Content(opened, member) for key, member in saved.members.items()}
     found = []
     for name, weight, (tensor, shape, origin) in _blocks(saved.value):
         if tensor.dtype not in arrays.WIDTHS or not arrays.fits(shape, origin, tensor.shape):
@@ -74,6 +47,7 @@ def find(opened: Opened, quick: bool) -> list[Array]:
                     weight=named.weight if weight is None or named.weight is False else weight,
                     strides=array.strides,
                     order=">" if saved.big_endian else "<",
+                    first_reads=2 if tensor.offset else 1,  # the member's header is apart
                 )
             )
     return found
@@ -93,25 +67,6 @@ def view(tensor: Tensor, fetch: Fetch, start: int, end: int) -> Array | None:
         return None
     strides = arrays.unless_packed(strides, shape)
     return Array("", tensor.dtype, shape, (0,) * len(shape), shape, None, fetch, offset, strides)
-
-
-def _roughly(opened: Opened) -> list[Array]:
-    """The storages of a zip whose pickle would take long to walk. Else none."""
-    file = opened.file
-    head = opened.fetch(0, min(file.size, opened.held))
-    # The pickle comes first, so a second header means that it has ended.
-    if not head.startswith(zips.LOCAL) or head.find(zips.LOCAL, 4, _SHORT_PICKLE) > 0:
-        return []
-    if file.size <= _SHORT_PICKLE or not _FLOATS.search(head):
-        return []
-    members = zips.outer_members(Reader(opened, file.path, file.size), 0, file.size)
-    if any(m.name.endswith(b"/byteorder") and m.size == len("big") for m in members):
-        return []
-    return [
-        arrays.rough("", m.size, _Content(opened, m).fetch)
-        for m in arrays.few(members)
-        if m.method == zips.STORED and m.size >= 64 and b"/data/" in m.name
-    ]
 
 
 def _blocks(root: object) -> Iterator[tuple[str, bool | None, _Block]]:

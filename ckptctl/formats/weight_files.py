@@ -120,11 +120,13 @@ def _of_file(
             from ckptctl.containers import keras_arrays
 
             return keras_arrays.find(opened, quick)
-        from ckptctl.containers import torch_arrays, torch_files, zips
+        from ckptctl.containers import torch_storages, zips
+
+        if quick and (found := torch_storages.roughly(opened)):
+            return found
+        from ckptctl.containers import torch_arrays, torch_files
 
         is_zip = head.startswith(zips.LOCAL) and not file.path.endswith(".npz")
-        return (
-            torch_arrays.find(opened, quick) if is_zip or torch_files.is_old_format(head) else None
-        )
+        return torch_arrays.find(opened) if is_zip or torch_files.is_old_format(head) else None
     except Damage as damage:
         raise CannotSample(f"{_label(file)} {damage}") from None

@@ -134,6 +134,27 @@ def test_a_large_healthy_save_costs_little(kind, tmp_path, monkeypatch):
     assert sum(storage.reads) < 160_000
 
 
+def test_a_buffer_of_nan_costs_no_more_reads(tmp_path):
+    storage = Counting()
+    saves.write(tmp_path, saves.safetensors(layers(20) | {"kept": nan(200, 200)}))
+    assert newest(tmp_path, storage).state == "finite"
+    assert len(storage.reads) <= sampling.MOST_READS
+
+
+def test_views_into_large_storages_keep_to_the_reads(tmp_path):
+    views = {f"{n}.weight": saves.tensor(n, (40, 40), 9000, (1, 50)) for n in range(30)}
+    raw, storage = saves.torch_zip(views, [filled(12000).raw] * 30), Counting()
+    assert (
+        of_files(saves.write(tmp_path, {"a.pt": raw}) / "a.pt", storage=storage).state == "finite"
+    )
+    assert len(storage.reads) <= sampling.MOST_READS
+
+
+def test_a_slot_leads_to_the_layer_that_was_trained(tmp_path):
+    trained = {"layers.9.mlp.weight": nan(64, 32), SLOT: nan(64, 32)}
+    assert newest(saves.write(tmp_path, saves.torch(layers(40) | trained))).state == "nan"
+
+
 @every_kind
 @pytest.mark.parametrize(
     ("state", "extra"),
