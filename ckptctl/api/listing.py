@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import json
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from ckptctl.analysis import resume
 from ckptctl.database import scans
+from ckptctl.errors import InputError
 from ckptctl.formats.base import RunLocation
 from ckptctl.lineage.selection import Selection
 from ckptctl.model import File
 from ckptctl.scan import archived
 from ckptctl.scan.unread import Unread, sizes
-from ckptctl.session import Failure, Paths, Session, Settings
+from ckptctl.session import Failure, Path, Paths, Session, Settings
 from ckptctl.survey import passed_over
 from ckptctl.survey.remarks import with_remarks
 from ckptctl.survey.survey import AnalysedRun, surveys
+
+if TYPE_CHECKING:
+    from ckptctl.survey.scoring import Ranking
 
 
 class SaveRow(NamedTuple):
@@ -28,6 +34,12 @@ class SaveRow(NamedTuple):
     bytes: int
     listed: bool
     problem: str | None
+
+
+class Metric(NamedTuple):
+    name: str  # as the run spells it
+    source: str
+    highest: bool  # is best
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,8 @@ class CheckpointRow:
     reason: str | None  # why a resume would pass it over
     saves: tuple[SaveRow, ...]
     archive: str | None = None  # the run's directory in the archive that has it
+    metric: float | None = None  # with `by`. NaN too for a value from after a divergence
+    best: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,10 +66,14 @@ class RunListing:
     ranks: tuple[int, ...]
     checked: str
     checkpoints: tuple[CheckpointRow, ...]
+    metric: Metric | None = None
 
     def to_json(self) -> dict[str, Any]:
         rows = [{**vars(c), "saves": [s._asdict() for s in c.saves]} for c in self.checkpoints]
-        return {**vars(self), "ranks": [*self.ranks], "checkpoints": rows}
+        for row in (row for row in rows if row["metric"] and not math.isfinite(row["metric"])):
+            row["metric"] = None  # JSON has no such numbers
+        metric = self.metric and self.metric._asdict()
+        return {**vars(self), "ranks": [*self.ranks], "checkpoints": rows, "metric": metric}
 
 
 @dataclass(frozen=True)
@@ -89,7 +107,7 @@ def _archived(survey: AnalysedRun, one: archived.Away) -> CheckpointRow:
     )
 
 
-def _listing(survey: AnalysedRun) -> RunListing:
+def _listing(survey: AnalysedRun, ranked: Ranking | None = None) -> RunListing:
     run, rows = survey.scan.run, []
     for position in archived.merged(survey.scan):
         if isinstance(position, archived.Away):
@@ -124,18 +142,40 @@ def _listing(survey: AnalysedRun) -> RunListing:
                 pinned=c.step in survey.scan.pins,
                 reason=None if usable or status in ("pruned", "swept") else resume.why_not(run, c),
                 saves=tuple(saves),
+                metric=ranked.scores.of(c) if ranked else None,
+                best=bool(ranked and position in ranked.best),
             )
         )
-    return RunListing(run.path, run.format, run.ranks, survey.scan.depth.name, tuple(rows))
+    metric = ranked and Metric(ranked.scores.name, ranked.scores.source, ranked.highest)
+    return RunListing(run.path, run.format, run.ranks, survey.scan.depth.name, tuple(rows), metric)
 
 
-def ls(paths: Paths, *, where: Sequence[str] = (), **settings: Unpack[Settings]) -> Listing:
-    """Each run's checkpoints, oldest first."""
-    with Session(settings) as session:
-        runs, inside = [], list[File]()
+def ls(
+    paths: Paths,
+    *,
+    where: Sequence[str] = (),
+    by: str | None = None,
+    metrics: Path | None = None,
+    **settings: Unpack[Settings],
+) -> Listing:
+    """Each run's checkpoints, oldest first.
+
+    `by` adds a metric and marks the best, as `Policy(keep_best=1, by=by, metrics=metrics)` would.
+    """
+    if by == "" or (metrics is not None and by is None):
+        raise InputError("Name the metric to show: --by NAME[:max].")
+    # Some formats read each save's own record only for a change.
+    with Session(settings, for_prune=bool(by)) as session:
+        runs, inside, ranker = [], list[File](), None
+        if by:
+            from ckptctl.survey.scoring import Ranker
+
+            ranker = Ranker(session, by, None if metrics is None else os.fspath(metrics))
         for survey in with_remarks(session, surveys(session, paths, where=where)):
-            runs.append(_listing(survey))
+            runs.append(_listing(survey, ranker and ranker.rank(survey)))
             inside += survey.scan.passed_over.unread
+        if ranker:
+            ranker.finish()
         unread = sizes(passed_over.everything(session, inside))
         return Listing(tuple(runs), tuple(session.failures), unread)
 

@@ -8,18 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckptctl import text
-from ckptctl.errors import InputError, in_memory
+from ckptctl.errors import InputError
+from ckptctl.formats import registry
 from ckptctl.formats.known import ALL
 from ckptctl.model import Run
-from ckptctl.retention import metrics
-from ckptctl.retention.policy import Policy, PolicyFile, Section, parse
+from ckptctl.retention.policy import ANY_FORMAT, Policy, PolicyFile, Section, parse
+from ckptctl.scan.load import Scan
+from ckptctl.scores import Scores
 from ckptctl.session import Path, Session
+from ckptctl.storage import Storage
+from ckptctl.survey import scoring
 
 PolicySource = Policy | Path
 
 _POLICY_LIMIT = 1 << 20
-_METRICS_LIMIT = 256 << 20
 
 
 class NoRule(InputError):
@@ -30,6 +32,12 @@ def _beside(file: PolicyFile, path: str) -> str:
     """In a policy file, a relative path starts from that file: cron's directory is arbitrary."""
     relative = "://" not in path and not path.startswith("~")
     return posixpath.join(posixpath.dirname(file.name), path) if relative else path
+
+
+def _check_formats(by: Mapping[str, str], session: Session, where: str) -> None:
+    choices = [*sorted(registry.names(session.options)), ANY_FORMAT]
+    for name in sorted(by.keys() - {*choices}):
+        raise InputError(f"{where}: by.{name} is for no format. Choose from {', '.join(choices)}.")
 
 
 class Policies:
@@ -45,6 +53,11 @@ class Policies:
         self._session, self._fate = session, fate
         sources = [given] if isinstance(given, Policy | str | os.PathLike) else given
         self._files = [self._load(source) for source in sources]
+        self._of_metrics: list[str] = []
+        for file in self._files:
+            for by in (file.base.by, *(own.get("by") for _, own in file.overrides)):
+                if isinstance(by, Mapping):
+                    _check_formats(by, session, file.name or "The policy")
         self.exclude = [pattern for file in self._files for pattern in file.exclude]
         self.formats: frozenset[str] | None = None
         for file in (file for file in self._files if file.formats):
@@ -101,43 +114,45 @@ class Policies:
             for run in runs:
                 path = self._metrics_path(file, file.for_run(run), run)
                 if path and users.setdefault(path, run) != run:
-                    raise InputError(
-                        f"{path} cannot hold the metrics of both {users[path]} and {run}. "
-                        "Give each run its own file, as in --metrics '{run}/metrics.csv'."
-                    )
+                    raise scoring.one_file_for_two(path, users[path], run)
 
-    def for_run(self, run: Run) -> list[tuple[Policy, Mapping[int, float] | None]]:
-        """The policies that apply, each with the values of its metrics file."""
-        chosen = [(file, file.for_run(run.path)) for file in self._files]
+    def _for(self, file: PolicyFile, run: Run) -> Policy:
+        if policy := file.for_run(run.path).for_format(run.format):
+            return policy
+        raise InputError(
+            f"{file.name or 'The policy'} names no metric for {run.path}, a {run.format} run. "
+            f"Add {run.format} or {ANY_FORMAT} to its `by`."
+        )
+
+    def for_run(self, storage: Storage, scan: Scan) -> list[tuple[Policy, Scores | None]]:
+        """The policies that apply, each with the values of its metric."""
+        run = scan.run
+        chosen = [(file, self._for(file, run)) for file in self._files]
         if not any(policy.has_rule for _, policy in chosen):
             raise self._no_rule(f" for {run.path}")
         flag = any(not file.name and policy.file_times for file, policy in chosen)
-        return [
-            (replace(policy, file_times=True) if flag else policy, self._values(file, policy, run))
-            for file, policy in chosen
-        ]
-
-    def _values(self, file: PolicyFile, policy: Policy, run: Run) -> Mapping[int, float] | None:
-        column = policy.metric[0]
-        if path := self._metrics_path(file, policy, run.path):
-            content = self._session.read_text(path, "metrics file", _METRICS_LIMIT)
-            with in_memory(path):
-                return metrics.parse(content, column, path)
-        recorded = {name: None for checkpoint in run.checkpoints for name in checkpoint.metrics}
-        if policy.keep_best and column not in recorded:
-            has = f"; it records {text.some([*recorded], 8)}" if recorded else ""
-            raise InputError(
-                f"{run.path} records no metric {column!r}{has}. Correct --by, or add --metrics."
-            )
-        return None
+        found: list[tuple[Policy, Scores | None]] = []
+        self._of_metrics = []
+        for file, policy in chosen:
+            scores = None
+            if policy.keep_best:
+                path = self._metrics_path(file, policy, run.path)
+                scores = scoring.scores(self._session, storage, scan, policy.metric[0], path)
+                self._of_metrics += [scoring.origin(scores, policy), *scores.notes]
+            found.append((replace(policy, file_times=True) if flag else policy, scores))
+        return found
 
     def has_budget(self, run: str) -> bool:
         return any(file.for_run(run).keep_size for file in self._files)
 
-    def rules(self, run: str) -> list[str]:
+    def rules(self, run: Run) -> list[str]:
         """In words, for the log: the policy file may have changed by the time anyone asks."""
-        return [*dict.fromkeys(rule for file in self._files for rule in file.for_run(run).words())]
+        policies = (file.for_run(run.path) for file in self._files)
+        words = ((policy.for_format(run.format) or policy).words() for policy in policies)
+        return [*dict.fromkeys(rule for own in words for rule in own)]
 
     def notes(self, run: Run) -> list[str]:
+        """On the run that `for_run` was last asked about."""
         patterns = (pattern for file in self._files for pattern in file.matching(run.path))
-        return [f"The policy's override for {pattern!r} applies." for pattern in patterns]
+        overrides = [f"The policy's override for {pattern!r} applies." for pattern in patterns]
+        return [*overrides, *dict.fromkeys(self._of_metrics)]

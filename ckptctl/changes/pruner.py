@@ -112,7 +112,7 @@ class Pruner:
         scan, latest = sampled.newest(session, storage, scan, latest)
         if by_rules:
             latest = resolving.require(session, scan, latest)
-        rules = self.policies.for_run(scan.run) if by_rules else []
+        rules = self.policies.for_run(storage, scan) if by_rules else []
         known = facts.gather(session, storage, scan, latest, self.neighbours)
         verified = facts.as_verified(known, scan, memory)
         if by_rules and verified and verified.latest is None:
@@ -176,7 +176,8 @@ class Pruner:
                 return Done(scan, plan, sizes, Outcome(notes=notes))
 
             session.observer.start(f"{fate.doing} {root}", *fate.work(plan))
-            author = authors.current(session, [*self.policies.rules(root), *self.allowed.words()])
+            rules = [*self.policies.rules(scan.run), *self.allowed.words()]
+            author = authors.current(session, rules)
             job = LockedRun(storage, scan, lock, author, session.observer.advance, sizes)
             outcome = fate.carry_out(job, plan, locking.may_be_live(session, scan))
         fate.remember(session, storage, scan, memory, outcome)

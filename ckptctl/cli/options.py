@@ -149,6 +149,13 @@ def _text(name: str, metavar: str, help: str) -> Callable[[F], F]:
     return click.option(name, metavar=metavar, multiple=True, callback=_once, help=help)
 
 
+by = _text("--by", "NAME[:max]", "The metric, such as val_loss. Lower is better, unless :max.")
+metrics = _text(
+    "--metrics",
+    "PATH",
+    "Where the metric is, if not with the run: a CSV, JSON or JSON Lines file, or event files. "
+    "{run} is the run's path.",
+)
 keep_rules = stack(
     _count("--keep-last", "Keep the newest N."),
     _count("--keep-every", "Keep one for each multiple of STEPS.", "STEPS"),
@@ -161,10 +168,8 @@ keep_rules = stack(
     ),
     _text("--keep-size", "SIZE", "Keep the newest that fit in SIZE: 500GB, 2TiB."),
     _count("--keep-best", "Keep the best N by a metric."),
-    _text(
-        "--metrics", "FILE", "CSV, JSON or JSON Lines of step and metric. {run} is the run's path."
-    ),
-    _text("--by", "COLUMN[:max]", "The metric. Lower is better, unless :max."),
+    by,
+    metrics,
     click.option("--file-times", is_flag=True, help="Let file times stand in for timestamps."),
     click.option("--policy", type=_PATH, metavar="FILE", multiple=True, help="Keep rules in TOML."),
 )

@@ -140,7 +140,8 @@ def drift(
 
 @click.command()
 @options.optional_paths
-@options.stack(options.where, options.formats("csv"), options.show_all)
+@options.stack(options.where, options.by, options.metrics)
+@options.stack(options.formats("csv"), options.show_all)
 @options.stack(options.check, options.stopped, options.scheduler, options.common)
 def ls(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     """List checkpoints, or with no PATH the indexed runs."""
@@ -149,7 +150,10 @@ def ls(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
     from ckptctl.views.terminal import listings
 
     form, where = options.take_format(given), given.pop("where")
+    by, metrics = given.pop("by"), given.pop("metrics")
     if not paths:
+        if by or metrics:
+            raise click.UsageError("Metrics are read from the runs. Give a PATH.")
         with calling(given) as settings:
             runs = indexed_runs(where=where, **settings)
         if form == "json":
@@ -160,11 +164,11 @@ def ls(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
             listings.show_indexed(runs)
         return
     with calling(given) as settings:
-        result = ls(paths, where=where, **settings)
+        result = ls(paths, where=where, by=by, metrics=metrics, **settings)
     if form == "json":
         print_json(result.to_json())
     elif form == "csv":
-        click.echo(exports.ls_csv(result), nl=False)
+        click.echo(exports.ls_csv(result, bool(by)), nl=False)
     else:
         listings.show(result, show_all)
     finish(5 if result.failures else 0, result.failures)

@@ -21,9 +21,10 @@ from ckptctl.retention.protections import (
     protections,
     too_young,
 )
+from ckptctl.scores import Scores
 
 Reasons = dict[int | str, dict[str, None]]  # by subject: each reason once, in order
-Policies = Sequence[tuple[Policy, Mapping[int, float] | None]]  # each with its metrics file
+Policies = Sequence[tuple[Policy, Scores | None]]  # each with the values of its metric
 Further = Callable[[Facts], Iterable[Protection]]  # a fate's own reasons to keep
 
 _SEAL = object()

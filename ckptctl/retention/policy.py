@@ -15,8 +15,9 @@ from ckptctl.errors import InputError
 
 Section = Literal["prune", "strip", "archive"]  # a file's top level is prune's
 
-# Sections need no new version: the first release refuses a file that has one, as an unknown key.
+# Sections and a table under `by` need no new version: a release that predates them refuses them.
 VERSION = 1
+ANY_FORMAT = "default"  # as a key of `by`
 _SECTIONS: tuple[Section, ...] = ("strip", "archive")
 _COUNTS = ("keep_last", "keep_every", "keep_hourly", "keep_daily", "keep_weekly", "keep_best")
 _LISTS = {
@@ -42,8 +43,9 @@ class Policy:
     keep_step: Sequence[int] = ()
     keep_size: str | int | None = None
     keep_best: int | None = None
-    metrics: str | None = None  # a file; `{run}` stands for the run's path
-    by: str | None = None  # COLUMN, COLUMN:min or COLUMN:max
+    metrics: str | None = None  # a file, or a directory of logs; `{run}` stands for the run's path
+    # NAME, NAME:min or NAME:max; or one of those for each format's name, and for `default`.
+    by: str | Mapping[str, str] | None = None
     file_times: bool = False
 
     def __post_init__(self) -> None:
@@ -61,11 +63,18 @@ class Policy:
             units.seconds(self.keep_within, "keep-within")
         if self.keep_size is not None:
             units.size(self.keep_size, "keep-size")
-        for name, kind in (("metrics", str | None), ("by", str | None), ("file_times", bool)):
+        for format, metric in self.by.items() if isinstance(self.by, Mapping) else ():
+            if not (isinstance(format, str) and isinstance(metric, str) and metric):
+                raise InputError(
+                    f"by.{format} must be a metric's name, not {metric!r}. "
+                    "If it is another rule, move it above [by]."
+                )
+        kinds = {"metrics": str | None, "by": str | Mapping | None, "file_times": bool}
+        for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"{_flag(name)} cannot be {getattr(self, name)!r}.")
         if self.keep_best and not self.by:
-            raise InputError("keep-best needs to know the metric: add --by COLUMN[:max].")
+            raise InputError("keep-best needs to know the metric: add --by NAME[:max].")
         if not self.keep_best and (self.by or self.metrics):
             raise InputError("metrics and by do nothing without keep-best: add --keep-best N.")
 
@@ -81,9 +90,17 @@ class Policy:
                 words.append(_flag(name) if one is True else f"{_flag(name)} {one}")
         return words
 
+    def for_format(self, format: str) -> Policy | None:
+        """With one metric. None if it names none for this format."""
+        if not isinstance(self.by, Mapping):
+            return self
+        metric = self.by.get(format) or self.by.get(ANY_FORMAT)
+        return replace(self, by=metric) if metric else None
+
     @property
     def metric(self) -> tuple[str, bool]:
-        """The column, and whether higher is better."""
+        """The name, and whether higher is better."""
+        assert not isinstance(self.by, Mapping), "it depends on the format"
         column, colon, direction = (self.by or "").rpartition(":")
         if colon and direction.lower() in ("min", "max"):
             return column, direction.lower() == "max"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ckptctl import text, units
 from ckptctl.model import Checkpoint, Run
 from ckptctl.retention.policy import Policy
+from ckptctl.scores import Scores
 
 Kept = Iterator[tuple[int, str]]
 
@@ -82,8 +84,8 @@ def _by_phase(
         yield from ((suffix, own) for own in phases.values())
 
 
-def apply(policy: Policy, view: Candidates, metrics: Mapping[int, float] | None) -> Kept:
-    """`metrics` holds the values from the policy's file, by step."""
+def apply(policy: Policy, view: Candidates, scores: Scores | None) -> Kept:
+    """`scores` are those of the policy's metric."""
     if policy.keep_last:
         yield from _count(view, f"keep-last {policy.keep_last}", _last(policy.keep_last))
     if policy.keep_every:
@@ -99,7 +101,9 @@ def apply(policy: Policy, view: Candidates, metrics: Mapping[int, float] | None)
     if policy.keep_size:
         yield from _size(view, units.size(policy.keep_size, "keep-size"))
     if policy.keep_best:
-        yield from _best(view, policy.keep_best, *policy.metric, metrics)
+        assert scores is not None
+        yield from _unscored(view, policy.metric[0], scores)
+        yield from best(view, policy.keep_best, *policy.metric, scores)
 
 
 Choose = Callable[[dict[int, Checkpoint]], Sequence[int]]
@@ -208,25 +212,30 @@ def _size(view: Candidates, budget: int) -> Kept:
         yield from _lacking(view, name, "size", lambda _: True)
 
 
-def _best(
-    view: Candidates, count: int, column: str, highest: bool, metrics: Mapping[int, float] | None
-) -> Kept:
-    name = f"keep-best {count} by {column}"
+def _score(scores: Scores, checkpoint: Checkpoint) -> float | None:
+    value = scores.of(checkpoint)
+    return value if value is not None and math.isfinite(value) else None
 
-    def value(checkpoint: Checkpoint) -> float | None:
-        if metrics is None:
-            found = checkpoint.metrics.get(column)
-        else:
-            found = None if checkpoint.step is None else metrics.get(checkpoint.step)
-        return found if found == found else None  # NaN is no value
+
+def _unscored(view: Candidates, metric: str, scores: Scores) -> Kept:
+    for n, reason in _lacking(view, "keep-best", metric, lambda c: _score(scores, c) is None):
+        doubt = scores.doubt(view.judged[n])
+        yield n, f"its {metric} is in doubt, as {doubt}" if doubt else reason
+
+
+def best(view: Candidates, count: int, metric: str, highest: bool, scores: Scores) -> Kept:
+    """Of equal values the newest wins, unless rounding may have made them equal."""
 
     def choose(pool: dict[int, Checkpoint]) -> list[int]:
         # Phases reuse steps, so a row cannot be told to be one's or another's: each keeps its best.
         ranked: dict[str, list[tuple[float, int]]] = {}
         for n, checkpoint in pool.items():
-            if (score := value(checkpoint)) is not None:
+            if (score := _score(scores, checkpoint)) is not None:
                 ranked.setdefault(checkpoint.phase, []).append((score if highest else -score, n))
-        return [n for own in ranked.values() for _, n in sorted(own, reverse=True)[:count]]
+        chosen = []
+        for own in (sorted(own, reverse=True) for own in ranked.values()):
+            tied = [pair for pair in own[count:] if scores.rounded and pair[0] == own[count - 1][0]]
+            chosen += [n for _, n in (*own[:count], *tied)]
+        return chosen
 
-    yield from _lacking(view, "keep-best", column, lambda c: value(c) is None)
-    yield from _count(view, name, choose)
+    return _count(view, f"keep-best {count} by {metric}", choose)

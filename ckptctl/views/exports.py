@@ -138,17 +138,18 @@ def _utc(seconds: float | None) -> str | None:
     return when.strftime("%Y-%m-%d %H:%M:%S") if when else None
 
 
-def ls_csv(result: Listing) -> str:
+def ls_csv(result: Listing, scored: bool = False) -> str:
     """One row for each checkpoint."""
     header = (
         "run format checked step name phase status bytes saved_utc estimated saves listed "
-        "latest pinned reason"
+        f"latest pinned reason {'metric_name metric best' if scored else ''}"
     )
     rows = (
         (
             *(run.path, run.format, run.checked, c.step, text.name(c.saves[0].path), c.phase),
             *(c.status, None if run.checked == "state" else c.bytes, _utc(c.time), c.estimated),
             *(len(c.saves), all(save.listed for save in c.saves), c.latest, c.pinned, c.reason),
+            *((run.metric and run.metric.name, c.metric, c.best) if scored else ()),
         )
         for run in result.runs
         for c in run.checkpoints

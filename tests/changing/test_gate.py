@@ -11,7 +11,6 @@ from ckptctl.changes import prune, repair, trash
 from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Run, Save, Series
 from ckptctl.retention import gate
-from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Claims, Facts, Permissions, Trashed
 from tests.changing import values
 from tests.support import ROOT
@@ -56,9 +55,7 @@ def changed(known, n, **fields):
 
 
 def plan(known, allowed=None, **rules):
-    return gate.prune(
-        known, [(Policy(**rules or {"keep_last": 1}), None)], allowed or Permissions()
-    )
+    return values.planned(known, allowed, **rules or {"keep_last": 1})
 
 
 def marks(known, allowed=None, **rules):

@@ -6,6 +6,7 @@ from ckptctl.model import Checkpoint, Depth, File, Problem, Run, Save, Series
 from ckptctl.retention import gate
 from ckptctl.retention.policy import Policy
 from ckptctl.retention.protections import Claims, Facts, Permissions
+from ckptctl.scores import Scores
 
 HOUR, DAY = 3600, 86400
 NOW = 20003 * DAY + 12 * HOUR  # noon on a Monday
@@ -35,7 +36,10 @@ def known(*checkpoints, latest=-1, series=None, leftovers=(), **given):
 
 
 def planned(facts, allowed=None, metrics=None, **rules):
-    return gate.prune(facts, [(Policy(**rules), metrics)], allowed or Permissions())
+    policy, saves = Policy(**rules), {c.saves[0].path: c for c in facts.run.checkpoints}
+    name = policy.metric[0]
+    values = {p: metrics.get(c.step) if metrics else c.metrics.get(name) for p, c in saves.items()}
+    return gate.prune(facts, [(policy, Scores(name, "", values))], allowed or Permissions())
 
 
 def kept(facts, allowed=None, metrics=None, **rules):

@@ -15,9 +15,14 @@ from ckptctl.views.terminal.screen import Piece, Screen, ago
 _ROWS = 30
 
 
-def _row(row: CheckpointRow, sized: bool) -> Sequence[Piece]:
+def _row(row: CheckpointRow, sized: bool, scored: bool) -> Sequence[Piece]:
     unlisted = not all(save.listed for save in row.saves)
-    tags = {"resume point": row.latest, "pinned": row.pinned, "unlisted": unlisted}
+    tags = {
+        "resume point": row.latest,
+        "best": row.best,
+        "pinned": row.pinned,
+        "unlisted": unlisted,
+    }
     status = words.status(row.status)
     why = words.REMOVED_BY.get(row.status, row.reason or "").removeprefix(f"{status} ")
     notes = [*(tag for tag, on in tags.items() if on), *filter(None, [why])]
@@ -26,8 +31,9 @@ def _row(row: CheckpointRow, sized: bool) -> Sequence[Piece]:
         text.name(row.saves[0].path),
         (status, maps.STYLES[status]),
         text.size(row.bytes) if sized and row.bytes else "",
+        *([("" if row.metric is None else f"{row.metric:.6g}", "bold" * row.best)] * scored),
         ago(row.time, row.estimated),
-        (", ".join(notes), "bold" if row.latest else ""),
+        (", ".join(notes), "bold" if row.latest or row.best else ""),
     )
 
 
@@ -43,11 +49,16 @@ def show(result: Listing, show_all: bool) -> None:
         screen.line((run.path, "bold"), (f"  {', '.join(facts)}", "dim"))
         # A pipe gets every row; a terminal the newest, and whatever stands out.
         older = 0 if show_all or not sys.stdout.isatty() else max(0, len(rows) - _ROWS)
-        shown = [r for n, r in enumerate(rows) if n >= older or r.latest or r.pinned]
+        shown = [r for n, r in enumerate(rows) if n >= older or r.latest or r.pinned or r.best]
         if len(shown) < len(rows):
             screen.line((f"  {len(rows) - len(shown):,} older ones: --all", "dim"))
-        header = ("step", "name", "status", "size", "saved", "")
-        screen.table([header, *(_row(row, sized) for row in shown)], right=(0, 3))
+        metric = [run.metric.name] if run.metric else []
+        header = ("step", "name", "status", "size", *metric, "saved", "")
+        table = [header, *(_row(row, sized, bool(metric)) for row in shown)]
+        screen.table(table, right=(0, 3, 3 + len(metric)))
+        if run.metric:
+            best = "highest" if run.metric.highest else "lowest"
+            screen.line((f"  {metric[0]} is from {run.metric.source}. The {best} is best.", "dim"))
 
 
 def show_indexed(runs: Sequence[Mapping[str, Any]]) -> None:
