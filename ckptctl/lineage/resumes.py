@@ -1,0 +1,75 @@
+"""Which job was resumed from which, by the histories that they share. No file's time is used.
+
+One seed run twice has equal histories too, so those alone prove nothing. The parent saved the step
+at which they part, and the child has no save up to there, with no other reason for that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ckptctl import text
+from ckptctl.formats.trail import Mark, Trail
+from ckptctl.lineage import spelling
+from ckptctl.lineage.graph import Edge
+
+
+class _Fork(NamedTuple):
+    parent: str
+    step: int
+    mark: Mark
+
+
+def edges(trails: Mapping[str, Trail]) -> Iterator[Edge]:
+    saved: dict[str, list[tuple[str, int]]] = {}
+    for run, trail in trails.items():
+        for step, digest in trail.saves:
+            saved.setdefault(digest, []).append((run, step))
+    for child, trail in trails.items():
+        for mark in reversed(trail.before):  # the longest that it shares with any other
+            last = min(mark.last, trail.first - 1)
+            holders = saved.get(mark.digest, ())
+            forks = [_Fork(run, step, mark) for run, step in holders if mark.first <= step <= last]
+            if forks:
+                yield from _edge(child, trails, forks)
+                break
+
+
+def _edge(child: str, trails: Mapping[str, Trail], forks: list[_Fork]) -> Iterator[Edge]:
+    own = trails[child]
+    named = [fork for fork in forks if _names(own.resumed, fork)]
+    forks = named or [fork for fork in forks if _is_proven(own, trails[fork.parent], fork)]
+    # Of a run and its copies, take the one that has the name under which it was trained.
+    if len({trails[fork.parent].output for fork in forks}) == 1:
+        forks = [fork for fork in forks if _is_original(fork.parent, trails)] or forks
+    if len({fork.parent for fork in forks}) == 1:
+        steps = tuple(fork.step for fork in forks)
+        step, steps = (None, steps) if steps[1:] else (steps[0], ())
+        note = "resumed: it has the parent's history up to there"
+        yield Edge(forks[0].parent, child, step, "recorded", note=note, steps=steps)
+
+
+def _names(resumed: str | None, fork: _Fork) -> bool:
+    *_, run, save = ("", "", *spelling.parse(resumed or ".").names)
+    return run == text.name(fork.parent) and spelling.step(save) == fork.step
+
+
+def _is_original(run: str, trails: Mapping[str, Trail]) -> bool:
+    return spelling.tail(run, spelling.parse(trails[run].output or ".").names) > 0
+
+
+def _is_proven(child: Trail, parent: Trail, fork: _Fork) -> bool:
+    step = fork.step
+    # This may be the child itself, begun with a copy of a save that the other has since lost.
+    if parent.first == step < parent.saves[-1][0] and step != parent.interval:
+        return False
+    # What both went on to record alike shows no parting: a twin, or a copy of the later saves.
+    later = {digest for _, digest in child.saves} - {fork.mark.digest}
+    if any(digest in later for _, digest in parent.saves):
+        return False
+    interval = child.interval or 0
+    follows = child.first <= step + interval
+    if fork.mark.timed:
+        return follows or child.rotated or not interval
+    return follows and interval <= step and not child.rotated
