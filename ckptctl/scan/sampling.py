@@ -80,12 +80,19 @@ def _look(
     return _dead_matrix(alike) or _judge(found, count), fault
 
 
+def middle_rank(ranks: Sequence[int]) -> int:
+    """The one that is sampled with the first and the last save, however many an audit holds."""
+    return ranks[len(ranks) // 2] if ranks else -1
+
+
 def _find(
     storage: Storage, format: str, checkpoint: Checkpoint, files: int, quick: bool
 ) -> tuple[list[Array], str]:
     """The arrays of the first, the last and some other saves, and why any of those gave none."""
     saves = [save for save in checkpoint.saves if save.files]
-    chosen = [saves[at] for at in islice(ends_first(len(saves)), files)]
+    middle = (at for at, save in enumerate(saves) if save.rank == middle_rank(checkpoint.ranks))
+    order = [*islice(ends_first(len(saves)), files)]
+    chosen = [saves[at] for at in dict.fromkeys([*order[:2], *middle, *order[2:]])][:files]
 
     def find(save: Save) -> tuple[Sequence[Array], str]:
         try:
