@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Unpack
 
 from ckptctl.database import changes, samples, scans
 from ckptctl.errors import InputError
+from ckptctl.lineage import indexed_records
+from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Finding
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
-from ckptctl.survey import passed_over
+from ckptctl.survey import exported, passed_over
 from ckptctl.survey.audits import audits
+from ckptctl.survey.exported import ExportedModel
 from ckptctl.survey.summary import RunAudit as RunAudit
 from ckptctl.survey.summary import max_age_limit, only_step, summarise
 from ckptctl.survey.survey import surveys
@@ -24,27 +27,37 @@ class Audit:
     runs: tuple[RunAudit, ...]
     failures: tuple[Failure, ...] = ()  # what could not be read
     unread: tuple[Unread, ...] = ()  # in the runs and outside them
-    _outside: tuple[Finding, ...] = field(default=(), repr=False)  # of the unread in no run
+    _outside: tuple[Finding, ...] = field(default=(), repr=False)  # of what is in no run
+    models: tuple[ExportedModel, ...] = ()  # in the runs and outside them
 
     @property
     def ok(self) -> bool:
         """Everything was read, and no finding is an error."""
-        return not self.failures and not any(run.count("error") for run in self.runs)
+        errors = any(run.count("error") for run in self.runs)
+        return not (self.failures or errors or any(model.findings for model in self.models))
 
     def to_json(self) -> dict[str, Any]:
         return {
             "runs": [run.to_json() for run in self.runs],
             "failures": [failure._asdict() for failure in self.failures],
             "unread": [item._asdict() for item in self.unread],
+            "models": [model.to_json() for model in self.models],
         }
 
 
 def _result(session: Session, runs: list[RunAudit]) -> Audit:
     if session.settings.get("scheduler"):  # they arrive as they finish
         runs.sort(key=lambda run: run.path.split("/"))
-    unread = passed_over.everything(session, (file for run in runs for file in run._unread))
-    outside = tuple(passed_over.outside_runs(session))
-    return Audit(tuple(runs), tuple(session.failures), sizes(unread), outside)
+    unread = passed_over.unknown(session, (file for run in runs for file in run._unread))
+    known = Recorded(session)
+    known.show({run.path: () for run in runs})
+    for n, run in ((n, run) for n, run in enumerate(runs) if run._adapters):
+        findings = exported.with_missing_bases(run.findings, known, run._adapters)
+        runs[n] = replace(run, findings=findings)
+    models = exported.outside_runs(session, known)
+    outside = (*(f for model in models for f in model.findings), *passed_over.outside_runs(session))
+    models += [model for run in runs for model in run._models]
+    return Audit(tuple(runs), tuple(session.failures), sizes(unread), outside, tuple(models))
 
 
 def audit(
@@ -89,6 +102,7 @@ def forget(paths: Paths, **settings: Unpack[Settings]) -> list[str]:
         known += sorted(
             {*changes.runs(session.index()), *samples.runs(session.index())}.difference(known)
         )
+        known += sorted({*indexed_records.holders(session.index())}.difference(known))
         dropped = [path for path in known if f"{path}/".startswith(tops)]
         scans.forget(session.index(), dropped)
         return dropped

@@ -13,7 +13,6 @@ from ckptctl.database import scans
 from ckptctl.errors import InputError
 from ckptctl.lineage import (
     assemble,
-    evidence,
     indexed_runs,
     indexed_trials,
     joins,
@@ -30,9 +29,9 @@ from ckptctl.lineage.graph import Lineage as Lineage
 from ckptctl.lineage.selection import Filter
 from ckptctl.records import manifest
 from ckptctl.records.lock import Lock
-from ckptctl.scan import checks
 from ckptctl.session import Path, Session, Settings
-from ckptctl.survey.survey import AnalysedRun, analyse
+from ckptctl.survey import kin
+from ckptctl.survey.survey import AnalysedRun
 
 
 @dataclass(frozen=True)
@@ -125,28 +124,19 @@ class Trials:
 
 
 def show(run: Path, step: int | None = None, **settings: Unpack[Settings]) -> Lineage:
-    """A run's relatives, attempts and provenance. `run` may be `PATH@STEP`."""
-    if settings.get("check") == "data":  # no evidence lies in the tensors
+    """The relatives of a run, which may be `PATH@STEP`, of a model, or of all in a folder.
+
+    It samples their weights into the index, unless `check` is "files" or "state".
+    """
+    if settings.get("check") == "data":  # a sample of the tensors is all that is read
         settings["check"] = "index"
     with Session(settings) as session:
-        path, step = run_paths.with_step(session, run, step)
-        storage, root, found = run_paths.place(session, path)
-        if found is None:
-            return assemble.of_records(session, storage, root, step)
-        memory = session.recall(found.site)
-        scan = checks.everything(found, session.options, memory.results())
-        if scan.run.over_limit:
-            raise InputError(scan.run.over_limit)
-        if scan.records_error:
-            session.observer.warn(f"{scan.records_error} Its links and manifest are not shown.")
-        else:
-            evidence.index_links(session, storage, root, scan.records.lineage)
-        return of_survey(session, analyse(session, storage, scan, memory), step)
+        return kin.show(session, *run_paths.with_step(session, run, step))
 
 
 def of_survey(session: Session, survey: AnalysedRun, step: int | None = None) -> Lineage:
     """The lineage of a run that has been scanned. It knows only the runs indexed so far."""
-    return assemble.of_scan(session, survey.storage, survey.scan, step)
+    return assemble.of_scan(session, survey.storage, survey.scan, survey.origins, step)
 
 
 def link(
@@ -196,7 +186,7 @@ def attach(run: Path, file: Path, **settings: Unpack[Settings]) -> Attached:
         source = session.open(file)[1]
         content = session.read_text(file, "manifest", manifests.MOST_BYTES)
         found, skipped = manifests.parse(content, source)
-        storage, root, _ = run_paths.for_writing(session, run)
+        storage, root, *_ = run_paths.for_writing(session, run)
         with Lock(storage, root, session.lock_wait):
             before = manifest.read(storage, root)
             if before != found:

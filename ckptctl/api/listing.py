@@ -173,10 +173,10 @@ def ls(
             ranker = Ranker(session, by, None if metrics is None else os.fspath(metrics))
         for survey in with_remarks(session, surveys(session, paths, where=where)):
             runs.append(_listing(survey, ranker and ranker.rank(survey)))
-            inside += survey.scan.passed_over.unread
+            inside += survey.scan.passed_over.unknown
         if ranker:
             ranker.finish()
-        unread = sizes(passed_over.everything(session, inside))
+        unread = sizes(passed_over.unknown(session, inside))
         return Listing(tuple(runs), tuple(session.failures), unread)
 
 

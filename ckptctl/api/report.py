@@ -176,5 +176,5 @@ def report(
             session.observer.warn(message)
         for finding in outside:
             session.observer.warn(finding.message)
-        unread = passed_over.everything(session, (file for run in audits for file in run._unread))
+        unread = passed_over.unknown(session, (file for run in audits for file in run._unread))
         return Report(path, len(content), tuple(audits), tuple(session.failures), sizes(unread))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptctl import records, text
+from ckptctl.changes.bases import Bases
 from ckptctl.database import scans
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
@@ -43,12 +44,15 @@ class Neighbours:
         self.exclusions = [Exclusion([*session.exclude, *exclude], f.path) for f in finders]
         self._marked: dict[str, bool] = {}
         self.evidence = evidence.Evidence(session)
+        self.bases = Bases(session, self.evidence.recorded)
         for finder in finders:
             for found in session.runs([finder]):
                 self.runs.append((finder, found.site))
+                self.bases.add_run(found)
                 if found.site not in finder.at_top or len(finders) > 1:
                     self._add(session, found)
             self.links |= finder.links
+            self.bases.add_rest(finder)
 
     def excludes(self, run: str) -> bool:
         """A search never finds such a run, but a shell's `runs/*` names it."""
@@ -127,7 +131,7 @@ def gather(
             steps.setdefault(where, []).append(reason)
         else:
             paths.setdefault(where, []).append(reason)
-    return Claims(steps, paths)
+    return Claims(steps, paths, neighbours.bases.needs(storage, run, trash))
 
 
 def _excluded(run: Run, trash: Sequence[Trashed], exclusions: Sequence[Exclusion]) -> Iterator[str]:
@@ -167,8 +171,8 @@ def _descendants(
         if edge.step is not None:
             yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"
 
-    for edge in graph.merged([*declared, *known.sampled(root)]):
-        if edge.parent == root and edge.evidence in ("weights", "similar"):
+    for edge in graph.merged([*declared, *known.recorded.resumes_of(root), *known.sampled(root)]):
+        if edge.parent == root and edge.evidence != "declared":
             reason = f"{lineage_words.reason(edge)}{absent(edge.child, 'index --forget')}"
             yield from ((step, reason) for step in edge.possible_steps)
 

@@ -72,6 +72,7 @@ def _read(storage: Storage, scan: Scan) -> Iterator[Trashed]:
                 trashed,
                 format=change.format,
                 opt_in=change.opt_in,
+                state_only=change.kind.strips_saves,
                 steps=change.steps,
                 origins=tuple(origins),
                 closed=_closed(storage, root, change, trashed),

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def _judge(result: Audit, fail_on: str) -> NoReturn:
     counted = ("error", "warning") if fail_on == "warning" else ("error",)
     found = any(run.count(severity) for run in result.runs for severity in counted)
+    found = found or any(model.findings for model in result.models)
     found = found or (fail_on == "warning" and bool(result.unread))
     finish(5 if result.failures else int(found), result.failures)
 

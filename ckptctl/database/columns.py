@@ -10,12 +10,12 @@ from ckptctl.model import Depth
 
 _LAST_TIME = 253_370_764_800  # the year 9999, past which no date can be printed
 _REQUIRED = """id run_id position path format ranks phase status child parent source line name
-    cells kind"""
+    cells kind holder trail"""
 _NUMBERS = """id run_id position step rank bytes listed outside estimated follows line latest_step
     checkpoints saves errors warnings step_interval"""
 _TIMES = "origin latest_time timestamp time"
 _TEXTS = """path format ranks checked phase status signature problem fingerprint part child parent
-    source key digest name cells kind value"""
+    source key digest name cells kind value holder base fault output trail"""
 _TYPES: dict[str, set[type]] = {
     name: {kind} if name in _REQUIRED.split() else {kind, type(None)}
     for kind, names in (
@@ -37,9 +37,20 @@ def _is_problem(stored: str) -> bool:
     return known and isinstance(content["message"], str) and _are_ranks(content["ranks"])
 
 
+def _is_trail(stored: str) -> bool:
+    first, interval, rotated, output, resumed, saves, before = json.loads(stored)
+    return (
+        [type(first), type(interval or 0), type(rotated)] == [int, int, bool]
+        and {type(output or ""), type(resumed or "")} == {str}
+        and {(*map(type, save),) for save in saves} == {(int, str)}
+        and {(*map(type, mark),) for mark in before} <= {(str, int, int, bool)}
+    )
+
+
 _VALUES: dict[str, Callable[[Any], bool]] = {
     "checked": Depth.__members__.__contains__,
     "problem": _is_problem,
+    "trail": _is_trail,
     "ranks": lambda stored: _are_ranks(json.loads(stored)),
     "cells": lambda stored: all(isinstance(cell, str) for cell in json.loads(stored).values()),
     **dict.fromkeys(_TIMES.split(), lambda time: abs(time) < _LAST_TIME),

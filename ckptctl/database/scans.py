@@ -298,6 +298,8 @@ def forget(index: Index, paths: Collection[str]) -> None:
                 )
             index.db.table("runs").delete_where("path = ?", [path])
             index.db.table("changes").delete_where("run = ?", [path])
+            index.db.table("adapters").delete_where("holder = ?", [path])
+            index.db.table("trails").delete_where("path = ?", [path])
         samples.forget(index, paths)
 
 

@@ -183,3 +183,13 @@ def v1_samples(db: Database) -> None:
             "steps": str, "margin": float, "final_model": int,
         }
     )  # fmt: skip
+
+
+@migrations()
+def v1_recorded(db: Database) -> None:
+    # By path: an adapter may be in no run.
+    db.table("adapters").create(
+        {"format": str, "holder": str, "path": str, "base": str, "fault": str, "output": str}
+    )
+    db.table("adapters").create_index(["holder"])
+    db.table("trails").create({"path": str, "trail": str}, pk="path")

@@ -29,6 +29,7 @@ from ckptctl.storage import Listing, Storage, Tree
 if TYPE_CHECKING:
     from ckptctl.containers.arrays import Array
     from ckptctl.formats.described.description import Description
+    from ckptctl.formats.trail import Trail
 
 
 class PlainSeries(NamedTuple):
@@ -211,6 +212,10 @@ class Format(ABC):
         """Those in which `find_arrays` looks."""
         roles = zip(save.files, save.roles or ("mixed",) * len(save.files), strict=True)
         return [file for file, role in roles if role in ("weights", "mixed")]
+
+    def trail(self, storage: Storage, run: Run, steps: Collection[int]) -> Trail | None:
+        """For a trainer whose saves carry the job's history. `steps`: of all that it saved."""
+        return None
 
     def after_prune(self, run: Run, gone: Collection[str]) -> Sequence[Edit]:
         """The state files without the saves at these paths."""

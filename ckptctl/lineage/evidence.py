@@ -16,6 +16,7 @@ from ckptctl.lineage import content, indexed_runs
 from ckptctl.lineage.content import ContentMatch, RunFingerprints, SaveContent
 from ckptctl.lineage.graph import Edge
 from ckptctl.lineage.indexed_runs import DeclaredLink, ListedSave
+from ckptctl.lineage.recorded import Recorded
 from ckptctl.records import links
 from ckptctl.records.links import Link
 from ckptctl.scan.discover import Finder
@@ -61,6 +62,7 @@ class Evidence:
         self._session = session
         self._fingerprints: dict[int, RunFingerprints] = {}
         self._real = cache(real)
+        self.recorded = Recorded(session)
 
     @cached_property
     def _ids(self) -> dict[tuple[str, str], int]:

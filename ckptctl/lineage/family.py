@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ckptctl import records
@@ -15,7 +15,7 @@ from ckptctl.lineage.content import RunFingerprints
 from ckptctl.lineage.graph import Edge, Node, State
 from ckptctl.model import Depth, Run
 from ckptctl.records.links import Link
-from ckptctl.scan import archived, checks, load
+from ckptctl.scan import archived, checks, load, models
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session
@@ -56,13 +56,16 @@ class Family:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._evidence = evidence.Evidence(session)
+        self.recorded = self._evidence.recorded
+        self.models: set[str] = set()  # named alone, one of these might pass for a lone save
         self._relatives: dict[str, Relative] = {}
-        self._stores: dict[str, Storage] = {}  # those of the paths that the user named
+        # Those of the paths that the user named.
+        self._stores = {f.path.partition("://")[0]: f.storage for f in session.finders}
 
     def add(
         self, storage: Storage, root: str, scan: Scan | None, own: Iterable[Link] = ()
     ) -> Relative:
-        """A run that the user named, and that has been scanned."""
+        """A run or a model that the user named. A run has been scanned."""
         if "://" in root:
             self._stores[root.partition("://")[0]] = storage
         relative = self._relatives[evidence.real(root)] = self._relative(storage, root, scan, own)
@@ -79,6 +82,9 @@ class Family:
 
     def _read(self, path: str) -> Relative:
         session, storage = self._session, self._stores.get(path.partition("://")[0])
+        if kind := self.recorded.outside(path):
+            nothing = self._evidence.remembered(path)
+            return Relative(Node(path, kind=kind), self.recorded.edges(path), nothing, {})
         if storage is None:
             # Anyone can write a URL in a state file or a record: go only where the user has.
             if not path.startswith("/") and path not in self._evidence.indexed:
@@ -89,7 +95,7 @@ class Family:
         # The user's world size and patterns describe the run that they named.
         options = Options(Depth.files)
         sites = Finder(storage, path, options).at_top
-        if not sites:
+        if not sites or path in self.models:
             return self._relative(storage, path, None, records.read(storage, path).lineage)
         found = Found(sites[0], Tree(storage))
         scan = checks.retry_if_files_vanish(found, options, lambda found: load.scan(found, options))
@@ -123,20 +129,50 @@ class Family:
             *known.listed_parents(storage, path, scan),
             *known.listing_children(path, [s.path for s in scan.run.series] if scan else [path]),
             *map(evidence.content_edge, known.content_matches(storage, weights)),
+            *self.recorded.edges(evidence.real(path)),
             *known.sampled(evidence.real(path)),
         ]
-        node = Node(evidence.real(path), self._life(path, scan), absent)
-        return Relative(node, graph.merged(edges), weights, _steps(scan, weights))
+        model = models.at(storage, storage.list(path)) if storage and not scan else None
+        node = Node(
+            evidence.real(path), self._life(path, scan), absent, model.kind if model else "run"
+        )
+        steps: dict[int | None, State] = {None: "present"} if model else _steps(scan, weights)
+        return Relative(node, graph.merged(edges), weights, steps)
 
     def _with_state(self, edge: Edge) -> Edge:
         parent = self.relative(edge.parent)
         absent = parent.node.absent
         otherwise: State = "missing" if absent == _NOT_THERE else "unknown" if absent else "gone"
-        state, note = parent.steps.get(edge.step, otherwise), edge.note
+        states = [parent.steps.get(step, otherwise) for step in edge.steps or [edge.step]]
+        state, note = "present" if "present" in states else states[0], edge.note
+        if parent.node.kind in ("hub", "path"):
+            state = "unknown"
+        elif edge.final_model and self.recorded.places.holds_model(edge.parent):
+            state = "present"
         now = {save.fingerprint for save in parent.weights.saves if save.step == edge.step}
         if edge.fingerprint and now and not now & {None, edge.fingerprint}:
             note = "the parent has saved this step again since, with other content"
         return replace(edge, state=state, note=note)
+
+    def around(self, members: Sequence[str]) -> list[Edge]:
+        """The edges among these, their ancestors and their descendants."""
+        found: dict[Edge, None] = {}
+        for up in (True, False):
+            seen, pending = {*members}, deque(members)
+            while pending:
+                path = pending.popleft()
+                for edge in self.relative(path).edges:
+                    near, far = (edge.child, edge.parent) if up else (edge.parent, edge.child)
+                    if near == path and self._stands(edge):
+                        found[edge] = None
+                        pending += {far} - seen
+                        seen.add(far)
+        once = {(edge.parent, edge.child, edge.step): edge for edge in reversed(found)}
+        return sorted(map(self._with_state, once.values()), key=graph.order)
+
+    def _stands(self, edge: Edge) -> bool:
+        """A guess at a parent gives way to what is known of the child, from any side."""
+        return edge.evidence != "similar" or edge in self.relative(edge.child).edges
 
     def walk(
         self, start: str, up: bool, follow: Callable[[Edge], bool] = lambda _: True
@@ -147,7 +183,7 @@ class Family:
             path = pending.popleft()
             for edge in self.relative(path).edges:
                 near, far = (edge.child, edge.parent) if up else (edge.parent, edge.child)
-                if near != path or far == start or not follow(edge):
+                if near != path or far == start or not (follow(edge) and self._stands(edge)):
                     continue
                 found.append(self._with_state(edge))
                 if far not in seen:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -11,7 +11,7 @@ from ckptctl.lineage.attempts import Life
 EvidenceKind = Literal["declared", "listed", "recorded", "content", "weights", "similar"]
 State = Literal["present", "pruned", "archived", "swept", "gone", "missing", "unknown"]
 
-NodeKind = Literal["run", "model", "adapter", "SavedModel", "hub", "path"]
+NodeKind = Literal["run", "folder", "model", "adapter", "SavedModel", "hub", "path"]
 
 _STRENGTH = get_args(EvidenceKind)
 # Someone, or a trainer, wrote these down. The others are inferred from the checkpoints.
@@ -66,10 +66,24 @@ class Lineage:
     nodes: Mapping[str, Node]  # the run itself, and each relative
     provenance: Mapping[str, Any]
     checked: str
+    folder: str | None = None  # where the question was about all that a folder holds
+    members: tuple[str, ...] = ()  # its runs and models
+    edges: tuple[Edge, ...] = ()  # theirs, and all their relatives'
+
+    @property
+    def unrelated(self) -> list[str]:
+        ends = {end for edge in self.edges for end in (edge.parent, edge.child)}
+        return [path for path in self.members if path not in ends]
 
     def to_json(self) -> dict[str, Any]:
+        family = {
+            "folder": self.folder,
+            "members": [*self.members],
+            "edges": [edge.to_json(edge.child) for edge in self.edges],
+        }
         return {
             "run": self.run,
+            "kind": self.nodes[self.run].kind,
             "step": self.step,
             "checked": self.checked,
             "ancestors": [edge.to_json(edge.parent) for edge in self.ancestors],
@@ -81,7 +95,27 @@ class Lineage:
                 for node in self.nodes.values()
                 if node.path != self.run
             ],
+            **(family if self.folder else {}),
         }
+
+
+def outline(edges: Sequence[Edge]) -> Iterator[tuple[str, Edge | None, tuple[bool, ...]]]:
+    """Depth first: each node, the edge to it, and for each level whether it is the last there.
+
+    A node with two parents comes under each, and is opened once.
+    """
+    below: dict[str, list[Edge]] = {}
+    for edge in edges:
+        below.setdefault(edge.parent, []).append(edge)
+    children = {edge.child for edge in edges}
+    # Guesses can form a ring, which has no root: it is entered anywhere.
+    for root in sorted(below, key=lambda path: (path in children, path)):
+        stack: list[tuple[str, Edge | None, tuple[bool, ...]]] = [(root, None, ())]
+        while stack and (stack[-1][1] or root in below):
+            path, _, lasts = item = stack.pop()
+            yield item
+            own = below.pop(path, [])
+            stack += [(e.child, e, (*lasts, e is own[-1])) for e in reversed(own)]
 
 
 def merged(edges: Iterable[Edge]) -> list[Edge]:
@@ -103,4 +137,9 @@ def merged(edges: Iterable[Edge]) -> list[Edge]:
         if not edge.guess:
             placed.add(edge.child)
     kept = (edge for own in found.values() for edge in own)
-    return sorted(kept, key=lambda edge: (edge.step or 0, edge.parent, edge.child))
+    return sorted(kept, key=order)
+
+
+def order(edge: Edge) -> tuple[bool, int, str, str]:
+    step = edge.step or min(edge.steps, default=0)
+    return edge.final_model, step, edge.parent, edge.child

@@ -10,7 +10,9 @@ from ckptctl import records
 from ckptctl.errors import InputError, NothingSaved, NoUsableCheckpoint
 from ckptctl.lineage import evidence
 from ckptctl.records import room
-from ckptctl.scan.discover import Found
+from ckptctl.scan import models
+from ckptctl.scan.discover import Finder, Found
+from ckptctl.scan.models import Model
 from ckptctl.session import Path, Session
 from ckptctl.storage import Storage
 
@@ -19,6 +21,7 @@ class RunDirectory(NamedTuple):
     storage: Storage
     root: str
     found: Found | None  # None for a directory where nothing that we read has been saved
+    model: Model | None = None
 
     @property
     def real(self) -> str:
@@ -42,9 +45,19 @@ def with_step(session: Session, given: Path, step: int | None) -> tuple[str, int
     return path, None
 
 
+def model_at(finder: Finder) -> Model | None:
+    """The exported model that the user named."""
+    storage, path = finder.storage, finder.path
+    if finder.at_top or storage.kind(path) != "dir":
+        return None
+    return models.at(storage, storage.list(path))
+
+
 def place(session: Session, path: Path) -> RunDirectory:
     """A job can be described before its first save, so an empty directory will do."""
     finder = session.finder(path)
+    if model := model_at(finder):
+        return RunDirectory(finder.storage, finder.path, None, model)
     try:
         found = finder.one()
     except (NothingSaved, NoUsableCheckpoint):
@@ -56,7 +69,7 @@ def place(session: Session, path: Path) -> RunDirectory:
 
 def for_writing(session: Session, path: Path) -> RunDirectory:
     found = place(session, path)
-    if found.found is None:
+    if found.found is None and found.model is None:
         room.require(found.storage, found.root, is_run=False)
         if warning := room.warning(found.root):
             session.observer.warn(warning)

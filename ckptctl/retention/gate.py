@@ -156,7 +156,9 @@ def decide(grounds: Grounds, fate: Stops, further: Further = lambda _: ()) -> Pr
                 for n, reason in rules.apply(policy, view, metrics)
                 if not known[n].diverged or known[n].step in (policy.keep_step or ())
             ]
-        return _against(found, fate | Stops.PRUNE)
+        return _against(
+            found, fate | Stops.PRUNE | (fate if fate is Stops.STRIP else Stops.REMOVAL)
+        )
 
     run, reasons = facts.run, kept(facts)
     if divergence.found(run):  # what a sample shows only ever keeps more, unless the user says so
@@ -269,6 +271,12 @@ def repair(
             if own := reasons.get(positions.get(save.path, save.path)):
                 yield save.path, "; ".join(own)
 
+    for path, why in stopping(Stops.ANY_MOVE, [s for s in wanted.aside if s.weights_whole]):
+        raise NoUsableCheckpoint(
+            f"For the trainer to load {text.steps([target.step])}, {path} would have to be set "
+            f"aside, and it is needed where it is: {why}. Nothing was changed. Resume into another "
+            "directory, or copy that save and name the copy in adapter_config.json."
+        )
     cut = [save for save in wanted.cut if not run.checkpoints[positions[save.path]].abandoned]
     if not named and (needed := next(stopping(Stops.UNASKED_MOVE, [*cut, *wanted.aside]), None)):
         repair, top = f"ckptctl repair {text.quote(run.path)} --to", run.checkpoints[-1]

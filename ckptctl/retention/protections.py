@@ -26,6 +26,8 @@ class Stops(Flag):
     MOVE = auto()  # unless the job is known to have stopped
     UNASKED_MOVE = auto()  # unless the user named the step to go back to
     SILENT_MOVE = auto()  # the move goes ahead with a warning, since it can be undone
+    ANY_MOVE = auto()
+    REMOVAL = auto()  # as PRUNE, though not a strip, which leaves the weights where they are
 
 
 class Protection(NamedTuple):
@@ -59,12 +61,20 @@ class Permissions:
         return [flag for flag, given in flags.items() if given]
 
 
+class Need(NamedTuple):
+    """Why the weights in a directory must stay there."""
+
+    reason: str
+    guess: bool = False
+
+
 @dataclass(frozen=True)
 class Claims:
     """Reasons to keep that come from outside the run's own files."""
 
     steps: Mapping[int, Sequence[str]] = field(default_factory=dict)
     paths: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of saves, files, directories
+    bases: Mapping[str, Sequence[Need]] = field(default_factory=dict)  # of adapters
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class Trashed:
     time: float | None = None  # when it was last added to, if a record says
     closed: str | None = None  # a directory of its saves that this user may not change
     opt_in: tuple[str, ...] = ()  # of its saves
+    state_only: bool = False  # a strip made it, and the saves' weights are still in place
 
 
 @dataclass(frozen=True)
@@ -238,6 +249,8 @@ def _of_save(
         yield Protection(subject, "belongs to another directory", _LEAVING)
     if facts.claims.steps or facts.claims.paths:
         yield from _claimed(subject, facts.claims, [save.step], paths_of(save))
+    if facts.claims.bases and save.presence == "present":
+        yield from _as_base(subject, save, facts.claims, allowed)
     if save.problem and save.problem.unfinished:
         # Saves can overlap, so one below the latest may still be being written.
         written = last_write(save)
@@ -249,6 +262,18 @@ def _of_save(
     if _saved_over_strip(save) and facts.now - (save.mtime or 0) < allowed.grace:
         reason = f"changed since it was stripped, and {_recent(allowed)}"
         yield Protection(subject, reason, _LEAVING | Stops.MOVE)
+
+
+def _as_base(
+    subject: int | str, save: Save, claims: Claims, allowed: Permissions
+) -> Iterator[Protection]:
+    places = {save.path, *(file.path.rpartition("/")[0] for file in save.files + save.user_files)}
+    leaving = Stops.REMOVAL | Stops.RETIRE | Stops.EMPTYING | Stops.SILENT_MOVE
+    for reason, guess in (need for path in sorted(places) for need in claims.bases.get(path, ())):
+        if not guess:
+            yield Protection(subject, reason, leaving | Stops.ANY_MOVE)
+        elif not allowed.doubtful:
+            yield Protection(subject, f"{reason} (see --include-doubtful)", leaving)
 
 
 def _saved_over_strip(save: Save) -> bool:
@@ -301,6 +326,9 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     run, path = facts.run, trashed.path
     here = [*trashed.directories, *(file.path for file in trashed.files)]
     yield from _claimed(path, facts.claims, trashed.steps, [*trashed.origins, *here])
+    for origin in () if trashed.state_only else trashed.origins:
+        for need in facts.claims.bases.get(origin, ()):
+            yield Protection(path, need.reason, Stops.EMPTYING)
     pointers = (p for series in run.series for p in (series.pointer, *series.other_pointers))
     if any(pointer in trashed.origins and _dangles(run, pointer) for pointer in pointers):
         yield Protection(path, "the trainer's pointer names a save in it", Stops.EMPTYING)

@@ -59,6 +59,8 @@ class PassedOver(NamedTuple):
     unsearched: int = 0  # directories that a quick search had no room for
     models: tuple[Model, ...] = ()  # their weights are `unread` too: a job may resume from any
     event_files: bool = False  # one of TensorBoard's was seen
+    adapters: tuple[str, ...] = ()  # each directory met that has an adapter's configuration
+    left_out: tuple[str, ...] = ()  # the directories that --exclude kept the search from
 
     @property
     def unknown(self) -> tuple[File, ...]:
@@ -103,6 +105,7 @@ class Search:
         self.unreachable: dict[str, Unreachable] = {}
         self.lost: dict[str, str] = {}
         self._event_files = False
+        self._adapters, self._left_out = list[str](), list[str]()
         self._models: dict[str, Model] = {}
         self._pruned: dict[str, set[str]] = {}
 
@@ -200,9 +203,12 @@ class Search:
             self.unreachable[path] = Unreachable(path, "you may not read it", bool(holds))
 
     def below(self, listing: Listing) -> Iterator[str]:
-        for name in sorted(listing.dirs):
-            path = f"{listing.path.rstrip('/')}/{name}"
-            if name not in NOT_SEARCHED and not self.exclusion.matches(path):
+        if models.ADAPTER_CONFIG in listing.files:
+            self._adapters.append(listing.path)
+        for name in sorted({*listing.dirs} - NOT_SEARCHED):
+            if self.exclusion.matches(path := f"{listing.path.rstrip('/')}/{name}"):
+                self._left_out.append(path)
+            else:
                 yield name
 
     def result(self) -> PassedOver:
@@ -212,6 +218,8 @@ class Search:
             tuple(sorted(self.lost.items())),
             models=self.models(),
             event_files=self._event_files,
+            adapters=tuple(self._adapters),
+            left_out=tuple(self._left_out),
         )
 
     def models(self) -> tuple[Model, ...]:

@@ -9,6 +9,7 @@ from ckptctl import text
 from ckptctl.model import Checkpoint, File, Finding, Severity
 from ckptctl.scan import unread
 from ckptctl.scan.load import Scan
+from ckptctl.scan.models import others
 from ckptctl.scan.unread import Unreachable
 from ckptctl.session import Session
 
@@ -17,13 +18,19 @@ _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter)[-_=]?(\d{1,18})", re.IGNORECA
 
 
 def findings(scan: Scan) -> Iterator[Finding]:
-    files, unreachable = scan.passed_over.unread, scan.passed_over.unreachable
+    files, unreachable = scan.passed_over.unknown, scan.passed_over.unreachable
     if final := scan.passed_over.final_model:
         names, size = [text.name(file.path) for file in final], sum(file.size for file in final)
         message = (
             f"The job's final model is beside its saves: {text.some(sorted(names))} "
             f"({text.size(size)}). It is not checked, resumed from or deleted."
         )
+        yield Finding("final-model", "info", message)
+    inside = (m for m in scan.passed_over.models if not (m.may_be_save or {*m.files} & {*final}))
+    if names := [
+        f"{m.path[len(scan.run.path) + 1 :] or '.'} ({text.size(m.bytes)})" for m in inside
+    ]:
+        message = f"Exported here, and never checked, resumed from or deleted: {text.some(names)}."
         yield Finding("final-model", "info", message)
     told = " ".join(f.message for f in scan.run.findings if f.code == "missing-best")
     for link, target in scan.passed_over.lost:
@@ -44,7 +51,7 @@ def findings(scan: Scan) -> Iterator[Finding]:
 def outside_runs(session: Session) -> Iterator[Finding]:
     """One for each PATH that has unread files in no run."""
     for finder in session.finders:
-        if files := finder.unread:
+        if files := finder.passed_over.unknown:
             message = f"Not read in {finder.path}: {unread.describe(files, finder.path)}."
             yield Finding("unread", "warning", message, unread.UNREAD_HINT)
 
@@ -53,6 +60,12 @@ def everything(session: Session, inside: Iterable[File]) -> list[File]:
     """The unread files of these runs, and those that the search for runs met on its way."""
     beside = (file for finder in session.finders for file in finder.unread)
     return sorted({file.path: file for file in (*inside, *beside)}.values())
+
+
+def unknown(session: Session, inside: Iterable[File]) -> list[File]:
+    """As `everything`, less the exported models."""
+    models = (model for finder in session.finders for model in finder.passed_over.models)
+    return [*others(everything(session, inside), models)]
 
 
 def newer(session: Session, scan: Scan, checkpoint: Checkpoint) -> list[File]:
@@ -70,7 +83,7 @@ def notes(session: Session, scan: Scan, checkpoint: Checkpoint) -> Iterator[str]
     """What whoever resumes from this checkpoint should know of the files that were not read."""
     files, than = newer(session, scan, checkpoint), text.steps([checkpoint.step])
     if session.options.for_prune:  # `outside_runs` names the rest once, and not for each run
-        inside = {*scan.passed_over.unread}
+        inside = {*scan.passed_over.unknown}
         files = [file for file in files if file in inside]
     for run in scan.passed_over.runs:
         rest = [file for file in files if not file.path.startswith(f"{run}/")]

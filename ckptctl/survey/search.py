@@ -10,7 +10,7 @@ from ckptctl import text
 from ckptctl.errors import InputError, StorageError
 from ckptctl.scan.discover import Found, nothing_in
 from ckptctl.session import Paths, Session, as_list
-from ckptctl.survey import passed_over
+from ckptctl.survey import exported, passed_over
 
 T = TypeVar("T")
 
@@ -42,6 +42,8 @@ def each_run(
         first += islice(scanned, 1)
         if len(first) == 1:
             raise InputError(refusal)
+    if not first:
+        exported.remember(session, finders)
     if not first and unselected:
         return session.observer.warn(none_selected(len(unselected)))
     if not first:
@@ -51,6 +53,7 @@ def each_run(
     while first:
         yield first.pop(0)
     yield from scanned
+    exported.remember(session, finders)
     for finding in () if shows_unread else passed_over.outside_runs(session):
         session.observer.warn(finding.message)
 

@@ -11,6 +11,8 @@ from ckptctl import text, units
 from ckptctl.analysis import overview
 from ckptctl.analysis.overview import Overview
 from ckptctl.model import File, Finding
+from ckptctl.scan.adapters import Adapter
+from ckptctl.survey.exported import ExportedModel
 from ckptctl.survey.survey import AnalysedRun
 
 
@@ -36,6 +38,8 @@ class RunAudit:
     live: bool
     _overview: Overview = field(repr=False)
     _unread: tuple[File, ...] = field(default=(), repr=False)
+    _models: tuple[ExportedModel, ...] = field(default=(), repr=False)
+    _adapters: tuple[Adapter, ...] = field(default=(), repr=False)
 
     def count(self, severity: str) -> int:
         return sum(finding.severity == severity for finding in self.findings)
@@ -64,7 +68,9 @@ def summarise(survey: AnalysedRun) -> RunAudit:
         stalled_seconds=survey.speed.stalled_seconds,
         live=survey.live,
         _overview=overview.draw(run, survey.latest),
-        _unread=survey.scan.passed_over.unread,
+        _unread=survey.scan.passed_over.unknown,
+        _models=tuple(ExportedModel.of(m, run.path) for m in survey.scan.passed_over.models),
+        _adapters=survey.origins.adapters,
     )
 
 

@@ -16,7 +16,7 @@ from ckptctl.database.audits import Entry
 from ckptctl.database.scans import IndexedRun
 from ckptctl.errors import StorageError
 from ckptctl.formats.base import Options, RunLocation
-from ckptctl.lineage import evidence, secrets
+from ckptctl.lineage import evidence, recorded, secrets
 from ckptctl.lineage.selection import manifest_findings
 from ckptctl.model import Depth, Finding
 from ckptctl.records import log
@@ -43,6 +43,7 @@ class AnalysedRun:
     now: float
     continues: bool  # it is the job that the index saw here before
     speed: Cadence  # `cadence`, with the times of event files where those are better
+    origins: recorded.Origins
 
 
 class Task(NamedTuple):
@@ -192,7 +193,10 @@ def judge(
     newest = None if chosen is None else Newest.of(run.path, run.checkpoints[chosen], measured)
     judged = Judged(tuple(own), newest, tuple(_about_the_scan(scan)))
     found = judged.at(now, max_age, storage.free_bytes(run.path))
-    return AnalysedRun(storage, scan, latest, measured, found, live, judged, now, inherit, timed)
+    origins = recorded.of_run(storage, scan, line)
+    return AnalysedRun(
+        storage, scan, latest, measured, found, live, judged, now, inherit, timed, origins
+    )
 
 
 def _belongs_in_index(scan: Scan, memory: IndexedRun) -> bool:
@@ -216,6 +220,7 @@ def index_scan(
     session: Session, run: AnalysedRun, memory: IndexedRun, entry: Entry | None = None
 ) -> None:
     if _belongs_in_index(run.scan, memory):
+        recorded.remember_run(session, run.scan, run.origins)
         result = run.scan, run.latest, run.speed, run.findings
         session.try_index(scans.store, *result, memory, run.continues, entry)
 

@@ -6,12 +6,19 @@ import json
 
 from ckptctl import text
 from ckptctl.lineage.attempts import Attempt, Life, Rollback
-from ckptctl.lineage.graph import Edge, Node
+from ckptctl.lineage.graph import Edge, Lineage, Node
 from ckptctl.views import words
 
 _FATES = {**words.REMOVED_BY, "archived": "archived", "gone": "no longer there"}
 
 
+_KINDS = {
+    "model": "exported model",
+    "adapter": "adapter",
+    "SavedModel": "SavedModel",
+    "hub": "on a hub, not fetched",
+    "path": "not located",
+}
 _NAMES = {"content": "same content", "weights": "same weights", "similar": "similar weights"}
 
 
@@ -36,7 +43,13 @@ def source(edge: Edge, parent: Node) -> str:
     if edge.steps[1:]:
         span = f"one of steps {min(edge.steps)} to {max(edge.steps)}"
         return span if edge.step is None else f"{span}, likeliest {edge.step}"
-    return text.steps(edge.possible_steps) if parent.kind == "run" else ""
+    if (
+        edge.step is None
+        and not edge.steps
+        and (parent.kind != "run" or edge.evidence != "content")
+    ):
+        return "" if parent.kind != "run" or parent.absent else "an unknown step"
+    return text.steps(edge.possible_steps)
 
 
 def reason(edge: Edge) -> str:
@@ -49,7 +62,7 @@ def reason(edge: Edge) -> str:
 
 def summary(node: Node) -> str:
     life = node.life
-    facts = [node.absent or ""]
+    facts = [_KINDS.get(node.kind), node.absent]
     if len(life.phases) > 1:
         phases = (f"{text.name(p.name)} {p.first_step} to {p.last_step}" for p in life.phases)
         facts.append(", then ".join(phases))
@@ -60,6 +73,20 @@ def summary(node: Node) -> str:
     if abandoned := [step for rollback in life.rollbacks for step in rollback.abandoned]:
         facts.append(f"abandoned {text.steps(abandoned)}")
     return ", ".join(filter(None, facts))
+
+
+def label(edge: Edge, parent: Node) -> str:
+    return ": ".join(filter(None, [source(edge, parent), evidence(edge)]))
+
+
+def census(lineage: Lineage) -> str:
+    """`8 runs and 3 exported models; 9 links, of which 2 are guesses`"""
+    runs = sum(lineage.nodes[path].kind == "run" for path in lineage.members)
+    held = {"run": runs, "exported model": len(lineage.members) - runs}
+    links = text.count(len(lineage.edges), "link") if lineage.edges else "no known link"
+    if guesses := sum(edge.guess for edge in lineage.edges):
+        links += f", of which {guesses:,} {'are guesses' if guesses > 1 else 'is a guess'}"
+    return f"{' and '.join(text.count(n, what) for what, n in held.items() if n)}; {links}"
 
 
 def began(attempt: Attempt, life: Life) -> str:

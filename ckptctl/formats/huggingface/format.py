@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -29,7 +29,8 @@ from ckptctl.formats.stepdirs.engine import names as engine
 from ckptctl.formats.stepdirs.engine import state
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.format import StepFormat
-from ckptctl.model import Depth, File, Role, Save
+from ckptctl.formats.trail import Trail
+from ckptctl.model import Depth, File, Role, Run, Save
 from ckptctl.storage import Archived, Storage, Tree
 
 _TRAINING = Piece("", "optimizer, scheduler or RNG state", optimizer=True)
@@ -198,6 +199,11 @@ class HuggingFace(StepFormat):
     def inspect(self, inspection: Inspection) -> None:
         tagged = on_deepspeed.tags(inspection.files)
         headers.inspect(inspection, on_deepspeed.inspect if tagged else None)
+
+    def trail(self, storage: Storage, run: Run, steps: Collection[int]) -> Trail | None:
+        from ckptctl.formats.huggingface import trails
+
+        return trails.read(storage, run, steps)
 
     def with_weights(self, storage: Storage, save: Save, state: Sequence[File]) -> Iterable[File]:
         return trained.only_in_engine(storage, save, state)

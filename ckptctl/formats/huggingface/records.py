@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from itertools import pairwise
 from typing import NamedTuple
 
 from ckptctl.containers import opcodes, zips
@@ -14,6 +13,12 @@ from ckptctl.model import File
 from ckptctl.storage import Archived, Storage
 
 _ARGUMENTS_LIMIT = 4 << 20
+_SETTINGS: dict[str, type] = {
+    **dict.fromkeys(("save_only_model", "fp16", "num_processes", "save_total_limit"), int),
+    **dict.fromkeys(("output_dir", "resume_from_checkpoint", "save_strategy"), str),
+}
+
+Settings = dict[str, object]
 
 
 class State(NamedTuple):
@@ -22,6 +27,8 @@ class State(NamedTuple):
     history: object
     best_directory: str | None = None  # the name of the one that `best` was saved in, if it was
     ended: bool | None = None  # whether the job had no more steps to do
+    save_steps: int | None = None
+    epoch_steps: int | None = None
 
     def metrics(self) -> dict[int, dict[str, float]]:
         by_step: dict[int, dict[str, float]] = {}
@@ -61,7 +68,12 @@ def parse_state(raw: bytes) -> State:
         name = f"checkpoint-{best_step}"
     last = state.get("max_steps")
     ended = step == last if isinstance(last, int) and last >= step else None
-    return State(step, name, state.get("log_history"), directory, ended)
+    every, epochs = state.get("save_steps"), state.get("epoch")
+    save_steps = every if type(every) is int and every > 0 else None
+    epoch_steps = (
+        round(step / epochs) if isinstance(epochs, int | float) and 1 <= epochs <= step else None
+    )
+    return State(step, name, state.get("log_history"), directory, ended, save_steps, epoch_steps)
 
 
 def read_state(storage: Storage, file: File | None) -> State | None:
@@ -75,26 +87,35 @@ def read_state(storage: Storage, file: File | None) -> State | None:
         return None
 
 
-def read_arguments(storage: Storage, file: File | None) -> Arguments:
+def read_settings(storage: Storage, file: File | None) -> Settings:
     """A resume does not read this file, so its absence or damage only means knowing less."""
     if file is None or file.size > _ARGUMENTS_LIMIT:
-        return Arguments()
+        return {}
     reader = Reader(storage, file.path, file.size, ahead=file.size)
-    found: dict[object, int] = {}
+    found: Settings = {}
     try:
         reader.read(0, file.size)
         members = zips.members(reader, 0, file.size)
         pickled = [m for m in members if m.name.endswith(b"/data.pkl")]
         if not pickled or pickled[0].size > _ARGUMENTS_LIMIT:
-            return Arguments()
-        for key, value in pairwise(opcodes.values(b"".join(zips.content(reader, pickled[0])))):
-            if key in ("save_only_model", "fp16", "num_processes") and isinstance(value, int):
+            return {}
+        key: object = None
+        for value in opcodes.values(b"".join(zips.content(reader, pickled[0]))):
+            if key == "save_strategy" and value is opcodes.OTHER:
+                continue  # an enumeration's class comes before its value
+            if isinstance(key, str) and isinstance(value, _SETTINGS.get(key, ())):
                 found.setdefault(key, value)
+            key = value
     except (Damage, Archived):
-        return Arguments()
+        return {}
+    return found
+
+
+def read_arguments(storage: Storage, file: File | None) -> Arguments:
+    found = read_settings(storage, file)
     model_only, fp16, world = (found.get(k) for k in ("save_only_model", "fp16", "num_processes"))
     return Arguments(
         None if model_only is None else bool(model_only),
         None if fp16 is None else bool(fp16),
-        world if world and 0 < world <= 1_000_000 else None,
+        world if isinstance(world, int) and 0 < world <= 1_000_000 else None,
     )

@@ -9,6 +9,7 @@ from ckptctl.api.lineage import Identity, Linked, Unlinked
 from ckptctl.lineage.attempts import Life
 from ckptctl.lineage.graph import Edge, Lineage
 from ckptctl.views import lineage_words, words
+from ckptctl.views.terminal import families
 from ckptctl.views.terminal.screen import Piece, Screen
 
 _SHOWN = 20
@@ -27,11 +28,11 @@ def _tree(screen: Screen, lineage: Lineage, edges: Sequence[Edge], up: bool, lim
     while stack and shown < limit:
         edge, indent, last = stack.pop()
         far, inner = edge.parent if up else edge.child, indent + ("   " if last else "│  ")
-        step = text.steps([edge.step])
+        step = lineage_words.source(edge, lineage.nodes[edge.parent])
         screen.line(
             (indent + ("└─ " if last else "├─ "), "dim"),
             (far, "bold"),
-            f"  at {step}  " if up else f"  from {step}  ",
+            f"  {'at' if up else 'from'} {step}  " if step else "  ",
             (
                 f"[{lineage_words.evidence(edge)}]",
                 "yellow" if edge.guess or edge.pruned else "green",
@@ -72,6 +73,8 @@ def _provenance(screen: Screen, lineage: Lineage, show_all: bool) -> None:
 
 
 def show(lineage: Lineage, show_all: bool) -> None:
+    if lineage.folder:
+        return families.show(lineage, show_all)
     screen, life = Screen(), lineage.nodes[lineage.run].life
     at = "" if lineage.step is None else f"  at step {lineage.step}"
     screen.line((lineage.run, "bold"), at, (f"  {words.checked(lineage.checked)}", "dim"))
@@ -88,6 +91,10 @@ def show(lineage: Lineage, show_all: bool) -> None:
         screen.line()
         screen.line(("Provenance", "bold"))
         _provenance(screen, lineage, show_all)
+    if not (lineage.ancestors and lineage.descendants):
+        folder = text.quote(lineage.run.rpartition("/")[0] or "/")
+        screen.line()
+        screen.line((f"To look for relatives beside it: ckptctl lineage show {folder}", "dim"))
 
 
 def show_link(result: Linked) -> None:
