@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from functools import cache
 from pathlib import Path
 
 import google_crc32c
@@ -38,17 +39,22 @@ class Template:
         Path(f"{prefix}.index").write_bytes(block + _masked(block) + self.index[self.block + 4 :])
 
 
-def make(root: Path, ranks: int, saves: int) -> Path:
-    """A shared series and `ranks` ranks, saved every 500 steps."""
-    model = Template(FIXTURE / "ckpt-500")
-    iterator = Template(FIXTURE / "iter_ckpt_rank_00/iter_ckpt_rank_00-500")
+@cache
+def _template(prefix: str) -> Template:
+    return Template(FIXTURE / prefix)
+
+
+def make(root: Path, ranks: int, saves: int, done: int = 0) -> Path:
+    """A shared series and `ranks` ranks, saved every 500 steps. `done` saves are there already."""
+    model = _template("ckpt-500")
+    iterator = _template("iter_ckpt_rank_00/iter_ckpt_rank_00-500")
     for series in range(ranks + 1):
         name = f"iter_ckpt_rank_{series - 1:02}" if series else "ckpt"
         directory = root / name if series else root
         directory.mkdir(parents=True, exist_ok=True)
         names = [f"{name}-{500 * n}" for n in range(1, saves + 1)]
-        for n, save in enumerate(names):
-            (iterator if series else model).write(directory / save, series * saves + n)
+        for n in range(done, saves):
+            (iterator if series else model).write(directory / names[n], series * 1000 + n)
         lines = [f'model_checkpoint_path: "{names[-1]}"']
         lines += [f'all_model_checkpoint_paths: "{save}"' for save in names]
         times = (START + 568.013 * n + series / 997 for n in range(1, saves + 1))
@@ -56,3 +62,9 @@ def make(root: Path, ranks: int, saves: int) -> Path:
         lines += [f"last_preserved_timestamp: {START}\n"]
         (directory / "checkpoint").write_text("\n".join(lines))
     return root
+
+
+def add(root: Path) -> None:
+    """One more save in every series."""
+    ranks, saves = len([*root.glob("iter_*")]), len([*root.glob("*.index")])
+    make(root, ranks, saves + 1, saves)

@@ -7,10 +7,11 @@ from functools import cache
 from hashlib import blake2b
 from itertools import chain
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptctl import text
 from ckptctl.formats.tensorflow import lfs, table
+from ckptctl.formats.tensorflow.stencil import Stencil
 from ckptctl.formats.tensorflow.table import Damaged, TooLarge
 from ckptctl.model import Depth, Problem, Save, Verdict
 from ckptctl.storage import Storage
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from ckptctl.formats.tensorflow.generated.bundle_pb2 import Entry, Header
 
 LIMIT = 64 << 20
+_STENCIL_BYTES = 8 << 20  # of the indexes that are remembered to compare others with
+_STENCILS = 1024
+_CHECKSUM_TAG = b"\x35"  # field 6, of 32 bits
 # What `tf.train.Checkpoint` writes even when it tracks nothing.
 _BOOKKEEPING = (b"_CHECKPOINTABLE_OBJECT_GRAPH", b"save_counter/.ATTRIBUTES/VARIABLE_VALUE")
 # Of TensorFlow's DataType: int32, uint8, int16, int8, string, int64, bool, uint16, variant,
@@ -54,9 +58,16 @@ def unchecked(save: Save) -> str | None:
 
 def read_index(storage: Storage, save: Save) -> tuple[Header, Iterator[tuple[bytes, Entry]]]:
     """The header, and each key with its entry. Both raise Damaged or TooLarge."""
+    return _parse(_read(storage, save))
+
+
+def _read(storage: Storage, save: Save) -> bytes:
     if save.files[0].size > LIMIT:
         raise TooLarge
-    data = storage.read(save.files[0].path)
+    return storage.read(save.files[0].path)
+
+
+def _parse(data: bytes) -> tuple[Header, Iterator[tuple[bytes, Entry]]]:
     if lfs.is_pointer(data):
         raise Damaged(lfs.FAULT)
     records = chain.from_iterable(table.blocks(data))
@@ -109,32 +120,95 @@ def index_problem(save: Save, error: Damaged, depth: Depth = Depth.index) -> Pro
     return Problem(f"{text.name(save.files[0].path)} {error}", depth)
 
 
+class _Needs(NamedTuple):
+    """What an index asks of its shards."""
+
+    ends: dict[int, int]
+    shards: int
+    empty: bool
+
+
+class _Known(NamedTuple):
+    needs: _Needs
+    stencil: Stencil | None = None  # made once a second index has had the same needs
+    content: bytes = b""  # what the fingerprint is of, with %d for each of the stencil's checksums
+
+
+_known: dict[tuple[int, bool], _Known] = {}  # by the index's length, and whether it is a model's
+
+
 def check_index(storage: Storage, save: Save) -> Verdict:
     """A verdict of depth `files` means that the index is too large to check."""
     if is_v1(save):
         return Verdict(Depth.index)
-    ends: dict[int, int] = {}
-    digest = blake2b(digest_size=8)
-    # A rank may have nothing of its own to save. The model always has.
-    ignored, empty = _BOOKKEEPING if save.rank is None else (), True
     try:
-        header, entries = read_index(storage, save)
-        for key, entry in entries:
-            # Not the shard or the offset: where a tensor lies is no part of its content.
-            digest.update(b"%b\0%b\0%d %d\0" % (key, entry.shape, entry.dtype, entry.crc32c))
-            shard, end = entry.shard_id, entry.offset + entry.size
-            if end > ends.get(shard, -1) and (end or not entry.slices):
-                ends[shard] = end
-            if empty and entry.size and key not in ignored:
-                empty = False
+        needs, fingerprint = _summary(_read(storage, save), save.rank is None)
     except Damaged as error:
         return Verdict(Depth.index, index_problem(save, error))
     except TooLarge:
         return Verdict(Depth.files)
-    problem = _check_shards(storage, save, ends, header.num_shards)
-    if empty and not problem:
+    problem = _check_shards(storage, save, needs.ends, needs.shards)
+    if needs.empty and not problem:
         problem = index_problem(save, Damaged("lists no tensor that holds any data"))
-    return Verdict(Depth.index, problem, None if problem else digest.hexdigest())
+    return Verdict(Depth.index, problem, None if problem else fingerprint)
+
+
+def _summary(data: bytes, is_model: bool) -> tuple[_Needs, str]:
+    key = len(data), is_model
+    known = _known.get(key)
+    if known and known.stencil and (checksums := known.stencil.checksums(data)) is not None:
+        return known.needs, blake2b(known.content % checksums, digest_size=8).hexdigest()
+    needs, fingerprint = _parse_summary(data, is_model)
+    if len(data) <= _STENCIL_BYTES:
+        if len(_known) * len(data) > _STENCIL_BYTES or len(_known) > _STENCILS:
+            _known.clear()
+        again = known and not known.stencil and known.needs == needs
+        _known[key] = _with_stencil(data, needs) if again else _Known(needs)
+    return needs, fingerprint
+
+
+def _parse_summary(data: bytes, is_model: bool) -> tuple[_Needs, str]:
+    ends: dict[int, int] = {}
+    digest = blake2b(digest_size=8)
+    # A rank may have nothing of its own to save. The model always has.
+    ignored, empty = _BOOKKEEPING if is_model else (), True
+    header, entries = _parse(data)
+    for key, entry in entries:
+        digest.update(b"%b%d\0" % (_identity(key, entry), entry.crc32c))
+        shard, end = entry.shard_id, entry.offset + entry.size
+        if end > ends.get(shard, -1) and (end or not entry.slices):
+            ends[shard] = end
+        if empty and entry.size and key not in ignored:
+            empty = False
+    return _Needs(ends, header.num_shards, empty), digest.hexdigest()
+
+
+def _identity(key: bytes, entry: Entry) -> bytes:
+    """Not the shard or the offset: where a tensor lies is no part of its content."""
+    return b"%b\0%b\0%d " % (key, entry.shape, entry.dtype)
+
+
+def _with_stencil(data: bytes, needs: _Needs) -> _Known:
+    if (layout := table.layout(data)) is None:
+        return _Known(needs)
+    blocks, values = layout
+    content, checksums = [], []
+    for (key, entry), value in zip(_parse(data)[1], values[1:], strict=True):
+        checksum = b"%d" % entry.crc32c
+        if _ends_in_checksum(data[value.start : value.stop]):
+            checksum = b"%d"
+            checksums.append(value.stop - 4)
+        content += [_identity(key, entry).replace(b"%", b"%%"), checksum, b"\0"]
+    return _Known(needs, Stencil(data, blocks, checksums), b"".join(content))
+
+
+def _ends_in_checksum(value: bytes) -> bool:
+    """If all before the last five bytes is a message, then those are a field of their own."""
+    try:
+        messages().Entry.FromString(value[:-5])
+    except decode_error():
+        return False
+    return value[-5:-4] == _CHECKSUM_TAG
 
 
 def _check_shards(

@@ -52,12 +52,9 @@ def blocks(data: bytes, most: int | None = None) -> Iterator[Records]:
         raise Damaged("is empty")
     if len(data) < _FOOTER or not data.endswith(MAGIC):
         raise Damaged("is truncated or is not an index: it has no footer")
-    footer = data[-_FOOTER : -len(MAGIC)]
     room, count, done = EXPANDED_LIMIT, 0, 0
     try:
-        # TensorFlow never reads the metaindex block, whose handle comes first.
-        start, size, _ = _handle(footer, _handle(footer, 0)[2])
-        handles = _records(_block(data, start, size), room)[0]
+        handles = _contents(data)[1]
         if most and len(handles) > most:
             handles = [handles[n * (len(handles) - 1) // (most - 1)] for n in range(most)]
         for _, handle in handles:
@@ -74,6 +71,34 @@ def blocks(data: bytes, most: int | None = None) -> Iterator[Records]:
         raise Damaged("is corrupt: a length in it is not valid") from None
 
 
+def _contents(data: bytes) -> tuple[int, Records]:
+    """Where the list of the data blocks starts, and that list."""
+    footer = data[-_FOOTER : -len(MAGIC)]
+    # TensorFlow never reads the metaindex block, whose handle comes first.
+    start, size, _ = _handle(footer, _handle(footer, 0)[2])
+    return start, _records(_block(data, start, size), EXPANDED_LIMIT)[0]
+
+
+def layout(data: bytes) -> tuple[list[range], list[range]] | None:
+    """Where the data blocks and the values of a whole table lie. None unless that is plain."""
+    last, handles = _contents(data)
+    found, values = list[range](), list[range]()
+    for _, handle in handles:
+        at, size, _ = _handle(handle, 0)
+        found.append(block := range(at, at + size))
+        if data[block.stop] or block.stop + _TRAILER > min(last, len(data) - _FOOTER):
+            return None
+        for _ in _records(data[at : block.stop], EXPANDED_LIMIT)[0]:
+            fresh, size, at = _handle(data, varint(data, at)[1])
+            values.append(range(at + fresh, at := at + fresh + size))
+    return found, values
+
+
+def is_sound(data: bytes, start: int, end: int) -> bool:
+    """Whether the block between these positions passes its checksum."""
+    return mask(crc32c(data[start : end + 1])) == int.from_bytes(data[end + 1 : end + 5], "little")
+
+
 def _handle(data: bytes, position: int) -> tuple[int, int, int]:
     start, position = varint(data, position)
     size, position = varint(data, position)
@@ -84,7 +109,7 @@ def _block(data: bytes, start: int, size: int) -> bytes:
     end = start + size
     if end + _TRAILER > len(data):
         raise Damaged("is corrupt: a block lies past its end")
-    if mask(crc32c(data[start : end + 1])) != int.from_bytes(data[end + 1 : end + 5], "little"):
+    if not is_sound(data, start, end):
         raise Damaged(f"is corrupt: the block at byte {start:,} fails its checksum")
     if data[end] > 1:
         raise Damaged(f"is corrupt: the block at byte {start:,} has an unknown compression")
