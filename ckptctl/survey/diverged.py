@@ -4,36 +4,43 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from ckptctl import text
 from ckptctl.analysis import divergence, resume
 from ckptctl.analysis.damage import numbers
+from ckptctl.errors import StorageError
+from ckptctl.formats.base import Options
 from ckptctl.model import Checkpoint, Finding, Run
 from ckptctl.scan import archived
 from ckptctl.scan.load import Scan
-from ckptctl.storage import Storage
+from ckptctl.storage import Storage, Tree
 
-_RUINED = 10  # times the loss of a save before it. Noise does not come near, and a blow-up passes
+_RUINED = 10  # times the loss of the saves before. Noise does not come near, and a blow-up passes
+_JUDGED = 10  # saves whose loss is compared
+_LOG_BYTES = 16 << 20  # of event files: some seconds to read, and a job may be waiting to start
 _NONE = "No save here is known to be finite."
 
 
 def _loss(storage: Storage, scan: Scan, shown: Sequence[int]) -> tuple[str, dict[int, float]]:
-    """The name of a loss, and its values by position."""
-    checkpoints = scan.run.checkpoints
-    for name in ("loss", "eval_loss"):
-        if values := {
-            n: checkpoints[n].metrics[name] for n in shown if name in checkpoints[n].metrics
-        }:
-            return name, values
-    return "loss", {}
+    """The name of a loss, and its values by position. Only advice, so no log is worth an error."""
+    from ckptctl.metrics import lookup, places
+
+    run, tree, known = scan.run, Tree(storage), scan.run.checkpoints
+    with suppress(StorageError):
+        size = sum(log.file.size for log in places.find(tree, run, Options()).files)
+        logs = lookup.RunLogs(tree, run, Options(), scan.history)
+        if size <= _LOG_BYTES and (loss := logs.loss()):
+            return loss.name, {n: v for n in shown if (v := loss.of(known[n])) is not None}
+    return "loss", {n: known[n].metrics["loss"] for n in shown if "loss" in known[n].metrics}
 
 
-def _last_sane(values: Mapping[int, float]) -> int | None:
-    """Before the loss blew up, if it did."""
-    places = sorted(values)
-    for n, place in enumerate(places[1:], 1):
-        before = max(abs(values[earlier]) for earlier in places[:n])
-        if not math.isfinite(values[place]) or values[place] > _RUINED * before > 0:
+def last_sane(losses: Mapping[int, float]) -> int | None:
+    """The place before the loss blew up, if it did and never came back."""
+    places = sorted(losses)
+    for n in range(1, len(places)):
+        limit = _RUINED * max(abs(losses[place]) for place in places[:n][-divergence.KEPT :])
+        if limit > 0 and not any(losses[place] <= limit for place in places[n:]):
             return places[n - 1]
     return None
 
@@ -51,8 +58,9 @@ def _last_finite(storage: Storage, scan: Scan, last: int) -> tuple[str, Checkpoi
         if c.phase == known[last].phase and divergence.has_weights(c)
         and not (c.abandoned or c.diverged)
     ]  # fmt: skip
-    name, values = _loss(storage, scan, own[-divergence.KEPT - 1 :])
-    sane = _last_sane(values)
+    name, values = _loss(storage, scan, own[-_JUDGED:])
+    sane = last_sane(values)
+    values = {n: value for n, value in values.items() if n == sane or n in own[-divergence.KEPT :]}
     state = "is often ruined already" if sane is None else "looks ruined already"
     said = f"The last finite save, {_named(known[last])}, {state}"
     if shown := [f"{_number(value)} at {known[n].step}" for n, value in sorted(values.items())]:

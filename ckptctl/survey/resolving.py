@@ -52,10 +52,14 @@ def check_until_usable(
         if nan_search.tried(checkpoint):
             return scan, position
         scan = nan_search.these(storage, scan, [position])
-        # The short cut has listed only the one checkpoint.
-        if scan.run.checkpoints[position].diverged and pick is not _trainers_pick:
-            exact = depth is Depth.data
-            scan = nan_search.everything(storage, scan) if exact else scan
+        if not scan.run.checkpoints[position].diverged:
+            continue
+        # A short cut has not listed the older saves, and gives way to the full path.
+        if pick is _trainers_pick or any(s.skimmed for c in scan.run.checkpoints for s in c.saves):
+            return scan, None
+        if depth is Depth.data:
+            scan = nan_search.everything(storage, scan)
+        else:
             scan = nan_search.back_from(storage, scan, position)
 
 

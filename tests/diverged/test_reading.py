@@ -1,5 +1,6 @@
 """What `latest`, `audit` and `ls` say of runs that turned to NaN."""
 
+import math
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from ckptctl.api.listing import indexed_runs
 from ckptctl.scan import sampling
 from ckptctl.storage import Missing
 from ckptctl.storage.base import Denied
+from ckptctl.survey import diverged
 from tests.diverged import runs as r
 from tests.formats import helpers as h
 from tests.jobs import SHARD, START
@@ -54,6 +56,21 @@ def test_with_no_loss_the_last_finite_save_is_still_doubted(tmp_path):
     (finding,) = r.problems(r.made(tmp_path, "ffN"))
     assert finding.message.endswith("step 20, is often ruined already.")
     assert finding.hint == f"ckptctl repair {tmp_path} --to 20"
+
+
+@pytest.mark.parametrize(
+    ("losses", "sane"),
+    [
+        ([9, 1, 0.1, 0.1, 0.1, 2], 4),
+        ([1, 1, 50, 1e4, 1e9], 1),
+        ([1, 1, math.nan], 1),
+        ([1, 50, 1, 1], None),
+        ([-2, -3, 5], None),
+        ([0, 0, 1], None),
+    ],
+)
+def test_when_the_loss_shows_ruin(losses, sane):
+    assert diverged.last_sane(dict(enumerate(losses))) == sane
 
 
 def test_a_log_alone_proves_nothing(tmp_path):
