@@ -114,7 +114,8 @@ def _listing(survey: AnalysedRun, ranked: Ranking | None = None) -> RunListing:
             rows.append(_archived(survey, position))
             continue
         c = run.checkpoints[position]
-        passed_by = c.abandoned or c.barred or c.diverged
+        after = survey.latest is not None and position > survey.latest
+        passed_by = c.abandoned or c.barred or c.diverged or (c.unsampleable and after)
         passed_by = passed_by or (c.unjudged and position != survey.latest)
         usable = c.consistent and not passed_by
         status = resume.status(c)
