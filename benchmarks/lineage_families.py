@@ -50,6 +50,7 @@ HELD_OUT = (
     Recipe("gpt_neox", 1200, 2e-3, "constant", 0.0),
     Recipe("vit", 1300, 2e-3, "linear", 0.01),
 )
+SETS = {"tuning": TUNING, "held-out": HELD_OUT}
 
 _BLOCKS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TEXT = {"vocab_size": WORDS, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
@@ -233,5 +234,5 @@ def train(folder: Path, recipe: Recipe) -> Path:
 
 
 if __name__ == "__main__":
-    for recipe in {"tuning": TUNING, "held-out": HELD_OUT}[sys.argv[2]]:
+    for recipe in SETS[sys.argv[2]]:
         print(train(Path(sys.argv[1]).absolute(), recipe), flush=True)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 from ckptctl import text
+from ckptctl.api.lineage_scan import scan as scan
 from ckptctl.changes import locking
 from ckptctl.database import scans
 from ckptctl.errors import InputError
 from ckptctl.lineage import (
     assemble,
-    indexed_runs,
     indexed_trials,
     joins,
     linking,
@@ -26,6 +26,7 @@ from ckptctl.lineage import (
 )
 from ckptctl.lineage.evidence import real
 from ckptctl.lineage.graph import Lineage as Lineage
+from ckptctl.lineage.lookup import Match as Match
 from ckptctl.lineage.selection import Filter
 from ckptctl.records import manifest
 from ckptctl.records.lock import Lock
@@ -53,14 +54,6 @@ class Unlinked:
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "steps": [*self.steps], "linked": False}
-
-
-class Match(NamedTuple):
-    run: str
-    step: int | None
-    rank: int | None
-    path: str
-    status: str  # at the run's last scan: whole, broken, pruned or swept
 
 
 @dataclass(frozen=True)
@@ -169,15 +162,10 @@ def unlink(
 
 
 def identify(prefix: Path, **settings: Unpack[Settings]) -> Identity:
-    """The indexed saves with the same content, pruned ones too. Reads no tensor."""
+    """The indexed saves and models with the same content or weights, pruned ones too."""
     with Session(settings) as session:
-        save, fingerprint = lookup.fingerprint(session, prefix)
-        matches = [
-            Match(run, seen.step, seen.rank, seen.path, seen.status)
-            for run, seen in indexed_runs.matching(session.index(), fingerprint)
-        ]
-        matches.sort(key=lambda match: real(match.path) == real(save.path))
-        return Identity(save.path, fingerprint, tuple(matches))
+        path, fingerprint, matches = lookup.identify(session, prefix)
+        return Identity(path, fingerprint, tuple(matches))
 
 
 def attach(run: Path, file: Path, **settings: Unpack[Settings]) -> Attached:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ckptctl.cli import options
-from ckptctl.cli.shell import calling, print_json
+from ckptctl.cli.shell import calling, finish, print_json
 
 _PATH = click.Path(readable=False)
 
@@ -59,6 +59,24 @@ def show(run: str, form: str, show_all: bool, **given: Any) -> None:
 
 
 @lineage.command()
+@options.paths
+@options.stack(options.show_all, options.common)
+def scan(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
+    """Find descent from the weights of runs and exported models.
+
+    It stores a sample of each checkpoint in the index, at most 256 KB of reading, and compares all
+    that the index has. A sample outlives its checkpoint, so scan before you prune.
+    """
+    from ckptctl.api.lineage import scan
+    from ckptctl.views.terminal import samples
+
+    with calling(given, lambda _: {"sampled": 0, "edges": []}) as settings:
+        result = scan(paths, **settings)
+    print_json(result.to_json()) if given["as_json"] else samples.show(result, paths, show_all)
+    finish(5 if result.failures else 0, result.failures)
+
+
+@lineage.command()
 @click.argument("child", type=_PATH)
 @click.argument("parent", metavar="PARENT@STEP", type=_PATH)
 @options.writing
@@ -96,10 +114,11 @@ def unlink(child: str, parent: str, **given: Any) -> None:
 @click.argument("prefix", type=_PATH)
 @options.common
 def identify(prefix: str, **given: Any) -> None:
-    """Which indexed run and step a copied checkpoint is.
+    """Which indexed run and step a copied checkpoint or an exported model is.
 
-    PREFIX is what the trainer would load: a prefix, one of its files, or a step's directory.
-    The original may have been pruned since it was indexed.
+    PREFIX is what the trainer would load: a prefix, one of its files, or a directory. An export
+    or a cast is found by its weights, once `lineage scan` has seen the run. The original may have
+    been pruned since.
     """
     from ckptctl.api.lineage import identify
     from ckptctl.views.terminal import lineages

@@ -60,7 +60,7 @@ def with_weights(checkpoint: Checkpoint) -> list[Save]:
     return [save for save in saves if save.rank is None] or saves
 
 
-def _signature(format: str, saves: Sequence[Save]) -> str:
+def signature(format: str, saves: Sequence[Save]) -> str:
     """Of the files with the model alone, so that a strip makes nothing be read again."""
     files = tuple(file for save in saves for file in registry.get(format).model_files(save))
     return load.signature(saves[0]._replace(files=files, also_checked=()))
@@ -71,14 +71,14 @@ def _of_run(run: Run, root: str) -> Iterator[_Source]:
         if saves := with_weights(checkpoint):
             first = saves[0]
             series = checkpoint.phase + (f" job {first.job}" if first.job else "")
-            name, signature = first.path.removeprefix(f"{run.path}/"), _signature(run.format, saves)
-            entry = Entry(None, root, run.format, name, series, first.step, signature, "present")
+            name, files = first.path.removeprefix(f"{run.path}/"), signature(run.format, saves)
+            entry = Entry(None, root, run.format, name, series, first.step, files, "present")
             yield _Source(entry, run.format, saves, all(save.weights_whole for save in saves))
 
 
 def _of_model(model: Model, root: str, format: str = "") -> _Source:
     saves = [model.as_save()]
-    entry = Entry(None, root, format, "", "", None, _signature(model.format, saves), "present")
+    entry = Entry(None, root, format, "", "", None, signature(model.format, saves), "present")
     return _Source(entry, model.format, saves)
 
 
@@ -99,7 +99,7 @@ def _superseded(index: Index, old: Sequence[Entry], new: Sequence[Stored]) -> li
         first = min(own, key=lambda one: one.entry.step or 0)
         earlier = [entry for entry in old if entry.series == series and entry.step is not None]
         gone = [entry for entry in earlier if entry.status == "gone"]
-        # With nothing left of the old job, a step that comes again or strange weights show a new one.
+        # With none of its saves left, a step that comes again or strange weights show a new job.
         behind = [entry for entry in gone if (entry.step or 0) >= (first.entry.step or 0)]
         if gone and len(gone) == len(earlier):
             last = stored.samples(index, [max(gone, key=lambda entry: entry.step or 0).id])

@@ -53,6 +53,7 @@ class Layout:
                 key = tensor.shape, tail(tensor.name)
                 self.roles[(*key, seen[key])] = n
                 seen[key] += 1
+        self.names = {(t.name, t.shape): n for n, t in enumerate(self.tensors)}
         self.matrices, self.vectors, self.changes = (
             [n for n, tensor in enumerate(self.tensors) if tensor.kind == kind]
             for kind in ("matrix", "vector", "change")
@@ -66,6 +67,11 @@ class Sample:
     def spots(self, tensor: int) -> list[bytes]:
         raw = self.raw
         return [raw[n * SPOT_BYTES : (n + 1) * SPOT_BYTES] for n in self.layout.places[tensor]]
+
+    def matrix_spots(self) -> list[bytes]:
+        """The matrices come first."""
+        raw, end = self.raw, self.layout.places[self.layout.matrices[-1]].stop * SPOT_BYTES
+        return [raw[at : at + SPOT_BYTES] for at in range(0, end, SPOT_BYTES)]
 
     def head(self, tensor: int) -> bytes:
         """Its first spot, which every sample of that tensor has."""

@@ -24,17 +24,23 @@ def common(a: Layout, b: Layout) -> Axes:
     return axes if 2 * len(axes) > min(len(a.matrices), len(b.matrices)) else ()
 
 
-def _raw(sample: Sample, role: Role, spots: int) -> bytes:
+def raw(sample: Sample, role: Role, spots: int) -> bytes:
     start = sample.layout.places[sample.layout.roles[role]].start * SPOT_BYTES
     return sample.raw[start : start + spots * SPOT_BYTES]
 
 
 def point(sample: Sample, axes: Axes) -> Point:
-    return unpack(b"".join([_raw(sample, *axis) for axis in axes]))
+    return unpack(b"".join([raw(sample, *axis) for axis in axes]))
 
 
-def sketch(values: Point) -> Point:
+def has(sample: Sample, axes: Axes) -> bool:
+    roles, tensors = sample.layout.roles, sample.layout.tensors
+    return all(role in roles and tensors[roles[role]].spots >= spots for role, spots in axes)
+
+
+def sketch(sample: Sample, axes: Axes) -> Point:
     """A random projection, since no weight knows its place: distances hold to within a third."""
+    values = point(sample, axes)
     return tuple([sum(values[n::_SKETCH]) for n in range(_SKETCH)])
 
 
@@ -43,7 +49,7 @@ def alike(a: Sample, b: Sample) -> Axes:
 
     A new head is left out. Going by each matrix, no large fixed table can make strangers alike.
     """
-    pairs = [(axis, _raw(a, *axis), _raw(b, *axis)) for axis in common(a.layout, b.layout)]
+    pairs = [(axis, raw(a, *axis), raw(b, *axis)) for axis in common(a.layout, b.layout)]
     pairs = [(axis, x, y) for axis, x, y in pairs if any(x) and any(y)]
     found = tuple(axis for axis, x, y in pairs if cosine(unpack(x), unpack(y)) > _RELATED)
     if 2 * len(found) <= len(pairs):

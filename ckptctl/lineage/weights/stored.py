@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptctl import text
@@ -135,13 +136,16 @@ def samples(index: Index, ids: Collection[int | None] | None = None) -> list[Sto
 
 def _edge(row: Sequence[Any]) -> Edge:
     parent, child, step, evidence, guess, note, steps, margin, final = row
-    edge = Edge(
-        parent, child, step, evidence, bool(guess), str(note),
-        steps=tuple(map(int, json.loads(steps))), margin=margin and float(margin), final_model=bool(final),
-    )  # fmt: skip
     if evidence not in ("weights", "similar"):
         raise ValueError(evidence)
-    return edge
+    steps, margin = tuple(map(int, json.loads(steps))), margin and float(margin)
+    edge = Edge(parent, child, step, evidence, bool(guess), str(note))
+    return replace(edge, steps=steps, margin=margin, final_model=bool(final))
+
+
+def _row(edge: Edge) -> list[object]:
+    fields = vars(edge) | {"steps": json.dumps(edge.steps)}
+    return [fields[name] for name in _EDGE.split(", ")]
 
 
 def edges(index: Index) -> list[Edge] | None:
@@ -156,13 +160,13 @@ def edges(index: Index) -> list[Edge] | None:
 
 def set_edges(index: Index, found: Iterable[Edge], of: Sequence[Entry]) -> None:
     """Does nothing if another process has changed the samples since `of` was read."""
-    rows = [
-        (e.parent, e.child, e.step, e.evidence, e.guess, e.note, json.dumps(e.steps), e.margin, e.final_model)
-        for e in found
-    ]  # fmt: skip
     with index.writing():
         if index.rows(f"SELECT {_ENTRY} FROM samples ORDER BY id") == [*of]:
             index.sql.execute("DELETE FROM sample_edges")
             query = f"INSERT INTO sample_edges ({_EDGE}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-            index.sql.executemany(query, rows)
+            index.sql.executemany(query, map(_row, found))
             index.sql.execute("UPDATE samples SET related = 1 WHERE NOT related")
+
+
+def any_sample(index: Index) -> bool:
+    return bool(index.rows("SELECT 1 FROM samples LIMIT 1"))

@@ -119,15 +119,21 @@ def show_identity(result: Identity) -> None:
     screen = Screen()
     if not result.matches:
         screen.line(f"No indexed run holds or held {result.path}.")
-        return screen.next("ckptctl index FOLDER_OF_RUNS")
-    rows: list[Sequence[Piece]] = [("run", "step", "save", "at its last scan")]
+        return screen.next("ckptctl lineage scan FOLDER_OF_RUNS")
+    by_weights = any(match.evidence == "weights" for match in result.matches)
+    rows: list[Sequence[Piece]] = [("run", "step", "save", "at its last scan", "evidence")]
     for match in result.matches:
         status = words.REMOVED_BY.get(match.status, match.status)
         status = "the save you named" if match.path == result.path else status
         step = "" if match.step is None else str(match.step)
-        name = match.path.removeprefix(f"{match.run}/")
-        rows.append(
-            ((match.run, "bold"), step, name, (status, "" if status == "whole" else "yellow"))
-        )
-    screen.line(f"{result.path} has the same content as:")
-    screen.table(rows, right=(1,))
+        name = "" if match.path == match.run else match.path.removeprefix(f"{match.run}/")
+        how = "" if match.path == result.path else match.note or "the same checksums"
+        state = (status, "" if status == "whole" else "yellow")
+        rows.append(((match.run, "bold"), step, name, state, how))
+    screen.line(f"{result.path} has the same {'weights' if by_weights else 'content'} as:")
+    screen.table([row if by_weights else row[:-1] for row in rows], right=(1,))
+    others = [match for match in result.matches if match.path != result.path]
+    if by_weights and len({(m.run, m.step) for m in others}) > len({m.run for m in others}):
+        screen.line(("Equal weights in several saves prove the run and not the step.", "dim"))
+    if by_weights and not others:
+        screen.next(f"ckptctl lineage show {text.quote(result.matches[0].run)}")
