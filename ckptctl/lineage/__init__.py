@@ -19,6 +19,7 @@ __all__ = [
     "import_trials",
     "link",
     "of_survey",
+    "scan",
     "show",
     "trials",
     "unlink",

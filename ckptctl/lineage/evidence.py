@@ -84,6 +84,13 @@ class Evidence:
         return by_real
 
     @cached_property
+    def _sampled(self) -> dict[str, list[Edge]]:
+        from ckptctl.lineage.weights import relate
+
+        store = not self._session.options.for_prune  # a preview writes nothing
+        return self._session.try_index(relate.edges_by_run, store) or {}
+
+    @cached_property
     def indexed(self) -> dict[str, tuple[str, str]]:
         """Each run's path and format as the index spells them, by real path."""
         return {real(path): (path, format) for path, format in self._ids}
@@ -151,7 +158,7 @@ class Evidence:
 
     def sampled(self, path: str) -> list[Edge]:
         """The `weights` and `similar` edges that have this run or model at either end."""
-        return []
+        return self._sampled.get(path, [])
 
     def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
         """The run's own records, and links to it that only the other run could record."""
