@@ -1,4 +1,4 @@
-"""What users do today, with TensorFlow: python peer.py latest|audit|write-2gb RUN [SHARE]"""
+"""What users do today, with TensorFlow: python peer.py latest|write-2gb RUN [SHARE]"""
 
 import sys
 from pathlib import Path
@@ -17,11 +17,7 @@ def main() -> None:
             manager.save()
         return
     for directory in [root, *(path for path in root.iterdir() if path.is_dir())]:
-        if job == "latest":
-            assert tf.train.latest_checkpoint(str(directory))
-        else:
-            for save in tf.train.get_checkpoint_state(str(directory)).all_model_checkpoint_paths:
-                tf.train.load_checkpoint(save)
+        assert tf.train.latest_checkpoint(str(directory))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Time whole ckptctl processes beside their peers, and print the table for docs/performance.md.
 
-    python benchmarks/run.py [--scale] [--repeat N] [--only NAME ...] [--in DIRECTORY]
+    python benchmarks/run.py [--only NAME ...] [--repeat N] [--cpu] [--in DIRECTORY]
 
-Needs tensorflow-cpu, and 3 GB of disk (8 GB with --scale). `archive` also needs s3fs, `weed` and
+Needs tensorflow-cpu, and 3 GB of disk (8 GB for `scale`). `archive` also needs s3fs, `weed` and
 `rclone` (conda-forge has seaweedfs and rclone), and 6 GB more, plus 4 GB for each repeat.
 """
 
@@ -27,6 +27,7 @@ import s3
 PYTHON = shlex.quote(sys.executable)
 CKPTCTL = f"{PYTHON} -m ckptctl"
 PEER = f"{PYTHON} {shlex.quote(str(Path(__file__).with_name('peer.py')))}"
+SIZES = "find {} -printf '%s %p\\n'"
 
 
 class Cost(NamedTuple):
@@ -37,41 +38,40 @@ class Cost(NamedTuple):
         return f"{self.seconds:.2f} s, {self.mib:.0f} MiB"
 
 
-def once(command: str) -> Cost:
+def once(command: str, cpu: bool = False) -> Cost:
     start = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(command, shell=True, **quiet)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {command}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    wall = time.perf_counter() - start
+    return Cost(usage.ru_utime + usage.ru_stime if cpu else wall, usage.ru_maxrss / 1024)
 
 
-def row(work: str, ours: Cost, peer: str, result: str, target: str, met: bool) -> None:
-    print(
-        f"| {work} | {ours} | {peer} | {result} | {target} | {'met' if met else 'MISSED'} |",
-        flush=True,
-    )
+def row(work: str, ours: Cost, peer: str, result: str, target: str, met: bool | None) -> None:
+    verdict = {True: "met", False: "MISSED", None: ""}[met]
+    print(f"| {work} | {ours} | {peer} | {result} | {target} | {verdict} |", flush=True)
 
 
 class Bench:
     """Commands run in a scratch directory that holds the runs."""
 
-    def __init__(self, repeat: int, share: float) -> None:
-        self.repeat, self.share = repeat, share
+    def __init__(self, repeat: int, share: float, cpu: bool = False) -> None:
+        self.repeat, self.share, self.cpu = repeat, share, cpu
 
     def time(self, command: str, before: Callable[[], object] = int) -> Cost:
         costs = []
         for _ in range(self.repeat):
             before()
-            costs.append(once(command))
+            costs.append(once(command, self.cpu))
         return Cost(statistics.median(c.seconds for c in costs), max(c.mib for c in costs))
 
     def first_audit(self, run: str) -> Cost:
         return self.time(f"{CKPTCTL} audit {run}", lambda: Path("index.db").unlink(missing_ok=True))
 
     def latest(self) -> None:
-        for ranks, run, ratio in ((8, "small", 15), (256, "large", 10)):
+        for ranks, run, ratio in ((8, "small", 25), (256, "large", 18)):
             ours, peer = self.time(f"{CKPTCTL} latest {run}"), self.time(f"{PEER} latest {run}")
             faster = peer.seconds / ours.seconds
             target = f"{ratio}x{', 60 MiB' if ranks == 8 else ''}"
@@ -85,18 +85,34 @@ class Bench:
                 met,
             )
 
+    def over(self, work: str, ours: Cost, floor: str, command: str, most: float | None) -> None:
+        seconds = self.time(command).seconds
+        ratio, target = ours.seconds / seconds, f"{most}x" if most else "none"
+        met = ratio <= most if most else None
+        row(work, ours, f"{floor}: {seconds:.2f} s", f"{ratio:.1f}x", target, met)
+
     def audit(self) -> None:
-        peer, first = self.time(f"{PEER} audit large"), self.first_audit("large")
-        floor = self.time("find large -name '*.index' -exec cat {} +").seconds
-        faster = peer.seconds / first.seconds
-        peers = f"TensorFlow: {peer}; `find` and `cat`: {floor:.2f} s"
-        met = faster >= 2.5 and first.mib < 250
-        row("first `audit`", first, peers, f"{faster:.1f}x faster", "2.5x, 250 MiB", met)
-        again = self.time(f"{CKPTCTL} audit large")
-        floor = self.time("find large -printf '%s %p\\n'").seconds
-        faster = peer.seconds / again.seconds
-        peers = f"the same script; `find`: {floor:.2f} s"
-        row("repeated `audit`", again, peers, f"{faster:.1f}x faster", "5x", faster >= 5)
+        cat, sizes = "find large -name '*.index' -exec cat {} +", SIZES.format("large")
+        once(cat)
+        self.over("first `audit`", self.first_audit("large"), "`find` and `cat`", cat, 2)
+        audit = f"{CKPTCTL} audit large"
+        self.over("`audit`, unchanged", self.time(audit), "`find` with sizes", sizes, 3)
+        added = self.time(audit, lambda: runs.add(Path("large")))
+        self.over("`audit`, one checkpoint added", added, "`find` with sizes", sizes, 5)
+
+    def _share(self, work: str, top: Path) -> None:
+        once(heads := f"find {top} -type f -exec head -qc 4096 {{}} +")
+        first, again = self.first_audit(str(top)), self.time(f"{CKPTCTL} audit {top}")
+        self.over(f"first `audit`, {work}", first, "`find` and `head`", heads, None)
+        self.over(f"unchanged, {work}", again, "`find` with sizes", SIZES.format(top), None)
+        shutil.rmtree(top)
+
+    def formats(self) -> None:
+        for name in runs.REAL:
+            self._share(f"100 `{name}` runs", runs.share(Path(name), [name], 100))
+
+    def mixed(self) -> None:
+        self._share("1,000 runs of ten formats", runs.share(Path("mixed"), [*runs.REAL], 1000))
 
     def verify(self) -> None:
         once(f"{PEER} write-2gb heavy && sync && cat heavy/*")
@@ -144,44 +160,36 @@ class Bench:
 
     def scale(self) -> None:
         runs.make(Path("huge"), 2560, 182)
-        for number in range(1000):
-            runs.make(Path(f"many/{number // 100}/{number}"), 2, 10)
-        for work, whole, tenth, memory in (
-            ("first `audit`, 10 times the large run", "huge", "large", 12),
-            ("first `audit`, 1,000 small runs", "many", "many/0", 1.25),
-        ):
-            big, small = self.first_audit(whole), self.first_audit(tenth)
-            slower, larger = big.seconds / small.seconds, big.mib / small.mib
-            result = f"{slower:.1f}x the time, {larger:.1f}x the memory"
-            row(
-                work,
-                big,
-                f"a tenth of it: {small}",
-                result,
-                "linear",
-                slower <= 12 and larger <= memory,
-            )
+        once("sync && find large huge -name '*.index' -exec cat {} +")
+        small, big = self.first_audit("large"), self.first_audit("huge")
+        slower = big.seconds / small.seconds
+        work, met = "first `audit`, 10 times the large run", slower <= 11 and big.mib < 600
+        row(work, big, f"the large run: {small}", f"{slower:.1f}x the time", "11x, 600 MiB", met)
+        added = self.time(f"{CKPTCTL} audit huge", lambda: runs.add(Path("huge")))
+        work, sizes = "the same, one checkpoint added", SIZES.format("huge")
+        self.over(work, added, "`find` with sizes", sizes, None)
 
 
 def main() -> None:
-    names = ["latest", "audit", "verify", "prune", "archive"]
+    usual, slow = ["latest", "audit", "verify", "prune", "archive"], ["formats", "mixed", "scale"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", action="store_true", help="also a million files, and 1,000 runs")
+    parser.add_argument("--only", nargs="+", choices=[*usual, *slow], default=usual)
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--cpu", action="store_true", help="CPU time, for a busy machine")
     parser.add_argument("--share", type=float, default=1, help="of the 2 GB that `archive` moves")
-    parser.add_argument("--only", nargs="*", choices=names, default=names)
     parser.add_argument("--in", dest="parent", help="where to put the scratch directory")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.parent) as scratch:
         os.chdir(scratch)
         os.environ["CKPTCTL_DB"] = "index.db"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         runs.make(Path("small"), 8, 182)
-        if args.scale or {*args.only} - {"verify", "archive"}:
+        if {*args.only} & {"latest", "audit", "prune", "scale"}:
             runs.make(Path("large"), 256, 182)
-        once(f"sync && {CKPTCTL} verify small")
+        once(f"sync && {CKPTCTL} verify small && {CKPTCTL} audit small")
         print("| Work | ckptctl | Peer | Result | Target | |\n|---|---|---|---|---|---|")
-        for name in [*args.only, *(["scale"] if args.scale else [])]:
-            getattr(Bench(args.repeat, args.share), name)()
+        for name in args.only:
+            getattr(Bench(args.repeat, args.share, args.cpu), name)()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,29 @@
-"""Runs to measure on: bundles that TensorFlow wrote, each patched to hold its own content."""
+"""Runs to measure on: copies of real ones, and TensorFlow's bundles patched to differ."""
 
 from __future__ import annotations
 
+import shutil
 import struct
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import google_crc32c
 
-FIXTURE = Path(__file__).parent.parent / "fixtures/tf-runs/electra-4rank/checkpoints"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURE = FIXTURES / "tf-runs/electra-4rank/checkpoints"
+REAL = {
+    "tensorflow": "tf-runs/multi-shard",
+    "huggingface": "torch-runs/hf-2rank",
+    "verl": "torch-runs/verl-ppo",
+    "dcp": "torch-runs/dcp-2rank",
+    "deepspeed": "deepspeed-runs/zero2",
+    "megatron": "megatron-runs/torch-dist",
+    "accelerate": "accelerate-runs/auto",
+    "orbax": "orbax-runs/together",
+    "lightning": "lightning-runs/every",
+    "files": "files-runs/torch-loop",
+}
 SHARD = ".data-00000-of-00001"
 START = 1_724_000_000.0
 
@@ -61,6 +76,13 @@ def make(root: Path, ranks: int, saves: int, done: int = 0) -> Path:
         lines += [f"all_model_checkpoint_timestamps: {time!r}" for time in times]
         lines += [f"last_preserved_timestamp: {START}\n"]
         (directory / "checkpoint").write_text("\n".join(lines))
+    return root
+
+
+def share(root: Path, formats: Sequence[str], count: int) -> Path:
+    """So many copies of real trainers' runs, of each format in turn, a hundred to a folder."""
+    for n in range(count):
+        shutil.copytree(FIXTURES / REAL[formats[n % len(formats)]], root / f"team{n // 100}/run{n}")
     return root
 
 

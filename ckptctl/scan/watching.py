@@ -208,7 +208,7 @@ class Watch:
 class _Storage:
     """A storage's ways of reading. Any other method might read too, and so ends the watch."""
 
-    _HARMLESS = ("each", "free_bytes", "list_tree")
+    _HARMLESS = ("each", "free_bytes")
 
     def __init__(self, watch: Watch, storage: Storage) -> None:
         self._watch, self._storage, self.read = watch, storage, watch.read
@@ -218,6 +218,11 @@ class _Storage:
             self._watch.spoil()
             return self._storage.list(path, prefix)
         return self._watch.listing(self._storage.list, path)
+
+    def list_tree(self, path: str) -> dict[str, Listing]:
+        with self._watch.spoiled_by_errors():
+            found = self._storage.list_tree(path)
+        return {at: self._watch.listing(found.__getitem__, at) for at in found}
 
     def stat(self, path: str) -> File | None:
         return self._watch.stat(self._storage.stat, path)
@@ -236,7 +241,7 @@ class _Tree(Tree):
 
     def __init__(self, watch: Watch, tree: Tree) -> None:
         super().__init__(cast(Storage, _Storage(watch, tree.storage)))
-        self._watch, self._tree = watch, tree
+        self._watch, self._tree, self._listed_at = watch, tree, tree._listed_at
 
     def refresh(self, path: str) -> Listing:
         source = self._tree.refresh if path in self._listings else self._tree.list
