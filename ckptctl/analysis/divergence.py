@@ -38,8 +38,12 @@ def _lines(run: Run, key: Callable[[Checkpoint], Hashable]) -> Iterable[list[int
 
 def ends(run: Run) -> list[int]:
     """The last of each phase, job and branch. NaN stays NaN, so if any has diverged these have."""
+
+    def kind(c: Checkpoint) -> Hashable:
+        return c.phase, c.saves[0].job, c.abandoned, not c.barred, c.step is None
+
     steps, last = [checkpoint.step for checkpoint in run.checkpoints], []
-    for line in _lines(run, lambda c: (c.phase, c.saves[0].job, c.abandoned, bool(c.barred))):
+    for line in _lines(run, kind):
         last += [n for n, then in pairwise(line) if (steps[then] or 0) < (steps[n] or 0)] + line[
             -1:
         ]
@@ -99,7 +103,8 @@ def unresolved(run: Run) -> list[Divergence]:
         for first, last in _stretches(line):
             nan = line[first]
             finite = tuple(c.step for c in _last_finite(line[:first], nan))
-            one = Divergence(nan.phase, nan.step, line[last].step, finite)
+            known = [c.step for c in line[first : last + 1] if c.step is not None]
+            one = Divergence(nan.phase, min(known, default=None), max(known, default=None), finite)
             if not is_past(line[last + 1 :], one):
                 open_[one] = None
     return [*open_]
@@ -108,4 +113,5 @@ def unresolved(run: Run) -> list[Divergence]:
 def passed_over(run: Run, chosen: int | None) -> list[Checkpoint]:
     """The NaN saves that would be newer than the resume point, oldest first."""
     later = run.checkpoints[0 if chosen is None else chosen + 1 :]
-    return [c for c in later if c.diverged and is_current(c)]
+    nan = [c for c in later if c.diverged and is_current(c)]
+    return [c for c in nan if not run.side_by_side or c.phase == nan[-1].phase]

@@ -31,11 +31,13 @@ _ABOUT_THE_TARGET = ("extra-ranks", "less-saved", "mixed-attempts", "mixed-jobs"
 
 def _at_step(step: int) -> resolving.Pick:
     def pick(run: Run) -> int | None:
-        whole = [n for n, c in enumerate(run.checkpoints) if c.step == step and c.consistent]
-        whole = [
-            n for n in whole if not (run.checkpoints[n].diverged and run.checkpoints[n].sampled)
-        ]
-        return max(whole, key=lambda n: (not run.checkpoints[n].abandoned, n), default=None)
+        known = run.checkpoints
+        whole = [n for n, c in enumerate(known) if c.step == step and c.consistent]
+        best = max(whole, key=lambda n: (not known[n].abandoned, n), default=None)
+        if best is None or not (known[best].diverged and known[best].sampled):
+            return best
+        # Another phase's save of that step is meant only if it is the one that `latest` names.
+        return latest if (latest := resume.latest(run)) in whole else None
 
     return pick
 

@@ -17,7 +17,9 @@ STAYS = "diverged (see --include-diverged)"
 
 def in_force(run: Run, recorded: Iterable[Divergence]) -> list[Divergence]:
     """`recorded` by earlier changes, which may have moved or deleted the NaN saves."""
-    lasting = (one for one in recorded if not divergence.is_past(run.checkpoints, one))
+    # With no step to get past, one lasts only as long as its NaN saves do.
+    numbered = (one for one in recorded if one.first is not None)
+    lasting = (one for one in numbered if not divergence.is_past(run.checkpoints, one))
     return [*dict.fromkeys([*divergence.unresolved(run), *lasting])]
 
 
@@ -41,7 +43,7 @@ def in_the_run(run: Run, one: Divergence) -> list[int]:
 def last_steps(one: Divergence, others: Iterable[int | None]) -> set[int | None]:
     """Those of its finite saves, and of `others` that are as close before it."""
     known = {step for step in (*one.finite, *others) if step is not None}
-    before = sorted(step for step in known if one.first is None or step < one.first)
+    before = sorted(step for step in known if step < (one.first or 0))
     return {*before[-divergence.KEPT :], *one.finite}
 
 

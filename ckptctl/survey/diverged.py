@@ -19,7 +19,7 @@ from ckptctl.storage import Storage, Tree
 _RUINED = 10  # times the loss of the saves before. Noise does not come near, and a blow-up passes
 _JUDGED = 10  # saves whose loss is compared
 _LOG_BYTES = 16 << 20  # of event files: some seconds to read, and a job may be waiting to start
-_NONE = "No save here is known to be finite."
+_NONE = "No save that they follow is known to be finite."
 
 
 def _loss(storage: Storage, scan: Scan, shown: Sequence[int]) -> tuple[str, dict[int, float]]:
@@ -61,10 +61,12 @@ def _last_finite(storage: Storage, scan: Scan, last: int) -> tuple[str, Checkpoi
     name, values = _loss(storage, scan, own[-_JUDGED:])
     sane = last_sane(values)
     values = {n: value for n, value in values.items() if n == sane or n in own[-divergence.KEPT :]}
-    state = "is often ruined already" if sane is None else "looks ruined already"
-    said = f"The last finite save, {_named(known[last])}, {state}"
+    verdict = (
+        "may be ruined already, as such saves often are" if sane is None else "looks ruined already"
+    )
+    said = f"The last finite save, {_named(known[last])}, {verdict}"
     if shown := [f"{_number(value)} at {known[n].step}" for n, value in sorted(values.items())]:
-        said += f": {text.printable(name)} was {', '.join(shown)}"
+        said += f"{';' if sane is None else ':'} {text.printable(name)} was {', '.join(shown)}"
     resumable = (known[n] for n in reversed(own) if n <= (sane or 0) and known[n].consistent)
     return f"{said}.", None if sane is None else next(resumable, None)
 
@@ -129,14 +131,18 @@ def findings(storage: Storage, scan: Scan) -> Iterator[Finding]:
     chosen = resume.latest(run)
     if newest := at_the_end(storage, scan, chosen):
         yield newest
-    earlier = run.checkpoints[: chosen or 0]
-    if nan := [c for c in earlier if c.diverged and divergence.is_current(c)]:
-        phases = [*{text.printable(c.phase): 0 for c in nan if c.phase}]
-        of = f" of {text.some(phases, 3)}" if len({c.phase for c in run.checkpoints}) > 1 else ""
+    told = {id(checkpoint) for checkpoint in divergence.passed_over(run, chosen)}
+    by_phase: dict[str, list[Checkpoint]] = {}
+    for c in run.checkpoints:
+        if c.diverged and divergence.is_current(c) and id(c) not in told:
+            by_phase.setdefault(c.phase, []).append(c)
+    several = len({c.phase for c in run.checkpoints}) > 1
+    for phase, nan in by_phase.items():
+        of = f" of {text.printable(phase)}" if several and phase else ""
         yield Finding(
             "diverged",
             "warning",
-            f"The weights are NaN at {_where(nan)}{of if phases else ''}, before the resume point.",
+            f"Apart from the newest saves, the weights are NaN at {_where(nan)}{of}.",
             "No keep rule counts them. To let them go, prune with --include-diverged.",
             steps=numbers(c.step for c in nan),
         )

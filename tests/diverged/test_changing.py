@@ -4,6 +4,7 @@ import pytest
 
 import ckptctl
 from tests.diverged import runs as r
+from tests.files import helpers as files
 from tests.formats import helpers as h
 from tests.formats.trainers import SPECIMENS
 from tests.jobs import START, write_state
@@ -113,15 +114,46 @@ def test_a_rollback_by_hand_keeps_them_until_the_job_is_past(tmp_path):
     assert r.removed(run, *ANYTHING) == [20, 30, 40, 35, 55]
 
 
-def test_an_earlier_phase_keeps_its_own(tmp_path):
-    saves = [("warm", 10 * n, kind) for n, kind in enumerate("ffffN", 1)]
-    saves += [("main", 10, "f"), ("main", 90, "f")]
+def phases(run, **kinds):
+    saves = [(name, 10 * n, kind) for name in kinds for n, kind in enumerate(kinds[name], 1)]
     for name, step, kind in saves:
-        r.write(tmp_path, step, kind, name)
+        r.write(run, step, kind, name)
     times = [START + 60 * n for n in range(len(saves))]
-    write_state(tmp_path, [f"{name}-{step}" for name, step, _ in saves], times)
+    write_state(run, [f"{name}-{step}" for name, step, _ in saves], times)
+
+
+def test_to_reaches_an_earlier_phase_only_where_latest_does(tmp_path):
+    phases(tmp_path, warm="fff", main="NNN")
+    cli("repair", tmp_path, "--to", 20, *r.NOW, code=4)
+    cli("repair", tmp_path, "--to", 30, *r.NOW)
+    assert cli_json("latest", tmp_path, "--check", "files")["path"].endswith("warm-30")
+
+
+def test_each_fold_is_a_model_of_its_own(tmp_path):
+    names = [f"fold{fold}_epoch{epoch}.pt" for fold in (0, 1) for epoch in range(1, 6)]
+    files.write(tmp_path, {name: files.state() for name in names})
+
+    def nan_from(*firsts):
+        return r.sampled(lambda c: "nan" if c.step >= firsts["fold1" in c.phase] else "finite")
+
+    with nan_from(5, 9):
+        assert r.removed(tmp_path, *ONE) == [1, 1, 2, 3, 4]
+    with nan_from(5, 1):
+        cli("latest", tmp_path, code=4)
+        error, warning = (f for f in r.problems(tmp_path) if f.code == "diverged")
+    assert ("No save" in error.message, warning.steps) == (True, (5,))
+
+
+def test_another_jobs_progress_does_not_lift_it(tmp_path):
+    run = r.copy("hf-nan", tmp_path)
+    r.go_on(run, 90, 100)
+    assert 30 not in r.removed(run, *ANYTHING)
+
+
+def test_an_earlier_phase_keeps_its_own(tmp_path):
+    phases(tmp_path, warm="ffffN", main="ffffff")
     (plan,) = ckptctl.prune(tmp_path, ckptctl.Policy(keep_last=1)).runs
-    assert [(one.phase, one.step) for one in plan.remove] == [("warm", 10), ("main", 10)]
+    assert [one.step for one in plan.remove if one.phase == "warm"] == [10]
     assert [(f.code, f.severity) for f in r.problems(tmp_path)] == [("diverged", "warning")]
 
 

@@ -54,7 +54,7 @@ def test_the_page_marks_them(tmp_path):
 
 def test_with_no_loss_the_last_finite_save_is_still_doubted(tmp_path):
     (finding,) = r.problems(r.made(tmp_path, "ffN"))
-    assert finding.message.endswith("step 20, is often ruined already.")
+    assert finding.message.endswith("step 20, may be ruined already, as such saves often are.")
     assert finding.hint == f"ckptctl repair {tmp_path} --to 20"
 
 

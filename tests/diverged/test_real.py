@@ -20,7 +20,8 @@ _TRAINER = """
 import sys, make_nan_runs, transformers
 class Report(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
-        print("loaded", [state.global_step, int(all(p.isfinite().all() for p in model.parameters()))])
+        finite = all(weights.isfinite().all() for weights in model.parameters())
+        print("loaded", [state.global_step, int(finite)])
         raise StopIteration
 for run in sys.argv[1:]:
     try:
