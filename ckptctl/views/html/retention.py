@@ -22,6 +22,7 @@ class Timeline:
     kept: int
     kept_bytes: int
     removed: int
+    going: Collection[int]  # their positions in the run
     removed_steps: str
     freed_bytes: int
     reasons: Sequence[tuple[str, str]]  # checkpoints, and why they stay
@@ -57,6 +58,7 @@ def timeline(run: Run, plan: PrunePlan, options: str, notes: Sequence[str], free
         kept=len(plan.keep),
         kept_bytes=sum(checkpoints[n].bytes for n in plan.keep),
         removed=len(going),
+        going=going,
         removed_steps=_steps(run, going),
         freed_bytes=freed,
         reasons=[(_steps(run, own), why) for own, why in reasons[:_MOST_REASONS]],

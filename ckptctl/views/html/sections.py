@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC
 from itertools import groupby
 from statistics import median
 from typing import NamedTuple
@@ -16,11 +17,13 @@ from ckptctl.lineage.graph import Lineage
 from ckptctl.model import Depth, Finding, Run
 from ckptctl.views import speed_words, words
 from ckptctl.views.html import family, maps, speed
+from ckptctl.views.html.metric import Chart
 from ckptctl.views.html.retention import Timeline
 
 _MESSAGES_SHOWN = 4
 _MOST_MESSAGES = 200
 _SLOW_SHOWN = 8
+_STALLS_SHOWN = 8
 
 
 class Group(NamedTuple):
@@ -70,6 +73,11 @@ class Section:
     speed: speed.Charts | None
     timed: bool  # its speed is known
     pace: str
+    times_from: str
+    longest_stalls: Sequence[tuple[str, float, str]]  # steps, seconds lost and dates, in order
+    more_stalls: bool
+    metric: Chart | None
+    no_metric: str | None  # why the one that was asked for is not drawn
     lags: Sequence[Lag]
     skew: str
     plan: Timeline | None
@@ -153,6 +161,7 @@ def draw(
     pins: Mapping[int, str],
     plan: Timeline | str | None,
     lineage: Lineage,
+    metric: Chart | str | None = None,
 ) -> Section:
     resume = None
     if latest is not None:
@@ -160,6 +169,7 @@ def draw(
         resume = Resume(maps.step_name(c), c.saves[0].path, c.time, c.estimated)
     count, size = sum(not c.gone for c in run.checkpoints), sum(c.bytes for c in run.checkpoints)
     key = f"{run.format} {run.path}".encode(errors="backslashreplace")
+    longest = sorted(cadence.stalls, key=lambda stall: -stall.excess_seconds)[:_STALLS_SHOWN]
     return Section(
         path=run.path,
         format=run.format,
@@ -182,6 +192,18 @@ def draw(
         pace=speed_words.pace(cadence)
         if cadence.seconds_per_step
         else speed_words.no_speed(cadence),
+        times_from=speed_words.source(cadence),
+        longest_stalls=[
+            (
+                f"{stall.after} to {stall.before}",
+                stall.excess_seconds,
+                speed_words.dates(stall, UTC),
+            )
+            for stall in sorted(longest, key=lambda stall: stall.start)
+        ],
+        more_stalls=len(longest) < len(cadence.stalls),
+        metric=metric if isinstance(metric, Chart) else None,
+        no_metric=metric if isinstance(metric, str) else None,
         lags=_lags(cadence),
         skew=speed_words.skew(cadence),
         plan=plan if isinstance(plan, Timeline) else None,

@@ -20,7 +20,7 @@ from ckptctl.views import speed_words
 _WIDTHS = {"wide": 960, "narrow": 380}  # two drawings, since scaled text is unreadable
 _MOST_POINTS = 300
 _MOST_MARKS = 150
-_LANES, _LANE, _LETTER = 3, 17, 7.3  # rows of labels above the plot; pixels
+_LANES, _LANE, LETTER = 3, 17, 7.3  # rows of labels above the plot; pixels
 _HEIGHT, _RIGHT = 145, 22  # of the plot, and the margin beside it
 _ON_THE_LINE = ("off-cadence", "gap")  # labelled below it; the others above the plot
 
@@ -131,15 +131,15 @@ def _lay_out(cadence: Cadence, usual: float) -> _Plot:
     return plot
 
 
-def _round(least: float) -> float:
+def round_up(least: float) -> float:
     """The smallest of 1, 2 or 5 times a power of ten that is at least this."""
     power: float = 10 ** math.floor(math.log10(least))
     return next(n * power for n in (1, 2, 5, 10) if n * power >= least)
 
 
 def _step_ticks(plot: _Plot, scale: float) -> list[Tick]:
-    room = max(len(str(last)) for _, last, _ in plot.stretches) * _LETTER + 22
-    every = int(_round(max(1.0, room / scale)))
+    room = max(len(str(last)) for _, last, _ in plot.stretches) * LETTER + 22
+    every = int(round_up(max(1.0, room / scale)))
     ticks: list[Tick] = []
     for first, last, shift in plot.stretches:
         for step in range(-(-first // every) * every, last + 1, every) or [first]:
@@ -157,7 +157,7 @@ def _labels(
     labels = []
     for event in events:
         x = scale * ((event.start + event.x) / 2 if event.kind == "drift" else event.x)
-        width, below = len(event.label) * _LETTER, event.kind in _ON_THE_LINE
+        width, below = len(event.label) * LETTER, event.kind in _ON_THE_LINE
         start = max(0 if below else left, min(x - width / 2, right - width))
         for lane in range(lanes_below if below else _LANES):
             spans = taken.setdefault((below, lane), [])
@@ -174,7 +174,7 @@ def _labels(
 def _drawing(plot: _Plot, usual: float, full_width: int) -> Drawing:
     highest = max([1.3 * usual, *(1.08 * y for line in plot.lines for _, y in line)])
     length, unit = speed_words.time_unit(usual)
-    every = _round(highest / length / 4)
+    every = round_up(highest / length / 4)
     top = math.ceil(highest / length / every)
 
     def y(rate: float) -> float:
@@ -183,7 +183,7 @@ def _drawing(plot: _Plot, usual: float, full_width: int) -> Drawing:
     speeds = [
         Tick(y(n * every * length), speed_words.in_unit(n * every, unit)) for n in range(top + 1)
     ]
-    left = -10 - math.ceil(max(len(tick.label) for tick in speeds) * _LETTER)
+    left = -10 - math.ceil(max(len(tick.label) for tick in speeds) * LETTER)
     width = full_width + left - _RIGHT
     scale = width / plot.length
     events = sorted(plot.events, key=lambda event: -event.weight)[:_MOST_MARKS]
