@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 from ckptctl import __version__
 from ckptctl.api import lineage
+from ckptctl.api.charts import Charts
 from ckptctl.api.du import Usage, du
 from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.changes.pruner import Pruner
@@ -133,25 +134,32 @@ def report(
     output: Path,
     policy: PolicySource | Sequence[PolicySource] | None = None,
     *,
+    by: str | None = None,
+    metrics: Path | None = None,
     max_age: str | timedelta | None = None,
     **settings: Unpack[Settings],
 ) -> Report:
     """Write one self-contained page to `output`, atomically. Changes no run.
 
     With `policy`, as for `prune`, the page also shows what a prune would keep, and what each
-    fate would free.
+    fate would free. It draws the metric `by`, found as for `ls`; or else the policy's, the one
+    that the trainer judged by, or the loss.
     """
     limit, given = max_age_limit(max_age), as_list(paths)
-    with Session(settings, for_prune=policy is not None) as session:
+    if by == "" or (metrics is not None and by is None):
+        raise InputError("Name the metric to draw: --by NAME[:max].")
+    with Session(settings, for_prune=policy is not None or bool(by)) as session:
         storage, path = _destination(session, output)
         previewer = None
         if policy is not None and "prune" in fates_with_rules(session, policy):
             previewer = _Previewer(session, given, policy)
         _index_first(session, given)
         audits, drawn = [], []
+        charts = Charts(session, by, metrics, previewer.policies if previewer else None)
         # Only the drawings are kept: a survey holds every file of its run.
         for survey in surveys(session, given, limit, shows_unread=True, events="all"):
             audits.append(summarise(survey))
+            plan = previewer.preview(survey) if previewer else None
             drawn.append(
                 sections.draw(
                     survey.scan.run,
@@ -161,10 +169,12 @@ def report(
                     checked=survey.scan.depth,
                     live=survey.live,
                     pins={step: secrets.in_text(pin.why) for step, pin in survey.scan.pins.items()},
-                    plan=previewer.preview(survey) if previewer else None,
+                    plan=plan,
+                    metric=charts.draw(survey, plan),
                     lineage=lineage.of_survey(session, survey),
                 )
             )
+        charts.finish()
         unreadable = [(failure.path, failure.message) for failure in session.failures]
         rules = None if policy is None else rule_options(session, policy)
         outside = list(passed_over.outside_runs(session))

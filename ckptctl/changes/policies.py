@@ -142,6 +142,14 @@ class Policies:
             found.append((replace(policy, file_times=True) if flag else policy, scores))
         return found
 
+    def metric(self, run: Run) -> Policy | None:
+        """The first policy that keeps this run's best, with the whole path of its `metrics`."""
+        for file in self._files:
+            policy = file.for_run(run.path).for_format(run.format)
+            if policy and policy.keep_best:
+                return replace(policy, metrics=self._metrics_path(file, policy, run.path))
+        return None
+
     def has_budget(self, run: str) -> bool:
         return any(file.for_run(run).keep_size for file in self._files)
 

@@ -30,7 +30,8 @@ def report(paths: tuple[str, ...], output: str, max_age: str | None, **given: An
     """Write one HTML page that works offline and can be mailed.
 
     It shows where the bytes are and how each run is doing, and with keep rules what each fate
-    would free. It changes no run, and exits 0 once the page is written, whatever the page says.
+    would free. Each run's metric is drawn over its steps: that of --by, or else the trainer's own
+    or the loss. It changes no run, and exits 0 once the page is written, whatever the page says.
 
     \b
     Example: ckptctl report runs/ -o report.html --keep-last 3
@@ -38,10 +39,13 @@ def report(paths: tuple[str, ...], output: str, max_age: str | None, **given: An
     from ckptctl.api.report import report
     from ckptctl.retention.policy import Policy
 
+    # With no rule that uses them, these only say what to draw.
+    drawn = {} if given["keep_best"] else {name: given[name] for name in ("by", "metrics")}
+    given.update(dict.fromkeys(drawn))
     policies = options.take_policies(given)
     policy = None if policies == [Policy()] else policies
     with calling(given, lambda _: {"output": None, "runs": []}) as settings:
-        result = report(paths, output, policy, max_age=max_age, **settings)
+        result = report(paths, output, policy, max_age=max_age, **drawn, **settings)
     if given["as_json"]:
         print_json(result.to_json())
         return

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckptctl.model import Checkpoint, Run
+from ckptctl.storage import Tree
 
 # Megatron and DeepSpeed draw some curves over samples or tokens, and Keras one over iterations.
 _OTHER_AXIS = re.compile(r"[ _]vs[ _](samples|tokens|iterations)$|^Train/Samples/")
@@ -35,6 +36,14 @@ class Logging:
     def tag(self, recorded: str) -> str:
         """What event files call a metric of `Checkpoint.metrics`."""
         return recorded
+
+    def monitor(self, tree: Tree, run: Run) -> str | None:
+        """The metric by which the trainer chose its best save, as `--by` takes it."""
+        return None
+
+    def curve(self, tree: Tree, run: Run, name: str) -> Sequence[tuple[int, float]]:
+        """A metric of `Checkpoint.metrics` at each step, where the record has its history."""
+        return ()
 
     def value(self, tag: str, logged: float) -> float:
         """NaN for what the trainer logs in the place of NaN."""

@@ -211,7 +211,8 @@ class RunLogs:
                 with suppress(InputError):
                     return replace(found, curves=metric.scores().curves)
         steps = ((c.step, found.of(c)) for c in self._run.checkpoints if not c.abandoned)
-        curve = [(step, 0.0, v) for step, v in steps if step is not None and v is not None]
+        recorded = self._logging.curve(self._tree, self._run, found.name) or steps
+        curve = [(step, 0.0, v) for step, v in recorded if step is not None and v is not None]
         return replace(found, curves=[[(s, v) for s, _, v in thinned(sorted(curve))]])
 
     def _unknown(self, name: str) -> InputError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,7 +23,14 @@ if TYPE_CHECKING:
     from ckptctl.survey.survey import AnalysedRun
 
 
-def scores(session: Session, storage: Storage, scan: Scan, name: str, path: str | None) -> Scores:
+def scores(
+    session: Session,
+    storage: Storage,
+    scan: Scan,
+    name: str,
+    path: str | None,
+    curves: bool = False,
+) -> Scores:
     """`path`: where the user says that the values are."""
     logs = RunLogs(Tree(storage), scan.run, session.options, scan.history)
     if path:
@@ -32,7 +39,7 @@ def scores(session: Session, storage: Storage, scan: Scan, name: str, path: str 
         if kind is None or (kind == "file" and not is_event_file(text.name(location))):
             return _from_file(session, scan, name, path)
         logs.use(Tree(theirs), location)
-    found = logs.scores(name)
+    found = logs.scores(name, curves)
     if directory := logs.beyond(found):
         note = f"The logs have it for more saves. To use those: --metrics {text.quote(directory)}"
         return replace(found, notes=[note])
@@ -65,7 +72,16 @@ def origin(found: Scores, policy: Policy) -> str:
 class Ranking(NamedTuple):
     scores: Scores
     highest: bool
-    best: Collection[int]  # positions in the run
+    best: Sequence[int]  # positions in the run, the winner first
+
+
+def ranked(session: Session, survey: AnalysedRun, found: Scores, policy: Policy) -> Ranking:
+    run, (name, highest) = survey.scan.run, policy.metric
+    latest = len(run.checkpoints) - 1 if survey.latest is None else survey.latest
+    view = rules.Candidates(run, latest, session.now())
+    best = {n for n, _ in rules.best(view, policy.keep_best or 1, name, highest, found)}
+    order = sorted(best, key=lambda n: (found.of(run.checkpoints[n]) or 0) * (1 - 2 * highest))
+    return Ranking(found, highest, order)
 
 
 class Ranker:
@@ -77,7 +93,7 @@ class Ranker:
         self._ranked: list[str] = []
 
     def rank(self, survey: AnalysedRun) -> Ranking | None:
-        session, run, (name, highest) = self._session, survey.scan.run, self._policy.metric
+        session, run, name = self._session, survey.scan.run, self._policy.metric[0]
         if self._path and "{run}" not in self._path and self._ranked:
             raise one_file_for_two(self._path, self._ranked[0], run.path)
         try:
@@ -92,10 +108,7 @@ class Ranker:
         self._ranked.append(run.path)
         for note in (*found.notes, *_doubts(survey, found)):
             session.observer.warn(note)
-        latest = len(run.checkpoints) - 1 if survey.latest is None else survey.latest
-        view = rules.Candidates(run, latest, session.now())
-        best = [n for n, _ in rules.best(view, 1, name, highest, found)]
-        return Ranking(found, highest, best)
+        return ranked(session, survey, found, self._policy)
 
     def finish(self) -> None:
         if self._lacking and not self._ranked:

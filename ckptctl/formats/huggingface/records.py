@@ -29,6 +29,7 @@ class State(NamedTuple):
     ended: bool | None = None  # whether the job had no more steps to do
     save_steps: int | None = None
     epoch_steps: int | None = None
+    best_metric: float | None = None
 
     def metrics(self) -> dict[int, dict[str, float]]:
         by_step: dict[int, dict[str, float]] = {}
@@ -73,7 +74,9 @@ def parse_state(raw: bytes) -> State:
     epoch_steps = (
         round(step / epochs) if isinstance(epochs, int | float) and 1 <= epochs <= step else None
     )
-    return State(step, name, state.get("log_history"), directory, ended, save_steps, epoch_steps)
+    score = state["best_metric"] if _is_number(state.get("best_metric")) else None
+    history = state.get("log_history")
+    return State(step, name, history, directory, ended, save_steps, epoch_steps, score)
 
 
 def read_state(storage: Storage, file: File | None) -> State | None:

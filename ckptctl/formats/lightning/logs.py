@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckptctl.formats.lightning import names
+from ckptctl.formats.lightning import names, records
 from ckptctl.formats.logs import ByTrainer
 from ckptctl.formats.naming import scores
-from ckptctl.model import Checkpoint
+from ckptctl.model import Checkpoint, Run
+from ckptctl.storage import Tree
 
 
 class LightningLogging(ByTrainer):
@@ -16,6 +17,15 @@ class LightningLogging(ByTrainer):
 
     def __init__(self) -> None:
         super().__init__(offset=1)
+
+    def monitor(self, tree: Tree, run: Run) -> str | None:
+        saves = (c.saves[0] for c in reversed(run.checkpoints) if c.consistent and c.metrics)
+        newest = next((save for save in saves if not save.unjudged), None)
+        record = records.read(tree, newest.files[0], "").record if newest else None
+        for callback in record.callbacks.values() if record else ():
+            if callback.monitor and callback.monitor not in ("step", "epoch"):
+                return f"{callback.monitor}:{'max' if callback.highest else 'min'}"
+        return None
 
     def in_name(self, checkpoint: Checkpoint) -> Mapping[str, float]:
         *above, name = checkpoint.saves[0].path.split("/")
