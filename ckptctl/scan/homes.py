@@ -77,7 +77,7 @@ def above(tree: Tree, site: RunLocation, options: Options) -> Iterator[Home]:
 
 def _has_records(tree: Tree, path: str) -> bool:
     try:
-        return bool(tree.storage.list(files.path(path)).dirs)
+        return bool(tree.list(files.path(path)).dirs)
     except StorageError as error:
         if not is_denied(error):
             raise

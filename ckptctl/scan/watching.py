@@ -241,7 +241,7 @@ class _Tree(Tree):
 
     def __init__(self, watch: Watch, tree: Tree) -> None:
         super().__init__(cast(Storage, _Storage(watch, tree.storage)))
-        self._watch, self._tree, self._listed_at = watch, tree, tree._listed_at
+        self._watch, self._tree = watch, tree
 
     def refresh(self, path: str) -> Listing:
         source = self._tree.refresh if path in self._listings else self._tree.list

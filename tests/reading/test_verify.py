@@ -149,3 +149,20 @@ def test_a_cluster_that_loses_a_worker_half_way(cluster, tmp_path):
     readers = log.read_text().split()
     assert len(readers) >= 600 and set(readers) == {str(worker.pid) for worker in workers}
     assert [run.count("error") for run in ckptctl.audit(root).runs] == [0, 0, 1]
+
+
+def test_a_cluster_that_loses_every_worker(cluster, tmp_path, monkeypatch):
+    address, processes = cluster
+    for name in "ab":
+        Job(tmp_path / "runs" / name).train(1000)
+    verify = data.verify
+
+    def deserted(*args):
+        monkeypatch.setattr("ckptctl.scan.workers.PATIENCE", 1.0)
+        for process in processes:
+            process.kill()
+        return verify(*args)
+
+    monkeypatch.setattr(data, "verify", deserted)
+    result = cli("verify", tmp_path / "runs", "--scheduler", address, code=5)
+    assert "has had no worker" in result.output
