@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.model import File
 from ckptctl.storage.base import Listing, Storage, is_denied
+
+
+class _Ahead(NamedTuple):
+    """One flat listing, which the trees of all the runs in it share."""
+
+    top: str
+    listings: Mapping[str, Listing]
+    time: float
 
 
 class Tree:
@@ -17,30 +26,31 @@ class Tree:
         self._listings: dict[str, Listing] = {}
         self._files: dict[str, File | None] = {}
         self._flat: set[str] = set()
-        self._listed_at: float | None = None
+        self._ahead: _Ahead | None = None
 
     @classmethod
     def ahead(cls, storage: Storage, path: str, most: int) -> Tree | None:
         """All under `path`, listed before it is needed. None if that is `most` files or more."""
-        tree = cls(storage)
-        tree._listed_at, tree._flat = time.monotonic(), {path}
-        tree._listings = storage.list_flat(path, most)
-        return tree if tree._listings else None
+        tree, began = cls(storage), time.monotonic()
+        tree._ahead = _Ahead(path, storage.list_flat(path, most), began)
+        return tree.branch(path) if tree._ahead.listings else None
 
     def branch(self, path: str) -> Tree:
         """Of a tree that was listed ahead, the part at and under `path`."""
         tree = Tree(self.storage)
-        tree._listed_at, tree._flat = self._listed_at, {path}
+        tree._ahead, tree._flat = self._ahead, {path}
         tree._listings = {listing.path: listing for listing in self.walk(path)}
         return tree
 
     @property
     def age(self) -> float | None:
         """The seconds since it was listed ahead, if it was. A live job may have gone on since."""
-        return None if self._listed_at is None else time.monotonic() - self._listed_at
+        return None if self._ahead is None else time.monotonic() - self._ahead.time
 
     def list(self, path: str) -> Listing:
         if path not in self._listings:
+            if self._ahead and f"{path}/".startswith(f"{self._ahead.top}/"):
+                return self._ahead.listings.get(path) or Listing(path, {})
             self.refresh(path)
         return self._listings[path]
 

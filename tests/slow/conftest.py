@@ -1,0 +1,1 @@
+from tests.storage.conftest import s3_stub  # noqa: F401
