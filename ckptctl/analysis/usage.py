@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 SAVES = ("weights", "resume", "mixed", "side")
@@ -97,6 +97,9 @@ class Space:
     by_rules: bool  # the fates follow the user's keep rules
     linked_outside_bytes: int  # counted, and also held by a hard link that is not
     free_bytes: int | None
+    models: Mapping[str, str] = field(
+        default_factory=dict, kw_only=True
+    )  # in `outside`, with kinds
 
     @property
     def kinds(self) -> dict[str, int]:

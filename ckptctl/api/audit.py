@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, Unpack
 
 from ckptctl.database import changes, samples, scans
-from ckptctl.errors import InputError
+from ckptctl.errors import InputError, NoUsableCheckpoint
 from ckptctl.lineage import indexed_records
 from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Finding
@@ -70,7 +70,12 @@ def audit(
     """Find what is wrong. `max_age` is a duration, or save intervals such as "3x"."""
     limit = max_age_limit(max_age)
     with Session(settings) as session:
-        return _result(session, [*audits(session, paths, limit, where, shows_unread=True)])
+        try:
+            return _result(session, [*audits(session, paths, limit, where, shows_unread=True)])
+        except NoUsableCheckpoint:  # an adapter with no base matters more than that no run is here
+            if (result := _result(session, [])).ok:
+                raise
+            return result
 
 
 def verify(paths: Paths, *, step: int | None = None, **settings: Unpack[Settings]) -> Audit:
@@ -89,7 +94,12 @@ def index(paths: Paths, **settings: Unpack[Settings]) -> Audit:
     with Session(settings) as session:
         session.needs_index = True
         session.index()
-        return _result(session, [*audits(session, paths)])
+        try:
+            return _result(session, [*audits(session, paths)])
+        except NoUsableCheckpoint:
+            if not (result := _result(session, [])).models:
+                raise
+            return result
 
 
 def forget(paths: Paths, **settings: Unpack[Settings]) -> list[str]:

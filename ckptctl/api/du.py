@@ -35,7 +35,10 @@ class Usage(Space):
             "linked_outside_bytes": self.linked_outside_bytes,
             "free_bytes": self.free_bytes,
             "runs": [run.to_json() for run in self.runs],
-            "outside": [share.to_json("path") for share in self.outside],
+            "outside": [
+                {**share.to_json("path"), "model": self.models.get(share.name or "")}
+                for share in self.outside
+            ],
             "owners": [share.to_json("owner") for share in self.owners],
             "ages": [share.to_json("age") for share in self.ages],
             "savings": [saving.to_json() for saving in self.savings],

@@ -39,7 +39,7 @@ from ckptctl.survey.survey import AnalysedRun
 class Linked:
     child: str
     parent: str
-    step: int
+    step: int | None  # None for an exported model
     protected: bool  # the parent holds the record too, so every machine's prune sees it
 
     def to_json(self) -> dict[str, Any]:
@@ -140,16 +140,17 @@ def link(
         Session({**settings, "check": "index"}) as session,
         linking.NewLink(session, child, parent, step) as new,
     ):
-        scan = locking.scan_and_index(session, new.lock())
-        found = new.child.found
+        source, found = new.lock(), new.child.found
+        scan = locking.scan_and_index(session, source) if source else None
         new.refuse_cycle(locking.scan_and_index(session, found) if found else None, scan)
         new.write(scan)
-        if locking.may_be_live(session, scan):
+        if scan and locking.may_be_live(session, scan):
             session.observer.warn(
                 "The parent may still be training. Only ckptctl obeys a link: it cannot stop "
                 "the trainer's own rotation (max_to_keep, save_total_limit)."
             )
-        return Linked(new.child.real, new.parent.real, new.step, new.unwritable is None)
+        step = new.step if scan else None
+        return Linked(new.child.real, new.parent.real, step, new.unwritable is None or not scan)
 
 
 def unlink(

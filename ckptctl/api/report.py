@@ -4,31 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import islice
 from typing import Any, Unpack
 
 from ckptctl import __version__
-from ckptctl.api import lineage
 from ckptctl.api.charts import Charts
 from ckptctl.api.du import Usage, du
 from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.changes.pruner import Pruner
 from ckptctl.changes.savings import Silent, fates_with_rules, rule_options
 from ckptctl.errors import CkptctlError, InputError, StorageError
-from ckptctl.lineage import evidence, secrets
+from ckptctl.lineage import secrets
+from ckptctl.lineage.assemble import Members
+from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Depth
 from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list
 from ckptctl.storage import Storage
-from ckptctl.survey import passed_over, resolving
+from ckptctl.survey import exported, kin, passed_over, resolving
 from ckptctl.survey.summary import RunAudit, max_age_limit, summarise
 from ckptctl.survey.survey import AnalysedRun, surveys
 from ckptctl.views import html
-from ckptctl.views.html import retention, sections
+from ckptctl.views.html import family, retention, sections
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,11 @@ def _index_first(session: Session, paths: Sequence[str]) -> None:
     depth = min(session.options.depth, Depth.index).name
     # Whatever fails here fails again in the survey, which reports it.
     with Session({**session.settings, "check": depth}) as first, suppress(CkptctlError):
-        several = len(list(islice(first.runs(map(first.finder, paths)), 2))) > 1
+        finders = [*map(first.finder, paths)]
+        several = len(list(islice(first.runs(finders), 2))) > 1
+        several = several or any(finder.passed_over.models for finder in finders)
         if several and session.try_index(lambda _: True):
-            for survey in surveys(first, paths, shows_unread=True, events="none"):
-                scan = survey.scan
-                if not scan.records_error:
-                    evidence.index_links(first, survey.storage, scan.run.path, scan.records.lineage)
+            kin.gather(first, paths)
 
 
 class _Previewer:
@@ -154,10 +154,12 @@ def report(
         if policy is not None and "prune" in fates_with_rules(session, policy):
             previewer = _Previewer(session, given, policy)
         _index_first(session, given)
-        audits, drawn = [], []
+        audits, drawn, members, known = [], [], Members(), Recorded(session)
         charts = Charts(session, by, metrics, previewer.policies if previewer else None)
         # Only the drawings are kept: a survey holds every file of its run.
         for survey in surveys(session, given, limit, shows_unread=True, events="all"):
+            found = exported.with_missing_bases(survey.findings, known, survey.origins.adapters)
+            survey = replace(survey, findings=found)
             audits.append(summarise(survey))
             plan = previewer.preview(survey) if previewer else None
             drawn.append(
@@ -171,16 +173,20 @@ def report(
                     pins={step: secrets.in_text(pin.why) for step, pin in survey.scan.pins.items()},
                     plan=plan,
                     metric=charts.draw(survey, plan),
-                    lineage=lineage.of_survey(session, survey),
+                    lineage=kin.add_if_related(session, members, survey),
                 )
             )
         charts.finish()
         unreadable = [(failure.path, failure.message) for failure in session.failures]
         rules = None if policy is None else rule_options(session, policy)
-        outside = list(passed_over.outside_runs(session))
+        outside = [f for model in exported.outside_runs(session, known) for f in model.findings]
+        outside += passed_over.outside_runs(session)
+        families = family.draw_all(kin.of_page(session, members))
         space = _space(session, given, policy)
         unlisted, now = bool(space and space.failures), session.now()
-        content = html.render(drawn, unreadable, outside, now, rules, __version__, space, unlisted)
+        content = html.render(
+            drawn, unreadable, outside, now, rules, __version__, space, unlisted, families
+        )
         storage.export(path, content)
         for _, message in unreadable:
             session.observer.warn(message)

@@ -56,8 +56,7 @@ class Bases:
         holders = {path: _holder(path) for path in paths}
         places = dict.fromkeys(model.path for model in rest.models)
         self._recorded.show(places, adapters.read(storage, holders))
-        if not self._session.failures:
-            self._recorded.searched.append(finder.path)
+        self._recorded.searched.add(storage.real(finder.path))
 
     @cached_property
     def _unknown(self) -> list[Adapter]:

@@ -26,7 +26,7 @@ def lineage() -> None:
 
 
 @lineage.command()
-@click.argument("run", metavar="RUN[@STEP]", type=_PATH)
+@click.argument("run", metavar="PATH[@STEP]", type=_PATH)
 @click.option(
     "--format",
     "form",
@@ -37,10 +37,11 @@ def lineage() -> None:
 )
 @options.stack(options.show_all, options.check, options.common)
 def show(run: str, form: str, show_all: bool, **given: Any) -> None:
-    """A run's ancestors, descendants, attempts and provenance.
+    """The family in a folder, or the relatives of one run or model.
 
-    With @STEP, only what descends from that step. Relatives that no record names are found
-    through the index, so run `ckptctl index` on their folder first.
+    For a run, also its attempts and provenance; with @STEP, only what descends from that step.
+    It samples the weights under PATH, unless --check is files or state. Relatives elsewhere are
+    found through the index, so show or scan their folder first.
     """
     from ckptctl.api.lineage import show
     from ckptctl.views.terminal import graphs, lineages
@@ -83,7 +84,8 @@ def scan(paths: tuple[str, ...], show_all: bool, **given: Any) -> None:
 def link(child: str, parent: str, **given: Any) -> None:
     """Record that CHILD started from a step of PARENT.
 
-    Both runs hold the record, so a prune on any machine keeps that step.
+    Both runs hold the record, so a prune on any machine keeps that step. Either may be an
+    exported model, which takes no @STEP.
 
     \b
     Example: ckptctl lineage link runs/finetune runs/pretrain@3000

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 
 from ckptctl import text
@@ -24,6 +25,8 @@ from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
 from ckptctl.storage.local import LocalStorage
+
+MODEL_STEP = 0  # in the record of a link to an exported model, which has no steps
 
 
 def real(path: str) -> str:
@@ -169,7 +172,12 @@ class Evidence:
                 continue
             if storage is None or (link.parent == root and _still_recorded(storage, link)):
                 found.append(Edge(link.parent, link.child, link.step, "declared"))
-        return found
+        return [replace(edge, step=None) if self._is_to_model(edge) else edge for edge in found]
+
+    def _is_to_model(self, edge: Edge) -> bool:
+        places = self.recorded.places
+        is_model = edge.step == MODEL_STEP and places.holds_model(edge.parent)
+        return bool(is_model) and not places.is_run(edge.parent)
 
     def listing_children(self, root: str, directories: Iterable[str]) -> list[Edge]:
         """The runs that list, or listed, saves in these directories."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from ckptctl import text
 from ckptctl.analysis import resume
 from ckptctl.errors import InputError, NothingSaved, StorageError, Unfinished
 from ckptctl.lineage import evidence, indexed_runs, run_paths
-from ckptctl.lineage.evidence import real
+from ckptctl.lineage.evidence import MODEL_STEP, real
 from ckptctl.lineage.family import Family
+from ckptctl.lineage.graph import WRITTEN
 from ckptctl.lineage.run_paths import RunDirectory
 from ckptctl.model import Save
 from ckptctl.records import links
@@ -29,8 +31,14 @@ class NewLink(ExitStack):
         super().__init__()
         self._session = session
         path, step = run_paths.with_step(session, parent, step)
-        self._found = session.finder(path).one()
-        self.parent = RunDirectory(self._found.tree.storage, self._found.site.path, self._found)
+        finder = session.finder(path)
+        if model := run_paths.model_at(finder):
+            if step is not None:
+                raise InputError(f"{path} is an exported model, with no steps. Leave out @{step}.")
+            self.parent, step = RunDirectory(finder.storage, finder.path, None, model), MODEL_STEP
+        else:
+            found = finder.one()
+            self.parent = RunDirectory(found.tree.storage, found.site.path, found)
         if step is None:
             raise InputError(
                 f"Name the parent's step, as in {text.quote(path)}@STEP. "
@@ -44,8 +52,8 @@ class NewLink(ExitStack):
             )
         self.unwritable: StorageError | None = None  # why the parent cannot hold its record
 
-    def lock(self) -> Found:
-        """Returns the parent as it is under the lock."""
+    def lock(self) -> Found | None:
+        """Returns the parent as it is under the lock, if it is a run."""
         wait = self._session.lock_wait
         self.enter_context(Lock(self.child.storage, self.child.root, wait))
         try:
@@ -54,38 +62,42 @@ class NewLink(ExitStack):
             raise
         except StorageError as error:
             self.unwritable = error
-        return discover.again(self.parent.storage, self._found.site, self._session.options)
+        found = self.parent.found
+        return found and discover.again(self.parent.storage, found.site, self._session.options)
 
-    def refuse_cycle(self, child_scan: Scan | None, parent_scan: Scan) -> None:
+    def refuse_cycle(self, child_scan: Scan | None, parent_scan: Scan | None) -> None:
         family, child, parent = Family(self._session), self.child, self.parent
         family.add(child.storage, child.root, child_scan, links.read(child.storage, child.root))
-        family.add(parent.storage, parent.root, parent_scan)
+        family.add(parent.storage, parent.root, parent_scan, self._parent_records(parent_scan))
         ours, theirs = child.real, parent.real
-        # The user's word outranks equal content. Both ends are asked: one may lack its record.
-        up = family.walk(theirs, True, lambda edge: edge.evidence != "content")
-        down = family.walk(ours, False, lambda edge: edge.evidence != "content")
+        # The user's word outranks what is inferred. Both ends are asked: one may lack its record.
+        up = family.walk(theirs, True, lambda edge: edge.evidence in WRITTEN)
+        down = family.walk(ours, False, lambda edge: edge.evidence in WRITTEN)
         if any(edge.parent == ours for edge in up) or any(edge.child == theirs for edge in down):
             raise InputError(
                 f"{theirs} already descends from {ours}, so this link would make a cycle. "
                 f"The child comes first. See: ckptctl lineage show {text.quote(theirs)}"
             )
 
-    def write(self, scan: Scan) -> None:
+    def _parent_records(self, scan: Scan | None) -> Sequence[Link]:
+        return scan.records.lineage if scan else links.read(self.parent.storage, self.parent.root)
+
+    def write(self, scan: Scan | None) -> None:
         """`scan` is the parent's. Its record goes first, since that is what protects the step."""
         session, child, parent, step = self._session, self.child, self.parent, self.step
         ours, theirs = child.real, parent.real
-        save = _save_of(session, scan, step)
+        result = scan.results.get(_save_of(session, scan, step).path) if scan else None
+        records = self._parent_records(scan)
         # Linking again mends the records after one run has moved, under the id that they have.
         old = [
             r for r in links.read(child.storage, child.root) if _is_to(child, r, "parent", theirs)
         ]
-        old += [r for r in scan.records.lineage if _is_to(parent, r, "child", ours)]
+        old += [r for r in records if _is_to(parent, r, "child", ours)]
         same = next((record for record in old if record.step == step), None)
         id, time = (same.id, same.time) if same else (os.urandom(6).hex(), session.now())
-        result = scan.results.get(save.path)
         content = same.fingerprint if same else result.verdict.fingerprint if result else None
         # A copy of the child carries the original's id, and needs a record of its own.
-        taken = (r for r in scan.records.lineage if r.id == id and not _orphaned(parent, r))
+        taken = (r for r in records if r.id == id and not _orphaned(parent, r))
         if same and any(not _is_to(parent, r, "child", ours) for r in taken):
             links.remove(child.storage, child.root, same)
             id = os.urandom(6).hex()
@@ -103,11 +115,11 @@ class NewLink(ExitStack):
                 raise
             raise Unfinished(f"{error} Only the parent has the link: run this again.") from error
         # The index may know the child by the name that it had before it moved.
-        mended = [r for r in scan.records.lineage if r.id == id and _orphaned(parent, r)]
+        mended = [r for r in records if r.id == id and _orphaned(parent, r)]
         if was := [indexed_runs.DeclaredLink(r.absolute, theirs, step) for r in mended]:
             session.try_index(indexed_runs.drop, was)
         evidence.index_links(session, child.storage, ours, links.read(child.storage, child.root))
-        if self.unwritable:
+        if self.unwritable and scan:
             session.observer.warn(
                 f"The parent cannot be written: {self.unwritable} A prune elsewhere will not know "
                 f"of this link. Ask its owner to run: ckptctl pin {text.quote(theirs)} {step}"

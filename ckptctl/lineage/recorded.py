@@ -82,7 +82,7 @@ class Recorded:
         self._known: dict[str, Iterable[str] | None] = {}
         self._adapters: list[Adapter] = []
         self._trails: dict[str, Trail] = {}
-        self.searched: list[str] = []  # every adapter under these has been shown
+        self.searched: set[str] = set()  # real paths. An adapter that is not there is gone
 
     def show(
         self,
@@ -123,7 +123,8 @@ class Recorded:
         places = self.places
         if adapter.fault and places.exists(adapter.path) is False:
             return False
-        if {*map(places.real, self.searched)}.isdisjoint(text.ancestry(places.real(adapter.path))):
+        searched = not self.searched.isdisjoint(text.ancestry(places.real(adapter.path)))
+        if not searched or places.exists(adapter.path) is not False:
             return True
         change = places.removal(places.real(adapter.path))
         return bool(change and change.shelf)

@@ -258,7 +258,15 @@ def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
     lines, foreign = [], False
     for finder in finders:
         trashed = [file for file in finder.unread if f"/{DIRECTORY}/{journal.TRASH}/" in file.path]
-        if others := {*finder.unread}.difference(trashed):
+        rest = finder.passed_over
+        if rest.models and not rest.unknown:
+            foreign, names = True, text.some([model.path for model in rest.models], 3)
+            lines.append(
+                f"{finder.path} holds no run that ckptctl reads, only "
+                f"{text.count(len(rest.models), 'exported model')}, which a job may have started "
+                f"from or ended with: {names}. See: ckptctl lineage show {text.quote(finder.path)}."
+            )
+        elif others := {*finder.unread}.difference(trashed):
             foreign = True
             lines.append(
                 f"{finder.path} holds no run that ckptctl reads, but there is data in another "

@@ -46,7 +46,7 @@ def gather(session: Session, paths: Sequence[str]) -> Members:
     """Indexes and samples them. What cannot be read goes to `session.failures`."""
     members, before = Members(), len(session.finders)
     with suppress(NothingSaved, NoUsableCheckpoint):  # there may be models
-        for survey in surveys(session, paths, shows_unread=True):
+        for survey in surveys(session, paths, shows_unread=True, events="none"):
             scan = survey.scan
             if not scan.records_error:
                 evidence.index_links(session, survey.storage, scan.run.path, scan.records.lineage)
@@ -55,6 +55,24 @@ def gather(session: Session, paths: Sequence[str]) -> Members:
     for finder in session.finders[before:]:
         add_models(session, members, finder.storage, finder.passed_over.models)
     return members
+
+
+def add_if_related(session: Session, members: Members, survey: AnalysedRun) -> Lineage:
+    """Returns the run's own lineage. Most runs have none, and need no second look."""
+    storage, scan = survey.storage, survey.scan
+    if models := scan.passed_over.models:
+        sample(session, storage, scan, models)
+    own = assemble.of_scan(session, storage, scan, survey.origins, None)
+    if own.ancestors or own.descendants or models:
+        add_run(members, survey)
+    return own
+
+
+def of_page(session: Session, members: Members) -> Lineage:
+    """Once every run has been through `add_if_related`."""
+    for finder in {finder.path: finder for finder in session.finders}.values():
+        add_models(session, members, finder.storage, finder.passed_over.models)
+    return assemble.of_folder(session, session.finders[-1].path, members)
 
 
 def show(session: Session, path: str, step: int | None) -> Lineage:

@@ -18,6 +18,7 @@ from ckptctl.records import DIRECTORY, journal
 from ckptctl.scan import footprint
 from ckptctl.scan.discover import Finder
 from ckptctl.scan.load import Scan
+from ckptctl.scan.unread import PassedOver
 from ckptctl.session import Failure, Session
 from ckptctl.storage import Storage
 from ckptctl.storage.sizes import Entry, Inode, Sizes, owner, user_name
@@ -68,10 +69,17 @@ class _Place:
     around: tuple[Holder, ...]  # the runs that it is in
 
 
+def _of_rest(rest: PassedOver) -> Iterator[tuple[str, str]]:
+    for model in rest.models:
+        yield from ((file.path, "weights") for file in model.weights)
+        yield from ((file.path, "side") for file in model.side)
+    yield from ((file.path, "unread") for file in rest.unknown)
+
+
 def _kinds(scan: Scan) -> Iterator[tuple[str, str]]:
     """Each file that a run accounts for, with its kind. The last word stands."""
     run, rest = scan.run, scan.passed_over
-    yield from ((file.path, "unread") for file in rest.unread)
+    yield from _of_rest(rest)
     yield from ((file.path, "weights") for file in rest.final_model)
     yield from ((path, "side") for path in run.state_files)
     yield from ((file.path, "leftover") for item in run.leftovers for file in item.files)
@@ -99,17 +107,21 @@ class Tally:
         self.linked_outside = 0
         self._claims: dict[str, tuple[str, Holder | None]] = {}
         self._linked: dict[Inode, _Linked] = {}
+        self._models: dict[str, str] = {}  # outside runs, each with its kind
         self._all = True
 
     def count(self, finder: Finder, runs: Sequence[Holder], outside: bool) -> Iterator[Holder]:
         """Yields each run, with its scan, once everything under it has been seen."""
         top, self._all = finder.path, outside
         self.runs += [run for run in runs if run.counted]
-        self._claims = {file.path: ("unread", None) for file in finder.unread}
+        rest = finder.passed_over
+        self._claims = {path: (kind, None) for path, kind in _of_rest(rest)}
+        self._models |= {model.path: model.kind for model in rest.models if not model.may_be_save}
         at: dict[str, list[Holder]] = {}
         for run in runs:  # a state file or a rank can be named, whose run starts further up
             at.setdefault(run.path if run.path.startswith(top) else top, []).append(run)
-        above = {path for start in at for path in text.ancestry(start)}
+        parents = (path.rpartition("/")[0] for path in self._models)
+        above = {path for start in (*at, *parents) for path in text.ancestry(start)}
         try:
             sizes = Sizes(finder.storage, top)
         except StorageError as error:
@@ -228,6 +240,7 @@ class Tally:
             files=self.files,
             runs=tuple(sorted(runs, key=lambda run: (-run.bytes, run.path))),
             outside=_shares({holder.path: holder.kinds for holder in self.outside}),
+            models=self._models,
             owners=_shares(owners),
             ages=tuple(Share(name, summed([own])) for name, own in zip(AGES, ages, strict=True)),
             savings=tuple(savings),

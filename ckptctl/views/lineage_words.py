@@ -75,8 +75,13 @@ def summary(node: Node) -> str:
     return ", ".join(filter(None, facts))
 
 
-def label(edge: Edge, parent: Node) -> str:
-    return ": ".join(filter(None, [source(edge, parent), evidence(edge)]))
+def confirmation(lineage: Lineage) -> str | None:
+    """The command that makes the first guess certain."""
+    for edge in (edge for edge in lineage.edges if edge.guess and not edge.final_model):
+        step = min(edge.steps, default=None) if edge.step is None else edge.step
+        parent = edge.parent if step is None else f"{edge.parent}@{step}"
+        return f"ckptctl lineage link {text.quote(edge.child)} {text.quote(parent)}"
+    return None
 
 
 def census(lineage: Lineage) -> str:

@@ -18,6 +18,7 @@ from ckptctl.analysis.usage import IDLE_DAYS, Space
 from ckptctl.model import Finding
 from ckptctl.views import usage_words, words
 from ckptctl.views.html import capacity
+from ckptctl.views.html.family import Families
 from ckptctl.views.html.sections import Section
 
 START = b"<!doctype html>"
@@ -55,6 +56,7 @@ def render(
     version: str,
     space: Space | None = None,
     unlisted: bool = False,
+    families: Families | None = None,
 ) -> bytes:
     """`unreadable` holds paths with their errors, and `unread` tells of files in no run.
 
@@ -103,6 +105,7 @@ def render(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         capacity=capacity.draw(space) if space and space.bytes else None,
         unlisted=unlisted,
+        families=families,
         idle_days=IDLE_DAYS,
         runs=runs,
         verdicts=words.runs_by_verdict([(r.errors, r.warnings) for r in runs], len(unreadable)),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.lineage import graph
 from ckptctl.lineage.attempts import Life
 from ckptctl.lineage.graph import Edge, Lineage
 from ckptctl.views import lineage_words, words
 
 # The nearest are drawn: each run of a sweep would otherwise repeat the whole of it.
 _MOST_ANCESTORS, _MOST_DESCENDANTS, _MOST_GUESSES, _MOST_ATTEMPTS = 8, 20, 3, 12
+_MOST_ROWS, _MOST_ALONE, _DEEPEST = 200, 30, 8
 _KEYS_SHOWN, _MOST_KEYS, _LONGEST_VALUE = 10, 200, 600
 
 
@@ -49,6 +51,54 @@ class Family:
     command: str
 
 
+class Row(NamedTuple):
+    path: str
+    lines: Sequence[str]  # the piece of the tree to draw at each level
+    summary: str
+    source: str = ""
+    evidence: str = ""
+    note: str = ""
+    guess: bool = False
+
+
+class Families(NamedTuple):
+    """All the runs and models of the page."""
+
+    rows: Sequence[Row]
+    alone: Sequence[str]  # the models that are in no family. The page lists the runs elsewhere
+    more: int
+    confirm: str | None
+    command: str
+
+
+def _rows(lineage: Lineage) -> Iterator[Row]:
+    drawn = set()
+    for path, edge, lasts in graph.outline(lineage.edges):
+        summary = "as above" if path in drawn else lineage_words.summary(lineage.nodes[path])
+        drawn.add(path)
+        if edge is None:
+            yield Row(path, (), summary)
+            continue
+        lines = ["gap" if last else "stem" for last in lasts[:-1][-_DEEPEST:]]
+        lines.append("twig" if lasts[-1] else "twig stem")
+        source = lineage_words.source(edge, lineage.nodes[edge.parent])
+        yield Row(path, lines, summary, source, lineage_words.evidence(edge), edge.note, edge.guess)
+
+
+def draw_all(lineage: Lineage) -> Families | None:
+    rows = [*_rows(lineage)]
+    alone = [path for path in lineage.unrelated if lineage.nodes[path].kind != "run"]
+    if not (rows or alone):
+        return None
+    return Families(
+        rows[:_MOST_ROWS],
+        alone[:_MOST_ALONE],
+        more=len(rows[_MOST_ROWS:]) + len(alone[_MOST_ALONE:]),
+        confirm=lineage_words.confirmation(lineage),
+        command=f"ckptctl lineage show {text.quote(lineage.run)} --all",
+    )
+
+
 def _nearest(run: str, edges: Sequence[Edge], up: bool) -> list[Edge]:
     """Copies of one checkpoint all resemble one another, so a guess must bring a new run."""
     certain = {edge.parent if up else edge.child for edge in edges if not edge.guess}
@@ -63,6 +113,11 @@ def _nearest(run: str, edges: Sequence[Edge], up: bool) -> list[Edge]:
     return chosen[: _MOST_ANCESTORS if up else _MOST_DESCENDANTS]
 
 
+def _label(lineage: Lineage, edge: Edge) -> str:
+    step = lineage_words.source(edge, lineage.nodes[edge.parent])
+    return f"from {step}: " * bool(step) + lineage_words.evidence(edge)
+
+
 def _forest(lineage: Lineage, edges: Sequence[Edge]) -> list[Branch]:
     """Parents first. A run with two parents is drawn under each, and opened once."""
     below: dict[str, list[Edge]] = {}
@@ -71,8 +126,7 @@ def _forest(lineage: Lineage, edges: Sequence[Edge]) -> list[Branch]:
 
     def branch(path: str, edge: Edge | None = None) -> Branch:
         children = [branch(own.child, own) for own in below.pop(path, [])]
-        label = f"from {text.steps([edge.step])}: {lineage_words.evidence(edge)}" if edge else ""
-        how = (label, edge.note, edge.guess) if edge else ("", "", False)
+        how = (_label(lineage, edge), edge.note, edge.guess) if edge else ("", "", False)
         summary = lineage_words.summary(lineage.nodes[path])
         return Branch(path, path == lineage.run, summary, *how, children)
 

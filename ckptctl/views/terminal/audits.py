@@ -50,7 +50,9 @@ def show_findings(screen: Screen, findings: Sequence[Finding], show_all: bool) -
             head = [" " * (12 + width)]
         hint = group[0].hint
         advice = hint and severity == "error" and not hint.startswith("ckptctl ")
-        if hint and (show_all or advice or code in ("rollback", "unread", "archived")):
+        if hint and (
+            show_all or advice or code in ("rollback", "unread", "archived", "missing-base")
+        ):
             screen.line(*head, (hint, "cyan"))
 
 
@@ -104,13 +106,17 @@ def show(result: Audit, show_all: bool) -> None:
     )
     bad = [run for run in runs if run.count("error")]
     warned = sum(bool(run.count("warning")) for run in runs[len(bad) :])
+    unloadable = sum(bool(model.findings) for model in result.models)
     parts = words.runs_by_verdict(map(_counts, runs), len(result.failures))
     screen.line(
-        _mark(len(bad) + len(result.failures), warned + len(result._outside)),
+        _mark(len(bad) + len(result.failures) + unloadable, warned + len(result._outside)),
         (f" {text.count(len(runs) + len(result.failures), 'run')}", "bold"),
         f": {', '.join(parts) or 'nothing to audit'}.",
+        f" {text.count(unloadable, 'exported adapter')} cannot be loaded." * bool(unloadable),
         (f" {words.checked(runs[0].checked).capitalize()}." if runs else "", "dim"),
     )
+    if models := [model.path for model in result.models if model.run is None]:
+        screen.line((f"  Exported, and not checked: {text.some(models, 3)}", "dim"))
     if result._outside:
         screen.line()
         show_findings(screen, result._outside, show_all)

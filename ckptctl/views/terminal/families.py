@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptctl import text
 from ckptctl.lineage import graph
-from ckptctl.lineage.graph import Edge, Lineage
+from ckptctl.lineage.graph import Lineage
 from ckptctl.views import lineage_words, words
 from ckptctl.views.terminal.screen import Piece, Screen
 
@@ -35,11 +35,6 @@ def _rows(lineage: Lineage, show_all: bool) -> Iterator[Sequence[Piece]]:
         )
 
 
-def _confirm(edge: Edge) -> str:
-    parent = f"{edge.parent}@{edge.step}" if edge.step is not None else edge.parent
-    return f"ckptctl lineage link {text.quote(edge.child)} {text.quote(parent)}"
-
-
 def show(lineage: Lineage, show_all: bool) -> None:
     screen, folder = Screen(), lineage.folder or ""
     facts = f": {lineage_words.census(lineage)}."
@@ -48,16 +43,21 @@ def show(lineage: Lineage, show_all: bool) -> None:
     )
     if rows := [*_rows(lineage, show_all)]:
         screen.line()
-        screen.table([("", "", "from", "evidence"), *(rows if show_all else rows[:_ROWS])])
+        screen.table(
+            [
+                ("run or model", "holds", "comes from", "evidence"),
+                *(rows if show_all else rows[:_ROWS]),
+            ]
+        )
         if rows[_ROWS:] and not show_all:
             screen.line((f"  {len(rows) - _ROWS:,} more: --all", "dim"))
     if alone := [path.removeprefix(f"{folder}/") for path in lineage.unrelated]:
         screen.line()
         screen.item(["No known relatives: "], text.some(alone, len(alone) if show_all else _ALONE))
-    if guess := next((edge for edge in lineage.edges if edge.guess), None):
+    if command := lineage_words.confirmation(lineage):
         screen.line()
         screen.line(("? marks a guess.", "yellow"), " To confirm or correct one:")
-        screen.line((f"  {_confirm(guess)}", "cyan"))
+        screen.line((f"  {command}", "cyan"))
     if lineage.checked in ("state", "files"):
         screen.line()
         screen.line(("At this --check no weights were sampled.", "dim"))

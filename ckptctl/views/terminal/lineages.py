@@ -99,6 +99,8 @@ def show(lineage: Lineage, show_all: bool) -> None:
 
 def show_link(result: Linked) -> None:
     screen = Screen()
+    if result.step is None:
+        return screen.line(f"Linked {result.child} to the model {result.parent}.")
     screen.line(f"Linked {result.child} to step {result.step} of {result.parent}.")
     if result.protected:
         screen.line("A prune on any machine now keeps that step.")
