@@ -43,7 +43,8 @@ class Workers:
                     result = future.result()
                 yield running.pop(future), result
         finally:
-            for future in running:
+            # Dask drops its tasks when the client closes, and logs a traceback for each if it has.
+            for future in () if self.cluster else running:
                 future.cancel()
 
     @property

@@ -89,8 +89,7 @@ def test_an_interrupt_waits_for_no_read_and_starts_no_more():
 
 class Deserted(Executor):
     def submit(self, *_):
-        self.last = Future()
-        return self.last
+        return Future()
 
 
 def test_a_cluster_may_be_without_workers_for_a_while_and_is_given_up_once(monkeypatch):
@@ -101,4 +100,4 @@ def test_a_cluster_may_be_without_workers_for_a_while_and_is_given_up_once(monke
     for left in (1, 0):
         with pytest.raises(StorageError, match="has had no worker"):
             list(pool.run(str, [1]))
-        assert len(answers) == left and pool.executor.last.cancelled()
+        assert len(answers) == left
