@@ -151,7 +151,8 @@ def _less_routine(
     alike = {n: own for n, own in pauses.items() if middle / 2 <= own <= 2 * middle}
     regular = schedule.recurs([spans[n].after for n in alike], spans[0].after, spans[-1].before)
     if regular:
-        kinds = [(n in alike, evaluates) for n, (_, evaluates) in enumerate(kinds)]
+        long = {*pauses, *restarts}
+        kinds = [(n in alike or (own[0] and n in long), own[1]) for n, own in enumerate(kinds)]
     result = [*spans]
     for saves, evaluates in {*kinds} - {(False, False)}:
         places = [n for n, kind in enumerate(kinds) if kind == (saves, evaluates)]

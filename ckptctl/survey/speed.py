@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from typing import Literal
 
@@ -17,6 +18,7 @@ from ckptctl.storage import Storage, Tree
 Reach = Literal["none", "small", "all"]  # the event files to read
 # Bytes of event files that an audit reads for one run, and where the saves suggest a stall.
 AUDIT_LIMIT, SUSPECT_LIMIT = 256_000, 4_000_000
+_IN_VERSION = re.compile(r"/version_[0-9]+/[^/]+$")  # a logger's directory, which has its events
 
 
 def _saves_suffice(saved: Cadence) -> bool:
@@ -30,7 +32,8 @@ def measure(
 ) -> tuple[Cadence, list[Finding]]:
     """Where event files are too large for `reach`, stalls and drift are not judged."""
     run, suspect = scan.run, bool(saved.stalls or saved.drift)
-    wanted = reach == "all" or (reach == "small" and (suspect or scan.passed_over.event_files))
+    near = scan.passed_over.event_files or _IN_VERSION.search(run.path)
+    wanted = reach == "all" or (reach == "small" and (suspect or near))
     if not wanted or not run.checkpoints or _saves_suffice(saved):
         return saved, []
     from ckptctl.metrics import wall_times  # it loads protobuf

@@ -20,6 +20,7 @@ from ckptctl.views.html.speed import LETTER, Tick, round_up
 
 HEIGHT, WIDTH = 160, 1000  # of the plot: pixels, and the units of its lines
 _COLUMNS, _MARK_COLUMNS, _UNDONE_COLUMNS, _MOST_UNDONE = 160, 40, 40, 8
+_NARROW = 220  # pixels of plot on a phone
 _HUGE = 1e300  # beyond it, differences overflow
 _KINDS = ("best", "diverged", "kept", "goes")  # the first hides the others where they crowd
 
@@ -44,6 +45,7 @@ class Chart:
     margin: int  # for the labels of `values`
     values: Sequence[Tick]
     steps: Sequence[Tick]  # at a percentage
+    narrow_every: int  # a phone shows only every so many of them
     logarithmic: bool
     line: str
     undone: str  # what a restart trained again
@@ -143,7 +145,7 @@ class _Frame:
         return (Band(min(start, 99.5), max(0.5, end - start)) for start, end in bands)
 
     def steps(self) -> list[Tick]:
-        every = int(round_up(max(1.0, (self.last - self.first) / 8)))
+        every = int(round_up(max(1.0, (self.last - self.first) / (8 if self.last < 1e9 else 3))))
         steps = range(-(-self.first // every) * every, self.last + 1, every)
         return [Tick(100 * self.share(step), str(step)) for step in steps or [self.first]]
 
@@ -210,7 +212,8 @@ def draw(
         notes=scores.notes,
         margin=math.ceil(max((len(tick.label) for tick in scale.ticks), default=0) * LETTER) + 14,
         values=scale.ticks,
-        steps=frame.steps(),
+        steps=(ticks := frame.steps()),
+        narrow_every=math.ceil(len(ticks) * (len(str(frame.last)) * LETTER + 12) / _NARROW),
         logarithmic=scale.logarithmic,
         line=frame.path(line, _COLUMNS),
         undone="".join(frame.path(curve, _UNDONE_COLUMNS) for curve in undone),
