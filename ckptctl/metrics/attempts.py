@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,8 @@ from ckptctl.metrics.axes import Saved, Saves
 from ckptctl.metrics.tracks import Logged, Track, same
 
 SLACK = 3600  # seconds from a job's last event to the end of its last save
-_CLOCK_LIMIT = 300  # a file's time that is further behind its own events was set by someone
+_EARLIER_SLACK = 60  # and to the end of any save before that one
+_CLOCK_LIMIT = 300  # a file's time that is further from its last event was set by someone else
 
 AT_ONCE = "several values were logged for one step at once"
 REPEATED = "the job came there more than once, and nothing shows which attempt's save is left"
@@ -39,7 +41,7 @@ class Attempt:
     @cached_property
     def untouched(self) -> bool:
         """Its files still have the times at which it wrote them."""
-        return all(abs(track.log.file.mtime - track.end) <= SLACK for track in self.tracks)
+        return all(abs(track.log.file.mtime - track.end) <= _CLOCK_LIMIT for track in self.tracks)
 
     def at(self, step: int) -> Logged | None:
         found = [track.at[step] for track in self.own if step in track.at]
@@ -91,7 +93,8 @@ class Matcher:
         ]  # one that logs a single step, such as a test, did no training
         if not any(attempt.at(step) for attempt in reached):
             return None
-        writer = None if self.vouched and not reached[1:] else self._by_time(save)
+        plain = self.vouched and save.alone and not reached[1:]
+        writer = None if plain else self._by_time(save)
         writer = writer or self._by_order(save, [a for a in reached if self._may_have(a, save)])
         if isinstance(writer, str):
             return writer
@@ -111,9 +114,39 @@ class Matcher:
         real = save.recorded or self._times_are_real
         if not begun:
             return ELSEWHEN if real or self.attempts[0].untouched else None
-        if save.time > begun[-1].end + SLACK:
-            return ELSEWHEN if save.recorded or begun[-1].untouched else None
-        return begun[-1] if real else None
+        attempt = begun[-1]
+        if self._is_later_work(save, attempt):
+            return ELSEWHEN if save.recorded or attempt.untouched else None
+        if real and not save.alone:
+            near = (s for s in self._by_number[save.number] if self._is_at_entry(s, attempt))
+            return attempt if [*near] == [save] else SHARED
+        return attempt if real else None
+
+    @cached_property
+    def _by_number(self) -> dict[int, list[Saved]]:
+        found: dict[int, list[Saved]] = {}
+        for save in self.saves.present:
+            found.setdefault(save.number, []).append(save)
+        return found
+
+    def _is_at_entry(self, save: Saved, attempt: Attempt) -> bool:
+        if save.time is None or not (entry := attempt.at(save.number - self.offset)):
+            return False
+        between = (attempt.end - attempt.start) / max(track.steps for track in attempt.own)
+        return abs(save.time - entry.time) < max(between, _EARLIER_SLACK) / 2
+
+    def _is_later_work(self, save: Saved, attempt: Attempt) -> bool:
+        """A job that logged nothing here may have saved under the same name since."""
+        if (late := (save.time or 0) - attempt.end) <= 0:
+            return False
+        numbers = self.saves.numbers
+        after = numbers[bisect(numbers, save.number) :][:1]
+        if not after or after[0] - self.offset > attempt.last:
+            return late > SLACK
+        times = (other.time for other in self._by_number.get(after[0], ()) if other.time)
+        overtaken = self._times_are_real and any(time < attempt.end for time in times)
+        written = max(attempt.end, *(track.log.file.mtime for track in attempt.tracks))
+        return overtaken or late > SLACK or (save.time or 0) > written + _EARLIER_SLACK
 
     def _by_order(self, save: Saved, reached: Sequence[Attempt]) -> Attempt | str:
         step = save.number - self.offset

@@ -64,25 +64,20 @@ class Logs:
 
     def _read(self, order: int, asked: Callable[[str], bool]) -> list[Track]:
         log, steps = self._files[order], {n - offset for n in self._numbers for offset in (0, 1)}
-        path = text.printable(log.file.path)
-        if self._timed:
-            reader = EventReader(self._storage, log.file)
-            found = tracks.summarize(log, reader, steps, asked)
-            if reader.damaged:
-                places = text.count(reader.damaged, "place")
-                self.notes.append(f"{path} is corrupt in {places}. What was logged there is lost.")
-            if reader.too_many_tags:
-                self.notes.append(
-                    f"{path} has overlong tags, or over {TAG_LIMIT:,}: some are unread."
-                )
-            started = reader.started or 0.0
-        else:
-            found = tracks.summarize(
-                log, tables.scalars(self._storage, log.file, order), steps, asked
-            )
-            started = order * 1e9
-        for track in found:
-            track.start = min(max(track.start, started), track.time)
+        if not self._timed:
+            scalars = tables.scalars(self._storage, log.file, order)
+            return tracks.summarize(log, scalars, steps, asked)
+        reader, path = EventReader(self._storage, log.file), text.printable(log.file.path)
+        found = tracks.summarize(log, reader, steps, asked)
+        if reader.damaged:
+            places = text.count(reader.damaged, "place")
+            self.notes.append(f"{path} is corrupt in {places}. What was logged there is lost.")
+        if reader.too_many_tags:
+            self.notes.append(f"{path} has overlong tags, or over {TAG_LIMIT:,}: some are unread.")
+        # TensorFlow rounds the time of a file's opening down, to before the last one's end.
+        opened, first = reader.started or 0.0, found[0].start if found else 0.0
+        for track in (track for track in found if track.start == first):
+            track.start = min(first, opened + opened.is_integer())
         return found
 
     @cached_property

@@ -37,7 +37,7 @@ class Track:
     last: int
     time: float  # of its last value
     detailed: bool  # it has `at` and `points`
-    start: float = 0.0  # when the attempt that wrote it began, and ended, as far as the file shows
+    start: float  # when the attempt that wrote it began, and ended, as far as the file shows
     end: float = 0.0
     steps: int = 1  # how many were logged
     erratic: bool = False
@@ -103,7 +103,8 @@ def summarize(
         if (track := current.get(tag)) is None:
             wanted = detailed < _MOST_DETAILED and asked(tag)
             detailed += wanted
-            tracks.append(track := Track(log, tag, step, step, time, wanted, start=-math.inf))
+            start = tracks[0].start if tracks else time
+            tracks.append(track := Track(log, tag, step, step, time, wanted, start))
             current[tag] = track
         elif step > track.last:
             track.last = step
@@ -114,7 +115,7 @@ def summarize(
                 track.erratic = True
                 continue
             track.close(track.time)
-            tracks.append(track := Track(log, tag, step, step, time, track.detailed, start=time))
+            tracks.append(track := Track(log, tag, step, step, time, track.detailed, time))
             current[tag] = track
         if value == value:
             if first_nan and first_nan.pop(track, None) is not None:
