@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.errors import StorageError
-from ckptctl.lineage import secrets, spelling
+from ckptctl.lineage import indexed_records, secrets, spelling
 from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Run
 from ckptctl.records import DIRECTORY, journal
@@ -35,6 +35,7 @@ class Bases:
 
     def __init__(self, session: Session, recorded: Recorded) -> None:
         self._session, self._recorded = session, recorded
+        self._by_run: dict[str, list[Adapter]] = {}
 
     def add_run(self, found: Found) -> None:
         site, tree = found
@@ -47,6 +48,13 @@ class Bases:
                 paths += [site.path] if models.ADAPTER_CONFIG in top.files else []
         own = adapters.read(tree.storage, dict.fromkeys(paths, site.top))
         self._recorded.show({site.path: site.members}, own)
+        if own:
+            self._by_run[site.top] = own
+
+    def remember(self, run: Run) -> None:
+        """Before a change, which may take the run's last adapter to an archive."""
+        if own := self._by_run.get(run.path):
+            self._session.try_index(indexed_records.set_adapters, run.path, run.format, own)
 
     def add_rest(self, finder: Finder) -> None:
         rest, storage = finder.passed_over, finder.storage

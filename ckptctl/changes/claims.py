@@ -171,7 +171,11 @@ def _descendants(
         if edge.step is not None:
             yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"
 
-    for edge in graph.merged([*declared, *known.recorded.resumes_of(root), *known.sampled(root)]):
+    inferred = [*known.recorded.resumes_of(root), *known.sampled(root)]
+    # A link from the child to any parent corrects a guess.
+    guessed = {edge.child for edge in inferred if edge.evidence == "similar"}
+    corrections = [edge for child in guessed for edge in known.declared(None, child, ())]
+    for edge in graph.merged([*declared, *corrections, *inferred]):
         if edge.parent == root and edge.evidence != "declared":
             reason = f"{lineage_words.reason(edge)}{absent(edge.child, 'index --forget')}"
             yield from ((step, reason) for step in edge.possible_steps)

@@ -175,6 +175,7 @@ class Pruner:
             if lock is None:
                 return Done(scan, plan, sizes, Outcome(notes=notes))
 
+            self.neighbours.bases.remember(scan.run)
             session.observer.start(f"{fate.doing} {root}", *fate.work(plan))
             rules = [*self.policies.rules(scan.run), *self.allowed.words()]
             author = authors.current(session, rules)

@@ -53,7 +53,7 @@ def remember_run(session: Session, scan: Scan, origins: Origins) -> None:
     remember_models(session, models, origins.adapters)
     saved = [a for a in origins.adapters if all(a.path != model.path for model in models)]
     # An adapter in an archive will want its base when it comes back.
-    if scan.depth > Depth.state and (saved or not any(change.shelf for change in scan.changes)):
+    if scan.depth > Depth.state and (saved or any(c.weights_whole for c in run.checkpoints)):
         session.try_index(indexed_records.set_adapters, run.path, run.format, saved)
     if origins.trail and origins.trail.saves:
         session.try_index(indexed_records.set_trail, run.path, origins.trail)
