@@ -1,0 +1,256 @@
+"""An adapter's base: which directory it is, that it stays, and that its loss is told."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.lineage.family import CONFIG, FAMILY, adapter, copy, kept, parents, pretrain
+from tests.stores import MemoryStore
+from tests.support import cli, cli_json, need, tree
+
+BASE = "pretrain/checkpoint-200"
+
+
+@pytest.fixture
+def share(tmp_path):
+    pretrain(tmp_path / "share/pretrain")
+    return tmp_path / "share"
+
+
+def missing(path, code=1):
+    content = cli_json("audit", path, code=code)
+    holders = (*content["runs"], *content["models"])
+    return [f for one in holders for f in one["findings"] if f["code"] == "missing-base"]
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        BASE,
+        f"./{BASE}/",
+        f"../../{BASE}",
+        "{share}/" + BASE,
+        f"/old/mount/{BASE}",
+        f"s3://old-bucket/{BASE}",
+        "D:\\jobs\\pretrain\\checkpoint-200",
+    ],
+)
+def test_every_spelling_finds_the_base_and_no_namesake(share, base):
+    pretrain(share / "other")
+    adapter(share / "adapters/tuned", base.format(share=share))
+    assert kept(share) == {"pretrain@200": f"base of the adapter {share}/adapters/tuned (recorded)"}
+    assert parents(share / "adapters/tuned") == [(f"{share}/pretrain", 200)]
+
+
+@pytest.mark.parametrize(
+    "place", ["lora/checkpoint-40", "lora/checkpoint-40/second", "lora", "lora/final", "pretrain/a"]
+)
+def test_an_adapter_counts_wherever_in_a_run_it_lies(share, place):
+    adapter(copy(share, "lora") / "lora/checkpoint-40", "gpt2")
+    adapter(share / place, BASE)
+    assert [*kept(share)] == ["pretrain@200"]
+    cli("index", share)
+    assert [*kept(share / "pretrain")] == ["pretrain@200"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--exclude", "lora"), ("--exclude", "checkpoint-40"), ("--where", "run.size>100kB")],
+)
+def test_an_adapter_counts_though_its_run_is_left_alone(share, options):
+    assert [*kept(copy(share, "lora"), *options)] == ["pretrain@200"]
+
+
+def test_an_adapter_counts_as_another_path_and_through_the_index(share, tmp_path):
+    away = adapter(tmp_path / "elsewhere/tuned", f"/old/{BASE}")
+    assert kept(share) == {}
+    assert [*kept(share, away)] == ["pretrain@200"]
+    cli("index", away)
+    assert [*kept(share)] == ["pretrain@200"]
+    shutil.rmtree(away)
+    assert "no longer there (see index --forget)" in kept(share)["pretrain@200"]
+    cli("index", "--forget", away)
+    assert kept(share) == {}
+
+
+def test_a_deleted_adapter_frees_its_base(share):
+    cli("audit", adapter(share / "tuned", BASE).parent)
+    shutil.rmtree(share / "tuned")
+    assert kept(share) == {}
+    cli("audit", share)
+    assert kept(share / "pretrain") == {}
+
+
+def test_an_adapter_in_the_trash_or_an_archive_keeps_its_base(share, tmp_path):
+    lora = copy(share, "lora") / "lora"
+    cli("archive", lora, "--whole-run", "--stopped", "--to", tmp_path / "cold", "--apply")
+    assert not (lora / "checkpoint-40").exists()
+    assert [*kept(share, "--formats", "huggingface")] == ["pretrain@200"]
+    cli("index", "--forget", lora)
+    adapter(lora / ".ckptctl/trash/00000009-trash/checkpoint-20", BASE)
+    assert [*kept(share)] == ["pretrain@200"]
+
+
+def test_equal_tails_are_all_kept_and_none_is_named(tmp_path):
+    one, two = pretrain(tmp_path / "a/pretrain"), pretrain(tmp_path / "b/pretrain")
+    adapter(tmp_path / "a/tuned", BASE)
+    for run in cli_json("prune", tmp_path, "--keep-last", 1, "--include-doubtful")["runs"]:
+        assert [own["step"] for own in run["remove"]] == [150]
+    (edge,) = cli_json("lineage", "show", tmp_path, "--check", "files")["edges"]
+    assert (edge["parent"], edge["step"]) == (BASE, None)
+    assert f"{one}/checkpoint-200, {two}/checkpoint-200" in edge["note"]
+
+
+def test_the_runs_own_directory_tells_where_the_job_ran(tmp_path):
+    pretrain(tmp_path / "a/pretrain"), pretrain(tmp_path / "b/pretrain")
+    copy(tmp_path / "b", "lora")
+    cli("index", tmp_path)
+    assert parents(tmp_path / "b/lora") == [(f"{tmp_path}/b/pretrain", 200)]
+
+
+def test_another_teams_save_does_not_stand_in_for_one_that_is_gone(tmp_path):
+    pretrain(tmp_path / "a/pretrain", [250]), pretrain(tmp_path / "b/pretrain")
+    adapter(tmp_path / "a/tuned", BASE)
+    assert missing(tmp_path, code=0) == []
+    assert parents(tmp_path / "a/tuned") == [(BASE, None)]
+    assert [*kept(tmp_path)] == ["pretrain@200"]
+
+
+def test_a_renamed_run_keeps_every_save_of_that_name(share):
+    pretrain(share / "other")
+    adapter(share / "tuned", "/old/first-name/checkpoint-200")
+    assert sorted(kept(share)) == ["other@200", "pretrain@200"]
+    assert kept(share, "--include-doubtful") == {}
+    assert parents(share / "tuned") == [("/old/first-name/checkpoint-200", None)]
+
+
+def test_a_copy_of_the_share_keeps_its_own_base(share, tmp_path):
+    adapter(share / "tuned", share / BASE)
+    assert [*kept(shutil.copytree(share, tmp_path / "copy"))] == ["pretrain@200"]
+    assert parents(tmp_path / "copy/tuned") == [(f"{share}/pretrain", 200)]
+
+
+def test_a_base_named_through_a_link_is_found(share):
+    (share / "current").symlink_to("pretrain")
+    adapter(share / "tuned", "current/checkpoint-200")
+    assert "base of the adapter" in kept(share, "--include-doubtful")["pretrain@200"]
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "kind"),
+    [
+        ("gpt2", "gpt2", "hub"),
+        ("org/pretrain", "org/pretrain", "hub"),
+        ("/home/u/.cache/huggingface/hub/models--org--m-7b/snapshots/0a1b", "org/m-7b", "hub"),
+        ("run/checkpoint-7", "run/checkpoint-7", "path"),
+        ("outputs/final", "outputs/final", "path"),
+        ("sftp://me:hunter2@host/m", "sftp://me:***@host/m", "path"),
+    ],
+)
+def test_what_is_not_here_is_an_outside_ancestor(share, base, name, kind):
+    pretrain(share / "gpt2")  # a run is often named for the model that it tunes
+    adapter(share / "tuned", base)
+    content = cli_json("lineage", "show", share / "tuned", "--check", "files")
+    assert [(one["run"], one["kind"]) for one in content["relatives"]] == [(name, kind)]
+    assert kept(share) == {}
+    assert missing(share, code=0) == []
+
+
+def test_a_base_may_be_an_export_or_a_final_model(share):
+    adapter(copy(share, "export-bf16") / "one", "export-bf16")
+    adapter(share / "two", share / "pretrain")
+    assert sorted(kept(share)) == ["pretrain@150", "pretrain@200"]  # as with subfolder=
+    shutil.copytree(FAMILY / "export-bf16", share / "pretrain", dirs_exist_ok=True)
+    assert kept(share) == {}
+    assert parents(share / "one") == [(f"{share}/export-bf16", None)]
+    assert "at the final model  [recorded]" in cli("lineage", "show", share / "two").stdout
+
+
+def test_an_unreadable_configuration_frees_nothing(share):
+    config = adapter(share / "tuned", BASE) / CONFIG
+    whole = config.read_text()
+    for content in (whole[:400].encode(), whole.replace("\n", "\r\n").encode("utf-16")):
+        config.write_bytes(content)
+        assert [*kept(share)] == ["pretrain@200"]
+    config.write_text("")
+    assert sorted(kept(share)) == ["pretrain@150", "pretrain@200"]
+    assert f"{config} is truncated" in cli("prune", share, "--keep-last", 1).stderr
+    assert kept(share, "--include-doubtful") == {}
+
+
+def test_the_index_and_the_other_saves_stand_in_for_an_unreadable_one(share):
+    lora = copy(share, "lora") / "lora"
+    shutil.copytree(lora / "checkpoint-40", lora / "checkpoint-20")
+    (lora / "checkpoint-40" / CONFIG).write_text("{")
+    assert "pretrain@150" not in kept(share)
+    tuned = adapter(share / "tuned", "pretrain/checkpoint-150")
+    cli("audit", share, code=None)
+    (tuned / CONFIG).write_text("[]")
+    cli("audit", share, code=None)
+    assert {"pretrain@150", "pretrain@200"} <= {*kept(share, "--include-doubtful")}
+
+
+def test_no_change_takes_a_base(share, tmp_path):
+    cli("index", copy(share, "lora"))
+    run, before = share / "pretrain", tree(share / BASE)
+    assert "adapter" in cli("repair", run, "--to", 150, "--stopped", "--apply", code=4).stderr
+    cli("archive", run, "--keep-last", 1, "--to", tmp_path / "cold", "--apply")
+    cli("archive", run, "--whole-run", "--stopped", "--to", tmp_path / "cold", "--apply")
+    assert [path.name for path in run.glob("checkpoint-*")] == ["checkpoint-200"]
+    assert tree(share / BASE) == before
+
+
+def test_a_strip_takes_only_what_the_adapter_does_not_load(share):
+    cli("strip", copy(share, "lora"), "--keep-last", 1, "--trash", "--apply")
+    assert {*tree(share / BASE)} & {"optimizer.pt", "config.json", "model.safetensors"} == {
+        "config.json",
+        "model.safetensors",
+    }
+    assert cli_json("empty-trash", share / "pretrain")["files"]
+
+
+def test_a_base_in_the_trash_is_told_and_not_emptied(share):
+    cli("prune", share, "--keep-last", 1, "--trash", "--apply")
+    (finding,) = missing(copy(share, "lora"))
+    assert finding["severity"] == "error" and "is in the trash" in finding["message"]
+    assert cli_json("empty-trash", share, "--all-runs", "--db", share / "new.db")["files"] == 0
+    cli(*finding["hint"].split()[1:])
+    assert missing(share, code=0) == []
+
+
+def test_an_archived_base_is_told_with_the_way_back(share, tmp_path):
+    cli("archive", share, "--keep-last", 1, "--to", tmp_path / "cold", "--apply")
+    (finding,) = missing(adapter(share / "tuned", BASE))
+    cli("report", share, "-o", tmp_path / "page.html")
+    assert "1 exported adapter cannot be loaded" in (tmp_path / "page.html").read_text()
+    cli(*finding["hint"].split()[1:])
+    assert missing(share, code=0) == []
+
+
+def test_only_a_known_loss_is_an_error(share):
+    assert missing(copy(share, "lora"), code=0) == []
+    shutil.rmtree(share / BASE)
+    assert "is gone" in missing(share / "lora")[0]["message"]
+    shutil.rmtree(share / "pretrain")  # or it is not mounted
+    assert missing(share, code=0) == []
+
+
+def test_on_an_object_store(share):
+    store = MemoryStore(share.parent.name)
+    adapter(copy(share, "lora") / "lora/checkpoint-40", f"/scratch/job/{BASE}")
+    url = store.upload(share, "share")
+    assert [*kept(url, "--apply")] == ["pretrain@200"]
+    assert parents(f"{url}/lora") == [(f"{url}/pretrain", 200)]
+
+
+def test_peft_loads_the_adapter_after_a_prune(tmp_path):
+    need("peft", "transformers", "torch")
+    share = shutil.copytree(FAMILY, tmp_path / "share")
+    cli("prune", share, "--keep-last", 1, "--apply")
+    assert sorted(os.listdir(share / "pretrain"))[1:] == ["checkpoint-200", "checkpoint-400"]
+    load = "import peft; peft.AutoPeftModelForCausalLM.from_pretrained('lora/checkpoint-40')"
+    quiet = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", load], cwd=share, env=quiet, check=True)

@@ -1,0 +1,92 @@
+"""A Trainer job that was resumed into another directory, and jobs that only look like it."""
+
+import json
+import shutil
+import zipfile
+
+import pytest
+
+from ckptctl.formats.trail import Mark, Trail
+from ckptctl.lineage import resumes
+from tests.lineage.family import copy, kept, pretrain
+from tests.support import cli, cli_json
+
+EARLY = (50, 100, 150)
+
+
+def edges(folder):
+    found = cli_json("lineage", "show", folder)["edges"]
+    ends = ((e["parent"], e["step"], e["child"]) for e in found if e["evidence"] == "recorded")
+    return [
+        (parent.rpartition("/")[2], step, child.rpartition("/")[2]) for parent, step, child in ends
+    ]
+
+
+@pytest.fixture
+def share(tmp_path):
+    pretrain(tmp_path / "pretrain", EARLY)
+    return copy(tmp_path, "branch")
+
+
+def test_the_branch_point_is_found_and_kept_and_outlives_a_prune(share):
+    shutil.copytree(share / "branch", share / "sibling")
+    shutil.copytree(share / "pretrain", share / "a-backup")
+    expected = [("pretrain", 100, "branch"), ("pretrain", 100, "sibling")]
+    assert edges(share) == expected
+    assert f"parent of {share}/branch (recorded)" in kept(share, "--apply")["pretrain@100"]
+    assert edges(share) == expected
+
+
+def test_a_twin_that_was_pruned_is_no_child(tmp_path):
+    pretrain(tmp_path / "short", (50, 100))
+    cli("prune", pretrain(tmp_path / "long", EARLY), "--keep-last", 1, "--apply")
+    cli("index", "--forget", tmp_path)
+    assert edges(tmp_path) == []
+
+
+def test_a_twin_whose_early_saves_were_deleted_by_hand_is_no_child(tmp_path):
+    pretrain(tmp_path / "one", EARLY), pretrain(tmp_path / "two", (150, 200))
+    assert edges(tmp_path) == []
+
+
+def test_a_job_that_rotates_its_saves_needs_more_proof(share):
+    path = share / "branch/checkpoint-150/training_args.bin"
+    with zipfile.ZipFile(path) as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w") as new:
+        for name, data in members.items():
+            head, key, tail = data.partition(b"save_total_limit")
+            new.writestr(name, head + key + tail.replace(b"N", b"K\x01", bool(key)))
+    assert edges(share) == []
+    for state in share.glob("*/*/trainer_state.json"):
+        content = json.loads(state.read_text())
+        content["log_history"].insert(1, {"step": 50, "eval_steps_per_second": 41.3})
+        state.write_text(json.dumps(content))
+    assert edges(share) == [("pretrain", 100, "branch")]
+
+
+PARENT = Trail(50, 50, False, "a", None, ((50, "x"), (100, "y"), (150, "z")), ())
+CHILD = Trail(150, 50, False, "b", None, ((150, "w"),), (Mark("y", 100, 149, False),))
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "steps"),
+    [
+        (PARENT, CHILD, [(100,)]),
+        (PARENT, CHILD._replace(first=200), []),  # it has lost saves, and so perhaps all
+        (PARENT, CHILD._replace(interval=150), []),  # its first save comes now in any case
+        (PARENT, CHILD._replace(interval=None), []),
+        (PARENT, CHILD._replace(rotated=True, resumed="/x/a/checkpoint-100"), [(100,)]),
+        (PARENT, CHILD._replace(rotated=True, resumed="/x/c/checkpoint-100"), []),
+        (PARENT._replace(first=100), CHILD, []),  # either may have begun with a copy
+        (PARENT._replace(first=100, saves=((100, "y"),)), CHILD, [(100,)]),
+        (PARENT._replace(saves=((100, "y"), (125, "y"))), CHILD, [(100, 125)]),
+    ],
+)
+def test_what_proves_a_resume(parent, child, steps):
+    found = resumes.edges({"/a": parent, "/b": child})
+    assert [edge.possible_steps for edge in found] == steps
+
+
+def test_of_two_twins_neither_is_named_as_the_parent():
+    assert not [*resumes.edges({"/a": PARENT, "/b": CHILD, "/c": PARENT._replace(output="c")})]
