@@ -18,6 +18,7 @@ PRIVATE = {
     "generic.py": {"_rm_file"},
     "generic_reading.py": {"_get_kwargs_from_urls", "_strip_protocol"},
     "hdfs.py": {"_call"},
+    "s3.py": {"_call_s3"},
 }
 OURS = ("self", "super()", "File")
 
