@@ -147,7 +147,8 @@ class Pruner:
             scan, latest = facts.read(session, found, defer)
             if locked:
                 facts.record_damage(session, storage, scan)
-            plan = self.plan(storage, scan, latest, memory)
+            known = reliance.with_fingerprints(scan, memory) if defer else scan
+            plan = self.plan(storage, known, latest, memory)
             return replace(scan, run=plan.run), plan  # with what the plan sampled
 
         # The other fates need what goes to be whole. A budget relies on the first that overruns it.

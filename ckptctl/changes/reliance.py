@@ -7,13 +7,16 @@ If one is not whole, everything is read and the plan is made again.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from ckptctl.analysis import divergence
 from ckptctl.database.scans import IndexedRun
 from ckptctl.formats import registry
 from ckptctl.model import STRIPPED, Run, Save
 from ckptctl.retention.gate import PrunePlan
 from ckptctl.scan import checks, load
-from ckptctl.scan.load import Scan
+from ckptctl.scan.load import Result, Scan
 from ckptctl.storage import Storage
 
 
@@ -29,17 +32,27 @@ def deferred(storage: Storage, memory: IndexedRun, scan: Scan) -> set[str]:
         # One that may not be read stops the prune, and a broken one beside a mark may be new.
         if not all(storage.seems_readable(f.path) for f in save.files + save.also_checked):
             return False
-        if not save.whole or any(STRIPPED in file.path for file in save.files):
+        if any(STRIPPED in file.path for file in save.files):
             return False
         if shared and not first:
             return True
         # Its fingerprint can show that another run descends from it, now or once it has gone.
-        result = known.get(save.path)
-        if result is None or result.verdict.problem:
-            return False
-        return result.signature == load.signature(save)
+        return _remembered(known, save) is not None
 
     return {s.path for c in run.checkpoints for n, s in enumerate(c.saves) if can_wait(s, n == 0)}
+
+
+def _remembered(known: Mapping[str, Result], save: Save) -> Result | None:
+    result = known.get(save.path)
+    same = result and not result.verdict.problem and result.signature == load.signature(save)
+    return result if same else None
+
+
+def with_fingerprints(scan: Scan, memory: IndexedRun) -> Scan:
+    """To plan with. Those of the unread saves come from the index, and can only keep."""
+    known, saves = memory.results(), checks.whole_saves(scan.run)
+    found = {save.path: result for save in saves if (result := _remembered(known, save))}
+    return replace(scan, results={**found, **scan.results})
 
 
 def _is_plain(run: Run) -> bool:

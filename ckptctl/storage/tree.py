@@ -18,29 +18,30 @@ class _Ahead(NamedTuple):
     top: str
     listings: Mapping[str, Listing]
     time: float
+    branch: str  # the part that one tree is for
 
 
 class Tree:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, ahead: _Ahead | None = None) -> None:
         self.storage = storage
         self._listings: dict[str, Listing] = {}
         self._files: dict[str, File | None] = {}
         self._flat: set[str] = set()
-        self._ahead: _Ahead | None = None
+        self._ahead = ahead
+        if ahead:
+            self._flat.add(ahead.branch)
+            self._listings = {listing.path: listing for listing in self.walk(ahead.branch)}
 
     @classmethod
     def ahead(cls, storage: Storage, path: str, most: int) -> Tree | None:
         """All under `path`, listed before it is needed. None if that is `most` files or more."""
-        tree, began = cls(storage), time.monotonic()
-        tree._ahead = _Ahead(path, storage.list_flat(path, most), began)
-        return tree.branch(path) if tree._ahead.listings else None
+        began, listings = time.monotonic(), storage.list_flat(path, most)
+        return cls(storage, _Ahead(path, listings, began, path)) if listings else None
 
     def branch(self, path: str) -> Tree:
         """Of a tree that was listed ahead, the part at and under `path`."""
-        tree = Tree(self.storage)
-        tree._ahead, tree._flat = self._ahead, {path}
-        tree._listings = {listing.path: listing for listing in self.walk(path)}
-        return tree
+        assert self._ahead
+        return Tree(self.storage, _Ahead(*self._ahead[:3], path))
 
     @property
     def age(self) -> float | None:

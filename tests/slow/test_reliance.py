@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import sqlite3
 from contextlib import closing
 from unittest import mock
@@ -12,11 +13,13 @@ import ckptctl
 from ckptctl.changes import reliance
 from ckptctl.errors import CkptctlError
 from ckptctl.formats import registry
-from ckptctl.model import Depth, Problem, Verdict
+from ckptctl.lineage.content import RunFingerprints
+from ckptctl.lineage.evidence import Evidence
+from ckptctl.model import STRIPPED, Depth, Problem, Verdict
 from ckptctl.storage import permissions
 from tests.formats import helpers as h
 from tests.formats.trainers import SPECIMENS
-from tests.jobs import SHARD, Job
+from tests.jobs import SHARD, Job, write_state
 from tests.slow.disks import operations, paths
 from tests.support import cli, copy_run
 
@@ -60,14 +63,57 @@ def test_a_directory_that_the_index_knows_is_not_read_before_it_goes(tmp_path):
     assert not any("step_40/" in path for path in read(run, ".pt", keep_last=1))
 
 
-def test_the_index_vouches_for_nothing_that_stays(tmp_path, monkeypatch):
+def blind_audit(run, format):
+    """It leaves an index that takes every save for whole."""
+    with mock.patch.object(registry.get(format), "check_index", lambda *_: Verdict(Depth.index)):
+        cli("audit", run, code=None)
+
+
+def test_the_index_vouches_for_nothing_that_stays(tmp_path):
     job = Job(tmp_path).train(5000)
     for step in (4500, 4000):
         h.cut(job.file(0, step))
-    with monkeypatch.context() as blind:
-        blind.setattr(registry.get("tensorflow"), "check_index", lambda *_: Verdict(Depth.index))
-        cli("audit", tmp_path)
+    blind_audit(tmp_path, "tensorflow")
     assert as_in_full(tmp_path, keep_last=2) == [3500, 5000]
+
+
+def test_nor_for_a_stripped_save_that_is_being_written_again(tmp_path):
+    run = h.copy("verl-ppo", tmp_path)
+    (mark := run / f"global_step_40/{STRIPPED}verl").touch()
+    h.date(mark, h.START)
+    (shard := min(run.glob("global_step_40/actor/optim*"))).write_bytes(shard.read_bytes()[:99])
+    blind_audit(run, "verl")
+    assert 40 in as_in_full(run, {"include_doubtful": True}, keep_last=1)
+
+
+def test_a_run_with_nan_is_read_in_full(tmp_path):
+    run = shutil.copytree(h.FIXTURES / "nan-runs/hf-nan", tmp_path / "run")
+    cli("audit", run, code=None)
+    with mock.patch.object(reliance, "deferred", lambda *_: set()):
+        expected = read(run, "rng_state.pth", keep_last=1)
+    assert read(run, "rng_state.pth", keep_last=1) == expected != set()
+
+
+def test_a_save_that_the_index_knows_as_broken_is_read(tmp_path):
+    job = Job(tmp_path).train(2000)
+    h.cut(job.file(0, 500))
+    cli("audit", tmp_path, code=None)
+    assert str(job.file(0, 500)) in read(tmp_path, keep_last=1)
+
+
+def test_a_fingerprint_counts_though_it_was_indexed_after_the_prune_began(tmp_path):
+    parent = copy_run("electra-4rank", tmp_path)
+    (child := tmp_path / "child").mkdir()
+    for file in parent.glob("ckpt-1000.*"):
+        shutil.copy(file, child / file.name.replace("1000", "0"))
+    write_state(child, ["ckpt-0"])
+    cli("audit", child, code=None)
+    expected = as_in_full(parent, keep_last=1)
+    cli("audit", parent, code=None)
+    with mock.patch.object(
+        Evidence, "remembered", lambda _, path, *a: RunFingerprints(path, 0, ())
+    ):
+        assert as_in_full(parent, keep_last=1) == expected and 1000 in expected
 
 
 def test_a_broken_save_does_not_use_up_a_budget(tmp_path):
