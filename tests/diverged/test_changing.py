@@ -98,6 +98,20 @@ def test_saves_that_resume_and_whole_weights_are_counted_apart(tmp_path):
         assert r.latest(run) == 40
 
 
+def test_a_save_that_only_its_index_shows_broken_uses_up_no_count(tmp_path):
+    run = r.copy("hf-nan", tmp_path)
+    h.cut(run / "checkpoint-50/optimizer.pt")
+    with r.sampled(lambda c: "nan" if c.step > 60 else "finite"):
+        assert r.removed(run, *ONE, "--check", "files") == [10]
+
+
+def test_lightnings_nan_files_move_aside(tmp_path):
+    run = SPECIMENS["lightning"].copy(tmp_path / "run")
+    with r.sampled(lambda c: "nan" if c.step == 10 else "finite"):
+        cli("repair", run, "--to", 8, *r.NOW)
+    assert SPECIMENS["lightning"].present(run) == [2, 4, 6, 8]
+
+
 def test_an_unsampleable_save_uses_up_no_count(tmp_path):
     run = r.made(tmp_path, "fffffNN")
     with r.sampled(lambda c: c.step in (40, 70) and "unknown"):
