@@ -26,13 +26,17 @@ def edges(trails: Mapping[str, Trail]) -> Iterator[Edge]:
     for run, trail in trails.items():
         for step, digest in trail.saves:
             saved.setdefault(digest, []).append((run, step))
-    for child, trail in trails.items():
+    resumed: set[str] = set()
+    for child, trail in sorted(trails.items(), key=lambda item: item[1].first):
         for mark in reversed(trail.before):  # the longest that it shares with any other
             last = min(mark.last, trail.first - 1)
             holders = saved.get(mark.digest, ())
             forks = [_Fork(run, step, mark) for run, step in holders if mark.first <= step <= last]
             if forks:
-                yield from _edge(child, trails, forks)
+                forks = [f for f in forks if f.parent in resumed or _trained(trails[f.parent], f)]
+                for edge in _edge(child, trails, forks):
+                    resumed.add(child)
+                    yield edge
                 break
 
 
@@ -59,11 +63,13 @@ def _is_original(run: str, trails: Mapping[str, Trail]) -> bool:
     return spelling.tail(run, spelling.parse(trails[run].output or ".").names) > 0
 
 
+def _trained(parent: Trail, fork: _Fork) -> bool:
+    """Otherwise it may be the child, begun with a copy of a save that the other has since lost."""
+    return not parent.first == fork.step < parent.saves[-1][0] or fork.step == parent.interval
+
+
 def _is_proven(child: Trail, parent: Trail, fork: _Fork) -> bool:
     step = fork.step
-    # This may be the child itself, begun with a copy of a save that the other has since lost.
-    if parent.first == step < parent.saves[-1][0] and step != parent.interval:
-        return False
     # What both went on to record alike shows no parting: a twin, or a copy of the later saves.
     later = {digest for _, digest in child.saves} - {fork.mark.digest}
     if any(digest in later for _, digest in parent.saves):

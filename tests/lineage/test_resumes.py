@@ -90,3 +90,10 @@ def test_what_proves_a_resume(parent, child, steps):
 
 def test_of_two_twins_neither_is_named_as_the_parent():
     assert not [*resumes.edges({"/a": PARENT, "/b": CHILD, "/c": PARENT._replace(output="c")})]
+
+
+def test_a_resumed_job_is_resumed_from_its_first_save():
+    child = CHILD._replace(saves=((150, "w"), (200, "v")))
+    last = Trail(200, 50, False, "c", None, ((200, "u"),), (Mark("w", 150, 199, False),))
+    found = resumes.edges({"/c": last, "/b": child, "/a": PARENT})
+    assert [(edge.parent, edge.step) for edge in found] == [("/a", 100), ("/b", 150)]
