@@ -9,6 +9,8 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
+UNTHINNED = 6  # points at the start of a launch
+
 
 class Launch(NamedTuple):
     """The steps that one process logged, rising, and when."""
@@ -46,7 +48,8 @@ class Job:
 
 
 def stride(steps: Sequence[int]) -> int:
-    return median_low([b - a for a, b in pairwise(steps)] or [1])
+    """How often steps are logged, by the first few: the rest of a long log may be thinned."""
+    return median_low([b - a for a, b in pairwise(steps[:UNTHINNED])] or [1])
 
 
 def jobs(launches: Iterable[Launch], first_save: int) -> list[Job]:
@@ -64,7 +67,7 @@ def jobs(launches: Iterable[Launch], first_save: int) -> list[Job]:
             found.append(job := Job())
         else:
             reached, stopped = job.last
-            every = min(stride(steps), stride(job.steps[-9:])) if job.steps[1:] else stride(steps)
+            every = min(stride(steps), stride(job.steps)) if job.steps[1:] else stride(steps)
             repeated = reached - steps[0] + every if steps[0] <= reached else 0
             job.restarts.append(Restart(stopped, times[0], repeated))
             kept = max(1, bisect_left(job.steps, steps[0]))

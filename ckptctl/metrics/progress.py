@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.analysis.launches import Launch
+from ckptctl.analysis.launches import UNTHINNED, Launch
 from ckptctl.formats.logs import Axis
 from ckptctl.metrics.events import EventReader
 from ckptctl.metrics.places import LogFile
@@ -50,7 +50,7 @@ class _Track:
 
     def _put(self, step: int, time: float) -> None:
         steps, times = self.steps, self.times
-        close = len(steps) > 1 and max(time - times[-1], times[-1] - times[-2]) < self.apart
+        close = len(steps) > UNTHINNED and max(time - times[-1], times[-1] - times[-2]) < self.apart
         if close and steps[-2] < steps[-1] < step:
             steps[-1], times[-1] = step, time
         else:

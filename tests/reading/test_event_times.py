@@ -90,12 +90,12 @@ def test_ranks_that_each_log_count_once(job):
     assert stalls(drift(job.launch(0, 2000, {700: 900}).saves(1500, 2000))) == [(700, 900, 0)]
 
 
-@pytest.mark.parametrize("saves", [(4500, 5000), (5000,)])
-def test_saves_and_evaluations_are_no_stalls(job, saves):
+@pytest.mark.parametrize(("saves", "at_save"), [((4500, 5000), 1000), ((5000,), 1150)])
+def test_saves_and_evaluations_are_no_stalls(job, saves, at_save):
     pauses = dict.fromkeys(range(500, 5000, 500), 150) | {1730: 2000, 3000: 1150}
     pauses |= {1200: 700, 4100: 700}
     run = drift(job.launch(0, 5000, pauses, evaluates=(1200, 4100)).saves(*saves))
-    assert (stalls(run), run["seconds_per_step"]) == ([(1730, 2000, 0), (3000, 1000, 0)], 1)
+    assert (stalls(run), run["seconds_per_step"]) == ([(1730, 2000, 0), (3000, at_save, 0)], 1)
 
 
 def test_a_hiccup_is_no_stall_and_a_short_restart_is(job):
@@ -111,7 +111,9 @@ def test_to_extend_a_finished_job_is_no_interruption(job):
 
 def test_a_long_log_is_thinned_and_keeps_its_pauses(job, monkeypatch):
     monkeypatch.setattr(progress, "_POINTS", 100)
-    assert stalls(drift(job.launch(0, 20000, {7730: 900}).saves(19500, 20000))) == [(7730, 900, 0)]
+    job.launch(0, 12300, {7730: 900}).launch(12000, 20000, wait=60)
+    found = stalls(drift(job.saves(19500, 20000)))
+    assert [stall[1:] for stall in found] == [(900, 0), (360, 300)] and found[0][0] == 7730
 
 
 def test_an_unrelated_version_before_is_no_restart(tmp_path):
