@@ -19,7 +19,7 @@ MOST_DIMENSIONS = 16
 LONGEST_RUN = 1 << 20  # values in one call
 _CODES = {"float64": "d", "float32": "f", "float16": "e"}
 _GAP, _SPAN = 4 << 10, 256 << 10  # bytes that a read may skip at a time, and cover in all
-_FEW, _CLUSTERS = 384, 8
+_FEW, _CLUSTERS = 256, 8
 # Infinity and the lowest number, with which masks are filled, in the wider types.
 _MASKS = (0x7F80, 0x7F7F, 0x7FF0, 0x7FEF)
 

@@ -15,6 +15,7 @@ from ckptctl.model import File
 SHORT, LONG = 8 << 10, 2 << 20  # bytes of metadata that take about 5 ms to walk, and a second
 _FIRST_BYTES = 2 << 10  # a block's pickle and its first values
 _WRAPPING = 1500  # about so many of a block's bytes are not values
+_NOT_AS_LISTED = "has a block that is not as its metadata says"
 
 Shards = Callable[[str], Opened]  # by name, or Damage
 Places = Sequence[tuple[str, tuple[str, Span]]]
@@ -108,8 +109,10 @@ class _Block:
         return self._read
 
     def stored(self, start: int, end: int) -> bytes:
-        """Bytes of its storage, and perhaps a few of those that follow."""
+        """Bytes of its storage. A rough size may reach past that, and is cut at the block's end."""
         head, _, base = self._first()
+        if self._dtype and self._span.start + base + end > self._span.end:
+            raise Damage(_NOT_AS_LISTED)
         if base + end <= len(head):
             return head[base + start : base + end]
         base += self._span.start
@@ -124,7 +127,7 @@ class _Block:
                 room = self._span.end - self._span.start - base
                 if array := torch_arrays.view(tensor, self.stored, 0, room):
                     return array
-        raise Damage("has a block that is not as its metadata says")
+        raise Damage(_NOT_AS_LISTED)
 
     def in_order(self, start: int, end: int) -> bytes:
         """Bytes of its values in row-major order, however they are stored."""

@@ -11,7 +11,9 @@ from ckptctl.containers.reading import Damage, Opened, Reader
 
 _PAGE = 16 << 10
 _SMALL = 8 * _PAGE
-_STRETCHES = 16
+_SPREAD = 9
+# The optimizer's slots come last. Under a frozen base, they and the head are all that turns NaN.
+_FROM_END = [1024 << n for n in range(7)]
 
 
 class _Paged(Reader):
@@ -39,6 +41,8 @@ def find(opened: Opened, quick: bool) -> list[Array]:
         end = min(start + member.packed, end)
     if quick and end - start > _SMALL:
         # A walk takes a read or two for each layer. Nearly all of such a file is values.
-        size = (end - start) // _STRETCHES // arrays.ROUGH_WIDTH * arrays.ROUGH_WIDTH
-        return [arrays.rough("", size, opened.fetch, start + n * size) for n in range(_STRETCHES)]
+        size = end - start
+        places = [size * n // _SPREAD for n in range(_SPREAD)] + [size - n for n in _FROM_END]
+        aligned = (start + at - at % arrays.ROUGH_WIDTH for at in places)
+        return [arrays.rough("", 1024, opened.fetch, at) for at in aligned]
     return hdf5_values.floats(_Paged(opened, end), start, opened.fetch)

@@ -67,7 +67,7 @@ CASES = {
     "the optimizer": ("finite", MODEL | {SLOT: nan(32, 32), "optimizer.m.fc.weight": nan(9, 9)}),
     "gradients": ("finite", MODEL | {"grads.fc.weight": nan(32, 32)}),
     "buffers": ("finite", MODEL | {f"kept{n}": nan(64, 64) for n in range(9)}),
-    "a buffer and a slot": ("finite", MODEL | {"kept": nan(4, 32), SLOT: filled(4, 32)}),
+    "a buffer and a slot": ("finite", {"w": filled(9, 9), "kept": nan(4, 4), SLOT: filled(4, 4)}),
     "a named buffer": ("finite", {"a": filled(4), "queue": nan(64, 64)}),
     "one of two": ("finite", {"a": filled(8, 8), "b": nan(64, 64)}),
     "no weights": ("unknown", {"loss": nan(), SLOT: filled(8, 8)}),
@@ -150,9 +150,10 @@ def test_views_into_large_storages_keep_to_the_reads(tmp_path):
     assert len(storage.reads) <= sampling.MOST_READS
 
 
-def test_a_slot_leads_to_the_layer_that_was_trained(tmp_path):
+@pytest.mark.parametrize("kind", [saves.torch, saves.safetensors])
+def test_a_slot_leads_to_the_layer_that_was_trained(kind, tmp_path):
     trained = {"layers.9.mlp.weight": nan(64, 32), SLOT: nan(64, 32)}
-    assert newest(saves.write(tmp_path, saves.torch(layers(40) | trained))).state == "nan"
+    assert newest(saves.write(tmp_path, kind(layers(40) | trained))).state == "nan"
 
 
 @every_kind
@@ -259,6 +260,12 @@ def test_real_runs_that_diverged():
         assert states == {step: "nan" if step >= first else "finite" for step in range(10, 90, 10)}
 
 
+def test_a_block_shorter_than_its_metadata_says_cannot_be_sampled(tmp_path):
+    files = saves.dcp({"w": saves.Values((99, 99), bytes(15))})
+    state, reason, _ = of_files(*(saves.write(tmp_path, files) / name for name in files))
+    assert state == "unknown" and "not as its metadata says" in reason
+
+
 def test_orbax_says_why_not():
     run = run_at(FIXTURES / "orbax-runs/together")
     assert registry.get("orbax").arrays(Counting(), run.checkpoints[0].saves[0]) is None
@@ -278,7 +285,8 @@ def test_a_large_hdf5_file_is_not_walked_unless_it_shows_nan(tmp_path):
     for state, value in (("finite", 0.5), ("nan", math.nan)):
         with h5py.File(tmp_path / "a.h5", "w") as file:
             for n in range(60):
-                file.create_dataset(f"layers/dense_{n}/vars/0", (64, 64), "f4", [value] * 4096)
+                values = [value if n == 59 else 0.5] * 4096
+                file.create_dataset(f"layers/dense_{n}/vars/0", (64, 64), "f4", values)
         storage = Counting()
         assert of_files(tmp_path / "a.h5", storage=storage).state == state
         assert state == "nan" or len(storage.reads) <= sampling.MOST_READS
