@@ -115,9 +115,8 @@ def _listing(survey: AnalysedRun, ranked: Ranking | None = None) -> RunListing:
             continue
         c = run.checkpoints[position]
         after = survey.latest is not None and position > survey.latest
-        passed_by = c.abandoned or c.barred or c.diverged or (c.unsampleable and after)
-        passed_by = passed_by or (c.unjudged and position != survey.latest)
-        usable = c.consistent and not passed_by
+        in_doubt = (c.unsampleable and after) or (c.unjudged and position != survey.latest)
+        usable = c.consistent and not (c.abandoned or c.barred or c.diverged or in_doubt)
         status = resume.status(c)
         saves = (
             SaveRow(
@@ -173,7 +172,7 @@ def ls(
 
             ranker = Ranker(session, by, None if metrics is None else os.fspath(metrics))
         for survey in with_remarks(session, surveys(session, paths, where=where)):
-            runs.append(_listing(survey, ranker and ranker.rank(survey)))
+            runs.append(_listing(survey, ranker.rank(survey) if ranker else None))
             inside += survey.scan.passed_over.unknown
         if ranker:
             ranker.finish()

@@ -165,10 +165,18 @@ class Matcher:
         resumed = all(attempt.first > other.first for other in earlier)
         if step >= attempt.last or not (resumed or all(t.log.own for t in attempt.tracks)):
             return False
+        return attempt in self._regular
+
+    @cached_property
+    def _regular(self) -> set[Attempt]:
         steps = [number - self.offset for number in self.saves.numbers]
-        before = [n for n in steps if n < attempt.first][-1:]
-        along = [*before, *(n for n in steps if attempt.first <= n <= attempt.last)]
-        gaps = [b - a for a, b in pairwise(along)]
-        if along[-1] == attempt.last and gaps[1:] and gaps[-1] < gaps[-2]:
-            gaps.pop()  # a job's last save comes when it ends
-        return len({*gaps}) == 1 and attempt.last - along[-1] <= gaps[0]
+        return {attempt for attempt in self.attempts if _saved_evenly(attempt, steps)}
+
+
+def _saved_evenly(attempt: Attempt, steps: Sequence[int]) -> bool:
+    before = [n for n in steps if n < attempt.first][-1:]
+    along = [*before, *(n for n in steps if attempt.first <= n <= attempt.last)]
+    gaps = [b - a for a, b in pairwise(along)]
+    if gaps[1:] and along[-1] == attempt.last and gaps[-1] < gaps[-2]:
+        gaps.pop()  # a job's last save comes when it ends
+    return len({*gaps}) == 1 and attempt.last - along[-1] <= gaps[0]

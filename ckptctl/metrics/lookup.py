@@ -23,7 +23,7 @@ from ckptctl.model import Moment, Run
 from ckptctl.scores import Scores
 from ckptctl.storage import Tree
 
-_LOSSES = ("val_loss", "train_loss", "loss", "lm loss", "total_loss")
+_LOSSES = ("val_loss", "train_loss", "loss", "total_loss")
 _TO_VOUCH = "If they are this run's, name them with --metrics."
 
 
@@ -221,7 +221,7 @@ class RunLogs:
         notes = [*self._events.notes]
         if not self._given and self._located.shared:
             shared = text.printable(self._located.shared)
-            notes.append(f"The event files in {shared} may be another run's. {_TO_VOUCH}")
+            notes.append(f"Any logs in {shared} may be another run's. {_TO_VOUCH}")
         advice = "Correct --by." if self._given else "Correct --by, or add --metrics."
         return InputError(
             " ".join([f"{self._where} records no metric {name!r}{has}.", *notes, advice])

@@ -22,7 +22,7 @@ Key = tuple[str, ...]
 def key(name: str, folder: str = "") -> Key:
     """Equal for `val_loss`, `eval/loss`, `Loss/valid`, and `epoch_loss` in `validation/`."""
     words = [_SAME.get(word, word) for word in _WORD.findall(name.lower())]
-    words = [word for word in words if word != "epoch"] or words
+    words = [word for word in words if word not in ("epoch", "lm")] or words
     if _SPLITS.keys().isdisjoint(words):
         words += [word for word in key(folder) if word in _SPLITS][:1] if folder else ()
     return tuple(sorted(words))
@@ -44,7 +44,7 @@ def may_mean(name: str, tag: str) -> bool:
 
 
 def is_loss(words: Key) -> bool:
-    return without_split(words) in (("loss",), ("lm", "loss"), ("loss", "total"))
+    return without_split(words) in (("loss",), ("loss", "total"))
 
 
 def is_better_high(name: str) -> bool:

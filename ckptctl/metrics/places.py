@@ -28,7 +28,8 @@ _FOR_OTHER_SAVES = re.compile(r"(?:checkpoints?|ch?kpts?)[-_.]?\w+", re.IGNORECA
 _SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|eval|test"
 _FOR_SPLIT = re.compile(_SPLIT, re.IGNORECASE)
 _FOR_LOGS = re.compile(
-    rf"(?:\w+[-_])?(?:logs?|logging|tb|tblogs?|tensorboard|summary|summaries|events|runs)"
+    rf"(?:(?:lightning|tb|tensorboard|tf|keras|csv|train|training)[-_])?"
+    rf"(?:logs?|logging|tb|tblogs?|tensorboard|summary|summaries|events|runs)"
     rf"(?:[-_]?(?:dir|data))?|{_SPLIT}",
     re.IGNORECASE,
 )
@@ -53,6 +54,7 @@ class _Search:
     options: Options
     wanted: Callable[[str], bool]
     base: str
+    until_other: bool = False  # one other run is enough to know
     files: list[File] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     cut_short: bool = False
@@ -68,6 +70,9 @@ class _Search:
             files = (listing.files.get(name) for name in sorted(listing.files) if self.wanted(name))
             self.files += filter(None, files)
             members = self._members(listing) if path not in own else ()
+            if self.others and self.until_other:
+                self.cut_short = True
+                return self
             names = [n for n in sorted(listing.dirs) if n[0] != "." and n not in listing.links]
             names = [n for n in names if n not in members and _join(path, n) not in skipped]
             if depth and not for_logs and names[4 * _SAMPLE :]:
@@ -149,18 +154,20 @@ def under(
 def find(
     tree: Tree, run: Run, options: Options, wanted: Callable[[str], bool] = is_event_file
 ) -> Located:
-    """In the run; or else in a folder of logs, under the run's name; or else beside its saves."""
+    """In the run; or else beside it; or else in a folder of logs, under the run's name."""
     if (inside := under(tree, run.path, run, options, wanted)).files:
         return inside
+    if (beside := _beside(tree, run, options, wanted)).files:
+        return beside
     for path in _mirrors(tree, run.path):
         search = _Search(tree, options, wanted, path).run(())
         if search.files and not search.others:
             return search.located(search.files, own=True)
-    return _beside(tree, run, options, wanted)
+    return beside
 
 
 def _mirrors(tree: Tree, run: str) -> Iterator[str]:
-    """`logs/exp` for `exp`, `exp/checkpoints` and `checkpoints/exp`; `logs/project/exp` too."""
+    """`logs/exp` and `exp_logs` for `exp`; `logs/project/exp` for `checkpoints/project/exp`."""
     path = _above(run) if _FOR_SAVES.fullmatch(text.name(run)) else run
     parts: list[str] = []
     while len(parts) < 3 and (above := _above(path)):
@@ -171,6 +178,10 @@ def _mirrors(tree: Tree, run: str) -> Iterator[str]:
         for name in sorted(_list(tree, path).dirs):
             if name != parts[0] and _FOR_LOGS.fullmatch(name) and not _FOR_SPLIT.fullmatch(name):
                 yield "/".join([path, name, *(parts[1:] or parts)])
+            elif name.startswith((f"{parts[0]}_", f"{parts[0]}-")) and not parts[1:]:
+                suffix = name[len(parts[0]) + 1 :]
+                if _FOR_LOGS.fullmatch(suffix) and not _FOR_SPLIT.fullmatch(suffix):
+                    yield f"{path}/{name}"
 
 
 def _beside(tree: Tree, run: Run, options: Options, wanted: Callable[[str], bool]) -> Located:
@@ -179,15 +190,17 @@ def _beside(tree: Tree, run: Run, options: Options, wanted: Callable[[str], bool
         return Located()
     listing, name = _list(tree, above), text.name(run.path)
     folders = {n for n in listing.dirs if n != name and _FOR_LOGS.fullmatch(n)}
+    for_saves = bool(_FOR_SAVES.fullmatch(name))
+    if not for_saves:  # it is named for its job, as `logs/NAME` would be for another
+        inside = {n: _list(tree, f"{above}/{n}").dirs for n in folders}
+        folders = {n for n in folders if all(map(_FOR_SPLIT.fullmatch, inside[n]))}
     if not folders and not any(map(wanted, listing.files)):
         return Located()
-    search = _Search(tree, options, wanted, above).run({run.path})
+    # Such a run may be one of thousands, and each must not look at all the others.
+    search = _Search(tree, options, wanted, above, until_other=not for_saves).run({run.path})
     files, shared = search.sort_out()
     files = [f for f in files if search.folder(f).partition("/")[0] in ("", *folders)]
     shared |= any(_FOR_OTHER_SAVES.fullmatch(n) for n in listing.dirs if n != name)
-    if not _FOR_SAVES.fullmatch(name):  # it is named for its job, as `logs/NAME` is for another
-        below = (search.folder(file).split("/")[1:] for file in files)
-        shared |= not all(_FOR_SPLIT.fullmatch(part) for parts in below for part in parts)
-    if files and shared:
-        return Located(shared=_above(files[0].path))
+    if shared:
+        return Located(shared=f"{above}/{min(folders)}" if folders else above)
     return search.located(files, own=not any(map(search.folder, files)))

@@ -1,0 +1,110 @@
+"""Time the reader of event files beside TensorBoard's, and print the rows for docs/performance.md.
+
+python benchmarks/events.py [--repeat N] [--share FRACTION] [--in DIRECTORY]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import struct
+import tempfile
+from pathlib import Path
+
+import runs
+from run import CKPTCTL, PYTHON, Bench, once, row
+
+from ckptctl.metrics.events import checksum
+from ckptctl.metrics.generated.event_pb2 import Event
+
+TAGS = ("train/loss", "train/lr", "train/grad_norm", "train/epoch", "eval/loss")
+SAVES = 20
+READ = """
+import sys
+from ckptctl.metrics.events import EventReader
+from ckptctl.storage import open_storage
+storage, path = open_storage(sys.argv[1], None)
+assert sum(1 for _ in EventReader(storage, storage.stat(path))) == int(sys.argv[2])
+"""
+# Its leanest loader, which converts nothing. TensorFlow's record reader does the checksums.
+PEER = """
+import sys
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+events = LegacyEventFileLoader(sys.argv[1]).Load()
+found = ((v.tag, e.step, e.wall_time, v.simple_value) for e in events for v in e.summary.value)
+assert sum(1 for _ in found) == int(sys.argv[2])
+"""
+
+
+def record(body: bytes) -> bytes:
+    head = struct.pack("<Q", len(body))
+    return head + struct.pack("<I", checksum(head)) + body + struct.pack("<I", checksum(body))
+
+
+def write(name: str, scalars: int, other_bytes: int = 0) -> str:
+    """A run whose event file has this many scalars, among graphs of 1 MB and 50 MB."""
+    steps = scalars // len(TAGS)
+    every = steps // SAVES
+    Path(name).mkdir()
+    for step in range(every, steps + 1, every):
+        shutil.copy(
+            runs.FIXTURES / "event-runs/loop/checkpoints/model_epoch_1.pt", f"{name}/step_{step}.pt"
+        )
+    event = Event()
+    value = event.summary.value.add()
+    with open(path := f"{name}/events.out.tfevents.1.host", "wb") as file:
+        for step in range(1, steps + 1):
+            event.step, event.wall_time, value.simple_value = step, 1.7e9 + step, 1 / step
+            for tag in TAGS:
+                value.tag = tag.encode()
+                file.write(record(event.SerializeToString()))
+            if step % every == 0 and other_bytes:
+                size = other_bytes // SAVES
+                for part in [size] if step // every % 2 else [1_000_000] * (size // 1_000_000):
+                    file.write(record(graph(part)))
+    return path
+
+
+def graph(size: int) -> bytes:
+    """An event with only field 4."""
+    length = bytes([size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)] + [size >> 28])
+    return b"\x22" + length + bytes(size)
+
+
+def measure(bench: Bench) -> None:
+    Path("read.py").write_text(READ)
+    Path("peer.py").write_text(PEER)
+    count, scripts = round(10_000 * bench.share) * 100, ("read.py", "peer.py")
+    small = write("small", 100)
+    once(f"{PYTHON} peer.py {small} 100")
+    starts = [bench.time(f"{PYTHON} {script} {small} 100").seconds for script in scripts]
+    for name, other in (("scalars", 0), ("mixed", 950_000_000)):
+        path = write(name, count, round(other * bench.share))
+        ours, peer = (bench.time(f"{PYTHON} {script} {path} {count}") for script in scripts)
+        faster = (peer.seconds - starts[1]) / (ours.seconds - starts[0])
+        work = f"Read {count:,} scalars in {os.path.getsize(path) / 1e9:.2f} GB"
+        result, met = f"{faster:.1f}x faster, start-up aside", faster > 1 and ours.mib < 200
+        row(work, ours, f"TensorBoard: {peer}", result, "1x, 200 MiB", met)
+    count *= 5
+    size = os.path.getsize(write("dense", count, round(760_000_000 * bench.share)))
+    ours = once(f"{CKPTCTL} ls dense --by eval/loss")
+    work = f"`ls --by`, {count:,} scalars in {size / 1e9:.2f} GB"
+    row(work, ours, "", f"{count / ours.seconds:,.0f} a second", "200 MiB", ours.mib < 200)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--share", type=float, default=1, help="of the full sizes")
+    parser.add_argument("--in", dest="parent", help="where to put the scratch directory")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=args.parent) as scratch:
+        os.chdir(scratch)
+        os.environ["CKPTCTL_DB"] = "index.db"
+        print("| Work | ckptctl | Peer | Result | Target | |\n|---|---|---|---|---|---|")
+        measure(Bench(args.repeat, args.share))
+
+
+if __name__ == "__main__":
+    main()
