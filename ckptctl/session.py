@@ -241,11 +241,12 @@ class Session(ExitStack):
                 self.observer.warn(f"{error} Going on without it.")
             return None
 
-    def recall(self, site: RunLocation) -> IndexedRun:
-        """What the index knows of a run, which may be nothing."""
+    def recall(self, site: RunLocation, skip: Sequence[str] = ()) -> IndexedRun:
+        """What the index knows of a run, which may be nothing, less the saves in `skip`."""
         from ckptctl.database import scans
 
-        known = None if site.part_of else self.try_index(scans.recall, site.path, site.format)
+        wanted = site.path, site.format, skip
+        known = None if site.part_of else self.try_index(scans.recall, *wanted)
         return known or scans.IndexedRun(site.path)
 
     def workers(self, remote_storage: bool = False) -> Workers:

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import ckptctl
-from ckptctl.scan import checks
+from ckptctl.scan import forking
 from tests.jobs import Job, write_series
 from tests.support import FIXTURES, ROOT, cli, cli_json
 
@@ -99,7 +99,7 @@ def test_a_damaged_256_rank_audit_fits_on_one_screen(tmp_path, monkeypatch, priv
 
     # A run of this size is read in forked processes, which must change nothing.
     forked = cli_json("audit", tmp_path, "--db", f"{private_index}.a", code=1)
-    monkeypatch.setattr(checks, "_WORTH_FORKING", 10**9)
+    monkeypatch.setattr(forking, "WORTH_FORKING", 10**9)
     assert cli_json("audit", tmp_path, "--db", f"{private_index}.b", code=1) == forked
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptctl import text
-from ckptctl.analysis.cadence import Cadence
 from ckptctl.analysis.findings import ordered
 from ckptctl.model import Checkpoint, Finding
+
+if TYPE_CHECKING:
+    from ckptctl.analysis.cadence import Cadence
 
 MaxAge = tuple[float, bool]  # seconds, or (if true) save intervals
 

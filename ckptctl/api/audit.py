@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Unpack
 
-from ckptctl.database import changes, samples, scans
 from ckptctl.errors import InputError, NoUsableCheckpoint
 from ckptctl.lineage import indexed_records
 from ckptctl.lineage.recorded import Recorded
@@ -19,7 +18,6 @@ from ckptctl.survey.audits import audits
 from ckptctl.survey.exported import ExportedModel
 from ckptctl.survey.summary import RunAudit as RunAudit
 from ckptctl.survey.summary import max_age_limit, only_step, summarise
-from ckptctl.survey.survey import surveys
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,8 @@ def audit(
 
 def verify(paths: Paths, *, step: int | None = None, **settings: Unpack[Settings]) -> Audit:
     """Check every byte, or with `step` those of one checkpoint. Goes on where it was stopped."""
+    from ckptctl.survey.survey import surveys
+
     with Session({**settings, "check": "data"}) as session:
         runs = [summarise(s) for s in surveys(session, paths, step=step, shows_unread=step is None)]
         if step is None:
@@ -104,6 +104,8 @@ def index(paths: Paths, **settings: Unpack[Settings]) -> Audit:
 
 def forget(paths: Paths, **settings: Unpack[Settings]) -> list[str]:
     """Drop the runs at or under these paths from the index, and return them. Changes no run."""
+    from ckptctl.database import changes, samples, scans
+
     with Session(settings) as session:
         places = [session.open(path) for path in as_list(paths)]
         # Samples go by real paths.

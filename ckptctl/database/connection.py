@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sqlite_utils import Database
 
 _WAIT_SECONDS = 30
+_CACHE_KIB = 32 << 10  # fingerprints come in no order, so their index is written all over
 
 
 class IndexUnusable(StorageError):
@@ -51,6 +52,7 @@ class Index:
             self.sql = connection = sqlite3.connect(path, timeout=_WAIT_SECONDS)
         try:
             with self.reading():
+                self.sql.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
                 version = self._version()
                 current = version == schema.VERSION and schema.migrations.are_applied(self.sql)
                 # An earlier release's index that is someone else's can still be read.

@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from ckptctl.analysis import resume, timeline
 from ckptctl.analysis.cadence import Cadence
-from ckptctl.database import audits, samples
+from ckptctl.database import audits, samples, twin_rows
 from ckptctl.database.audits import Entry
 from ckptctl.database.connection import Index
-from ckptctl.model import Depth, Finding, Moment, Problem, Run, Verdict
-from ckptctl.scan import archived, load
+from ckptctl.model import Depth, Finding, Moment, Problem, Verdict
+from ckptctl.scan import archived, load, twins
 from ckptctl.scan.data import Key
 from ckptctl.scan.load import Result, Scan
 from ckptctl.scan.twins import Twin
@@ -26,9 +27,7 @@ _OUTSIDE, _STATUS, _SIGNATURE, _CHECKED, _PROBLEM, _FINGERPRINT = range(8, 14)
 _CHECKS = {Depth.index: "index", Depth.data: "data"}  # the depths whose results are worth keeping
 # Ends the signature of an `index` result. Change it when that check learns to see more, and
 # older results are read again. Those of `data` cost too much to forget.
-CHECK_VERSION = " v2"
-_ADD_TWIN = """INSERT OR REPLACE INTO saves
-    VALUES (?, ?, ?, ?, ?, ?, ?, 1, 0, 'whole', ?, 'index', NULL, ?)"""
+_CHECK_VERSION = " v2"
 
 
 @dataclass(frozen=True)
@@ -41,14 +40,14 @@ class IndexedRun:
     saves: Mapping[str, Row] = field(default_factory=dict)
     stamp: tuple[int, int] | None = None  # while it holds, `saves` is what the index has
     last_whole: int | None = None  # the step of its resume point, or of a save that has lost files
-    twins: Sequence[Twin] = ()  # their unchanged saves are not in `saves`
+    twins: Sequence[Twin] = ()  # left out of the scan. `saves` lacks those with a stamp
 
     def results(self, beyond: Depth = Depth.files) -> dict[str, Result]:
         """Those of checks that went deeper than `beyond`."""
         depths, root = dict(Depth.__members__), f"{self.root}/"
         return {
             path if row[_OUTSIDE] else root + path: Result(
-                row[_SIGNATURE].removesuffix(CHECK_VERSION),
+                row[_SIGNATURE].removesuffix(_CHECK_VERSION),
                 Verdict(
                     depths[row[_CHECKED]],
                     row[_PROBLEM] and _problem(row[_PROBLEM]),
@@ -60,7 +59,7 @@ class IndexedRun:
             and row[_SIGNATURE] is not None
             and (
                 row[_CHECKED] == "data"
-                or (beyond < Depth.index and row[_SIGNATURE].endswith(CHECK_VERSION))
+                or (beyond < Depth.index and row[_SIGNATURE].endswith(_CHECK_VERSION))
             )
         }
 
@@ -69,7 +68,7 @@ class IndexedRun:
         run = scan.run
         same_files = any(
             save.files and (row := self.saves.get(save.path.removeprefix(f"{run.path}/")))
-            and (row[_SIGNATURE] or "").removesuffix(CHECK_VERSION) == load.signature(save)
+            and (row[_SIGNATURE] or "").removesuffix(_CHECK_VERSION) == load.signature(save)
             for checkpoint in run.checkpoints
             for save in checkpoint.saves[:1]
         )  # fmt: skip
@@ -101,11 +100,11 @@ def _run_row(index: Index, path: str, format: str) -> dict[str, Any] | None:
 
 def version(index: Index) -> tuple[int, int]:
     """Changes with any write, by another process or by this one."""
-    return index.sql.execute("PRAGMA data_version").fetchone()[0], index.sql.total_changes
+    with index.reading():
+        return index.sql.execute("PRAGMA data_version").fetchone()[0], index.sql.total_changes
 
 
-def recall(index: Index, path: str, format: str, only: str | None = None) -> IndexedRun:
-    """`only`: the ids of the saves' rows that are wanted, as JSON."""
+def recall(index: Index, path: str, format: str, skip: Sequence[str] = ()) -> IndexedRun:
     with index.transaction():
         run = _run_row(index, path, format)
         if run is None:
@@ -117,25 +116,24 @@ def recall(index: Index, path: str, format: str, only: str | None = None) -> Ind
             ).values()
             if step is not None
         ]
-        if only is None:
-            saves = _rows(index, "saves", run["id"], path)
-        else:
-            query = "SELECT * FROM saves WHERE rowid IN (SELECT value FROM json_each(?))"
-            saves = {row[1]: row for row in index.rows(query, [only], path)}
-        step = run["latest_step"]
+        saves, step = twin_rows.outside(index, run["id"], path, skip), run["latest_step"]
         if step is None:
             lost = (r for r in saves.values() if r[_FINGERPRINT] and r[_STATUS] in _LOST)
             step = max((row[_STEP] or 0 for row in lost), default=None)
         return IndexedRun(path, run["origin"], history, saves, version(index), step)
 
 
+def _write(index: Index, table: str, rows: Iterator[Row]) -> None:
+    """`executemany` is twice as fast as `insert_all`."""
+    if first := next(rows, None):
+        query = f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(first))})"
+        index.sql.executemany(query, chain([first], rows))
+
+
 def _sync(index: Index, table: str, key: str, old: Mapping[Any, Row], new: Iterable[Row]) -> None:
-    """Write only the rows that differ. `executemany` is twice as fast as `insert_all`."""
+    """Write only the rows that differ."""
     rows = {row[1]: row for row in new}
-    changed = [row for name, row in rows.items() if old.get(name) != row]
-    if changed:
-        marks = ", ".join("?" * len(changed[0]))
-        index.sql.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", changed)
+    _write(index, table, (row for name, row in rows.items() if old.get(name) != row))
     gone = [row[:2] for name, row in old.items() if name not in rows]
     index.sql.executemany(f"DELETE FROM {table} WHERE run_id = ? AND {key} = ?", gone)
 
@@ -154,7 +152,7 @@ def _save_rows(run_id: int, scan: Scan, old: Mapping[str, Row]) -> list[Row]:
             if result := results.get(save.path):
                 signature, (depth, found, fingerprint) = result
                 checked, problem = _CHECKS.get(depth), found and _stored(found)
-                signature += CHECK_VERSION if depth is Depth.index else ""
+                signature += _CHECK_VERSION if depth is Depth.index else ""
             elif save.whole and save.files:
                 signature = load.signature(save)
             if path in old and not fingerprint and (save.weights_only or not save.whole):
@@ -184,18 +182,6 @@ def _checkpoint_rows(scan: Scan, sizes: Sequence[int]) -> Iterator[Row]:
         else:
             c = scan.run.checkpoints[one]
             yield c.phase, c.step, c.time, resume.status(c), len(c.saves) + c.twin_saves, sizes[one]
-
-
-def _twin_rows(run_id: int, run: Run, twins: Sequence[Twin]) -> Iterator[Row]:
-    phase = run.checkpoints[-1].phase
-    for twin in twins:
-        path, rank, names, steps, times, _ = twin.series
-        folder = path.removeprefix(f"{run.path}/")
-        for (n, signature), fingerprint in zip(twin.new.items(), twin.fingerprints, strict=True):
-            yield (
-                run_id, f"{folder}/{names[n]}", phase, steps[n], rank, times[n],
-                sum(twin.save_sizes(n)), signature + CHECK_VERSION, fingerprint,
-            )  # fmt: skip
 
 
 def _finding_row(f: Finding) -> Row:
@@ -252,15 +238,15 @@ def store(
     with index.writing():
         fresh = memory.stamp == version(index)
         run_id = _put_run(index, summary)
-        old = memory.saves if fresh else _rows(index, "saves", run_id, run.path)
-        if memory.twins and not fresh:
-            own = {t.path(n) for t in memory.twins for n in range(len(t.series.names))}
-            old = {path: row for path, row in old.items() if f"{run.path}/{path}" not in own}
-            if memory.stamp and memory.stamp[0] != version(index)[0]:
-                entry = None  # another process may have changed the rows that are left alone
-        _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
+        skip = twins.stamped(memory.twins)
+        old = memory.saves if fresh else twin_rows.outside(index, run_id, run.path, skip)
+        if skip and (memory.stamp or [None])[0] != version(index)[0]:
+            entry = None  # another process may have changed the rows that were skipped
         if memory.twins:
-            index.sql.executemany(_ADD_TWIN, _twin_rows(run_id, run, memory.twins))
+            old = {**old}
+            rows = twin_rows.new(run_id, run, memory.twins, _CHECK_VERSION)
+            _write(index, "saves", (row for row in rows if old.pop(row[1], None) != row))
+        _sync(index, "saves", "path", old, _save_rows(run_id, scan, old if inherit else {}))
         _sync_list(index, "checkpoints", run_id, run.path, _checkpoint_rows(scan, sizes))
         _sync_list(index, "history", run_id, run.path, cadence.moments)
         _sync_list(index, "findings", run_id, run.path, map(_finding_row, findings))

@@ -155,6 +155,10 @@ def v1_audits(db: Database) -> None:
         "changes": "run_id IN (SELECT id FROM runs WHERE path = {}.run)",
         "links": "1",
     }
+    _drop_audits(db, stale)
+
+
+def _drop_audits(db: Database, stale: dict[str, str]) -> None:
     for table, condition in stale.items():
         for event, row in (("insert", "new"), ("update", "old"), ("delete", "old")):
             db.execute(
@@ -193,3 +197,10 @@ def v1_recorded(db: Database) -> None:
     )
     db.table("adapters").create_index(["holder"])
     db.table("trails").create({"path": str, "trail": str}, pk="path")
+
+
+@migrations()
+def v1_audits_of_origins(db: Database) -> None:
+    own = "run_id IN (SELECT id FROM runs WHERE path = {}.path)"
+    holding = "run_id IN (SELECT id FROM runs WHERE instr({}.holder || '/', path || '/') = 1)"
+    _drop_audits(db, {"adapters": holding, "trails": own})

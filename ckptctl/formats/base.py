@@ -107,7 +107,6 @@ class Format(ABC):
     name: str
     resumes_highest = False  # the trainer has no pointer, and loads the highest step that is there
     names_tell_roles = False  # so that `du` can count a very large run from its listing
-    has_rank_series = False  # so that `plain_series` may spare an audit most of them
     check_can_keep = True  # `check_index` may find a save unjudged or unfinished, not just broken
     logging = Logging()
 
@@ -159,11 +158,14 @@ class Format(ABC):
         `past` holds what prunes have removed, whose absence must not change how the rest is read.
         """
 
-    def plain_series(
-        self, tree: Tree, site: RunLocation, options: Options
-    ) -> Sequence[PlainSeries]:
-        """By rank, those that `load` would take as `Options.twins`."""
+    def rank_series(self, site: RunLocation, options: Options) -> Sequence[tuple[int, str]]:
+        """In order, the ranks that may be `Options.twins`, each with its series' directory."""
         return ()
+
+    def plain_series(
+        self, tree: Tree, rank: int, directory: str, options: Options
+    ) -> PlainSeries | None:
+        return None
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         """A cheap `load` that is right about the trainer's own pick only, or None."""

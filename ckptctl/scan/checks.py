@@ -10,18 +10,15 @@ from typing import TypeVar
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import ARCHIVED, Checkpoint, Depth, Problem, Run, Save, Verdict
-from ckptctl.scan import corruption, discover, load, lookahead, tiers
+from ckptctl.scan import corruption, discover, forking, load, lookahead, tiers
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Result, Scan
 from ckptctl.storage import Archived, Missing, Storage
 
 T = TypeVar("T")
-R = TypeVar("R")
 Defer = Callable[[Scan], Collection[str]]
 
 _LOOKS = 5
-_WORTH_FORKING = 3000
-_CHUNK = 1000  # files for a process at a time
 VANISHED = Problem("its files vanished while they were read", Depth.files, unfinished=True)
 
 
@@ -72,20 +69,9 @@ def unchecked(format: str, checkpoint: Checkpoint, depth: Depth) -> str | None:
     return registry.get(format).unchecked(first, depth) if first.whole else None
 
 
-def each(
-    storage: Storage, read: Callable[[T], R], items: Sequence[T], fork: bool, files: int
-) -> Sequence[R]:
-    """On processes if it is the CPU that so many small files wait for, and not the storage."""
-    if fork and files > _WORTH_FORKING and not storage.remote and not storage.overlaps:
-        from ckptctl.scan import forking
-
-        return forking.each(read, items, max(1, len(items) * _CHUNK // files))
-    return storage.each(read, items)
-
-
 def indexes(storage: Storage, scan: Scan, saves: Sequence[Save], fork: bool = False) -> Scan:
     read = partial(read_index, storage, scan.run.format)
-    pairs = zip(saves, each(storage, read, saves, fork, len(saves)), strict=True)
+    pairs = zip(saves, forking.each(storage, read, saves, fork, len(saves)), strict=True)
     return judged(scan, saves, {s.path: Result(load.signature(s), v) for s, v in pairs})
 
 

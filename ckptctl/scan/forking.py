@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from ckptctl.scan.workers import cores
+from ckptctl.storage import Storage
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+WORTH_FORKING = 3000  # saves to look at: fewer are done before the processes have started
+_CHUNK = 1000  # of them, for a process at a time
 _inherited: list[Any] = []  # set in the children, which get it by the fork and not by pickle
 
 
@@ -28,14 +27,23 @@ def _chunk(start: int) -> list[Any]:
     return [function(item) for item in items[start : start + size]]
 
 
-def each(function: Callable[[T], R], items: Sequence[T], size: int) -> list[R]:
-    if cores() > 1 and sys.platform == "linux":
-        context = multiprocessing.get_context("fork")
-        work = function, items, size
-        try:
-            with ProcessPoolExecutor(min(cores(), 8), context, _adopt, work) as pool:
-                chunks = pool.map(_chunk, range(0, len(items), size))
-                return [result for chunk in chunks for result in chunk]
-        except (OSError, BrokenProcessPool):
-            pass  # a login node's process limit: one process will do
-    return [function(item) for item in items]
+def each(
+    storage: Storage, function: Callable[[T], R], items: Sequence[T], fork: bool, saves: int
+) -> Sequence[R]:
+    """As `storage.each`, unless the items' `saves` wait for the CPU, and not for the storage."""
+    if fork and saves > WORTH_FORKING and not (storage.remote or storage.overlaps):
+        import multiprocessing
+        from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+        from ckptctl.scan.workers import cores
+
+        size = max(1, len(items) * _CHUNK // saves)
+        if cores() > 1 and sys.platform == "linux":
+            context, work = multiprocessing.get_context("fork"), (function, items, size)
+            try:
+                with ProcessPoolExecutor(min(cores(), 8), context, _adopt, work) as pool:
+                    chunks = pool.map(_chunk, range(0, len(items), size))
+                    return [result for chunk in chunks for result in chunk]
+            except (OSError, BrokenProcessPool):
+                pass  # a login node's process limit: one process will do
+    return storage.each(function, items)

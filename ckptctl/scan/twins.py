@@ -7,21 +7,23 @@ run. A few stay to stand for them. Whenever that could show in the result, it ra
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
 from typing import NamedTuple
 
 from ckptctl.formats import registry
-from ckptctl.formats.base import NotAlike, Options, PlainSeries
+from ckptctl.formats.base import NotAlike, Options, PlainSeries, RunLocation
 from ckptctl.model import Depth, File, Finding, Save, Verdict
-from ckptctl.scan import checks, load, sampling
+from ckptctl.scan import checks, forking, load, sampling
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Result, Scan
-from ckptctl.storage import Storage, Tree
+from ckptctl.scan.watching import Answer, Watch, digest
+from ckptctl.storage import Storage
 
 LEAST_RANKS = 16
+
+Stamp = tuple[int, str]  # how many saves a series has, and a digest of all that is known of them
 
 
 @dataclass(slots=True)
@@ -29,16 +31,21 @@ class Twin:
     series: PlainSeries
     sizes: Sequence[int]  # of each file, save by save
     last_write: float
-    stamps: Sequence[int]  # of the saves that the index has as they are now
-    new: Mapping[int, str]  # the signatures of the others, by position
-    fingerprints: Sequence[str | None] = ()  # of `new`
-
-    def save_sizes(self, position: int) -> Sequence[int]:
-        count = len(self.series.suffixes)
-        return self.sizes[position * count : (position + 1) * count]
+    stamp: Stamp
+    stamped: int  # its first so many saves are as they were when the last audit found them whole
+    signatures: Sequence[str]  # of the others
+    fingerprints: Sequence[str | None] = ()  # of the same. None for a save that is not whole
+    verified: Collection[int] = ()  # the positions of those whose data has been checked
 
     def path(self, position: int) -> str:
         return f"{self.series.path}/{self.series.names[position]}"
+
+    def bytes(self) -> list[int]:
+        count = len(self.series.suffixes)
+        return [*map(sum, zip(*(self.sizes[n::count] for n in range(count)), strict=True))]
+
+    def checks(self) -> Iterator[tuple[str, str | None]]:
+        return zip(self.signatures, self.fingerprints, strict=True)
 
 
 class Twins(NamedTuple):
@@ -46,30 +53,74 @@ class Twins(NamedTuple):
     stand_ins: Sequence[Twin] = ()
 
 
-def are_likely(found: Found, options: Options) -> bool:
-    site = found.site
-    several = len(site.members) >= LEAST_RANKS and registry.get(site.format).has_rank_series
-    return several and options.depth is Depth.index
+def _enough(ranks: Collection[object]) -> None:
+    if len(ranks) < LEAST_RANKS:
+        raise NotAlike
 
 
-def find(found: Found, options: Options, indexed: Mapping[int, object]) -> Twins:
-    """`indexed` has the hash of each save's path in the run, step, rank, timestamp and signature,
-    for those that are known to be whole."""
+def candidates(site: RunLocation, options: Options) -> Sequence[tuple[int, str]]:
+    _enough(site.members if options.depth is Depth.index else ())
+    _enough(ranks := registry.get(site.format).rank_series(site, options))
+    return ranks
+
+
+def look(
+    found: Found,
+    watch: Watch,
+    ranks: Sequence[tuple[int, str]],
+    options: Options,
+    stamps: Mapping[int, Stamp],
+) -> list[Twin]:
+    """The ranks that list the commonest steps, as far as their listings and state files show."""
     site, tree = found
-    plain = registry.get(site.format).plain_series(tree, site, options)
-    ((usual, _),) = Counter(series.steps for series in plain).most_common(1) or [((), 0)]
-    alike = [series for series in plain if series.steps == usual]
-    if len(alike) < LEAST_RANKS:
-        raise NotAlike
-    twins = tree.storage.each(partial(_look, tree, site.path, indexed), alike)
-    check, reads = partial(_check, tree.storage, site.format), sum(len(t.new) for t in twins)
-    for twin, read in zip(
-        twins, checks.each(tree.storage, check, twins, options.fork, reads), strict=True
-    ):
-        twin.fingerprints = read
-    whole = [twin for twin in twins if None not in twin.fingerprints]
-    if len(whole) < LEAST_RANKS:
-        raise NotAlike
+
+    def one(rank: tuple[int, str]) -> tuple[Twin | None, list[Answer] | None]:
+        own = Watch(tree)  # this may be another process
+        series = registry.get(site.format).plain_series(own.tree, *rank, options)
+        return series and _twin(own, series, stamps.get(series.rank, (0, ""))), own.answers()
+
+    plain = []
+    for twin, answers in forking.each(tree.storage, one, ranks, options.fork, tree.size // 2):
+        watch.adopt(answers)
+        plain += [twin] if twin else []
+    _enough(plain)
+    ((usual, _),) = Counter(twin.series.steps for twin in plain).most_common(1)
+    _enough(alike := [twin for twin in plain if twin.series.steps == usual])
+    return alike
+
+
+def _twin(watch: Watch, series: PlainSeries, old: Stamp) -> Twin:
+    _, _, names, steps, times, suffixes = series
+    count = len(suffixes)
+    files = watch.tree.list(series.path).stamps([name + end for name in names for end in suffixes])
+
+    sizes, mtimes, versions = zip(*files, strict=True)
+
+    def stamp(n: int) -> Stamp:
+        texts = "/".join([series.path, *suffixes, *names[:n], *versions[: n * count]])
+        return n, digest([texts, steps[:n], times[:n], sizes[: n * count]])
+
+    stamped = old[0] if 0 < old[0] <= len(names) and stamp(old[0]) == old else 0
+    signatures = load.signatures(files[stamped * count :], count)
+    return Twin(series, sizes, max(mtimes[-count:]), stamp(len(names)), stamped, signatures)
+
+
+def stamped(twins: Iterable[Twin]) -> list[str]:
+    """The directories whose rows in the index need no second look."""
+    return [twin.series.path for twin in twins if twin.stamped]
+
+
+def checked(
+    found: Found, twins: Sequence[Twin], options: Options, known: Mapping[str, Result]
+) -> Twins:
+    """Those whose every save is whole. `known` spares the reading of what has not changed."""
+    site, storage = found.site, found.tree.storage
+    check = partial(_check, storage, site.format, known)
+    reads = sum(len(twin.signatures) for twin in twins) - len(known)
+    outcomes = forking.each(storage, check, twins, options.fork, reads)
+    for twin, outcome in zip(twins, outcomes, strict=True):
+        twin.fingerprints, twin.verified = outcome
+    _enough(whole := [twin for twin in twins if None not in twin.fingerprints])
     # The analysis asks for the lowest and highest rank, and for the time of the last write.
     newest = max(whole, key=lambda twin: twin.series.timestamps[-1])
     chosen = (whole[0], whole[-1], newest, max(whole, key=lambda twin: twin.last_write))
@@ -80,53 +131,32 @@ def find(found: Found, options: Options, indexed: Mapping[int, object]) -> Twins
     )
 
 
-def _look(tree: Tree, root: str, indexed: Mapping[int, object], series: PlainSeries) -> Twin:
-    count, folder = len(series.suffixes), f"{series.path[len(root) + 1 :]}/"
-    names = [name + suffix for name in series.names for suffix in series.suffixes]
-    files = tree.list(series.path).stamps(names)
-    signatures = load.signatures(files, count)
-    paths = [folder + name for name in series.names]
-    stamps = [
-        *map(hash, zip(paths, series.steps, repeat(series.rank), series.timestamps, signatures))
-    ]
-    return Twin(
-        series,
-        [file[0] for file in files],
-        max(file[1] for file in files[-count:]),
-        [stamp for stamp in stamps if stamp in indexed],
-        {n: signatures[n] for n, stamp in enumerate(stamps) if stamp not in indexed},
-    )
+def _check(
+    storage: Storage, format: str, known: Mapping[str, Result], twin: Twin
+) -> tuple[list[str | None], set[int]]:
+    rank, suffixes = twin.series.rank, twin.series.suffixes
 
-
-def _check(storage: Storage, format: str, twin: Twin) -> Sequence[str | None]:
-    """A fingerprint for each new save that is whole."""
-    series = twin.series
-
-    def check(position: int) -> str | None:
+    def check(position: int) -> Verdict:
         path = twin.path(position)
-        sizes = zip(series.suffixes, twin.save_sizes(position), strict=True)
-        files = tuple([File(path + suffix, size, 0.0, "") for suffix, size in sizes])
-        verdict = checks.read_index(storage, format, Save(path, 0, series.rank, None, files))
-        return None if verdict.problem else verdict.fingerprint
+        if (old := known.get(path)) and old.signature == twin.signatures[position - twin.stamped]:
+            return old.verdict
+        sizes = enumerate(suffixes, position * len(suffixes))
+        files = tuple([File(path + suffix, twin.sizes[n], 0.0, "") for n, suffix in sizes])
+        return checks.read_index(storage, format, Save(path, 0, rank, None, files))
 
-    return storage.each(check, [*twin.new])
+    verdicts = storage.each(check, range(twin.stamped, len(twin.series.names)))
+    verified = {n for n, own in enumerate(verdicts, twin.stamped) if own.depth is Depth.data}
+    return [None if own.problem else own.fingerprint for own in verdicts], verified
 
 
 def results(twins: Iterable[Twin]) -> dict[str, Result]:
-    """What was read in finding them."""
+    """So that a scan does not read again what `checked` has."""
     return {
         twin.path(n): Result(signature, Verdict(Depth.index, None, fingerprint))
         for twin in twins
-        for (n, signature), fingerprint in zip(twin.new.items(), twin.fingerprints, strict=True)
+        for n, (signature, fingerprint) in enumerate(twin.checks(), twin.stamped)
+        if n not in twin.verified
     }
-
-
-def require_new(twins: Twins, known: Mapping[str, Result]) -> None:
-    """A deeper check may have found damage in a save that passed ours."""
-    for twin in (*twins.left_out, *twins.stand_ins) if known else ():
-        for n, signature in twin.new.items():
-            if (result := known.get(twin.path(n))) and result.signature == signature:
-                raise NotAlike
 
 
 def counted(scan: Scan, twins: Twins) -> Scan:
@@ -144,7 +174,7 @@ def counted(scan: Scan, twins: Twins) -> Scan:
         raise NotAlike
 
     sizes = dict(
-        zip(series.steps, map(sum, zip(*map(_bytes, twins.left_out), strict=True)), strict=True)
+        zip(series.steps, map(sum, zip(*map(Twin.bytes, twins.left_out), strict=True)), strict=True)
     )
     checkpoints = (
         replace(c, twin_saves=len(directories), twin_bytes=sizes[c.step]) if c.step in sizes else c
@@ -154,11 +184,6 @@ def counted(scan: Scan, twins: Twins) -> Scan:
     if sampling.middle_rank(run.ranks) in like:
         raise NotAlike
     return replace(scan, run=replace(run, checkpoints=tuple(checkpoints), twins=like))
-
-
-def _bytes(twin: Twin) -> Iterable[int]:
-    count = len(twin.series.suffixes)
-    return map(sum, zip(*(twin.sizes[n::count] for n in range(count)), strict=True))
 
 
 def require_unnamed(twins: Twins, latest: int | None, findings: Iterable[Finding]) -> None:

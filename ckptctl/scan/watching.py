@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import marshal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import blake2b
 from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
+from ckptctl.scan import forking
 from ckptctl.storage import Listing, Storage, Tree, is_denied
 from ckptctl.storage.base import LazyFiles, Stamp
 
 # A file that changes twice within one tick of its disk's clock keeps its version. In nanoseconds:
 _TICK = 10**7
 _COARSE_TICK = 2 * 10**9  # where times are whole seconds, as on Lustre
+_FILES_PER_READ = 10  # to stat so many takes as long as to check one save
 _DENIED = "denied"
 _QUESTIONS = ("kind", "real", "directory_time", "is_archived")
 
@@ -58,30 +61,32 @@ def _ask(tree: Tree, answer: Answer) -> str | None:
         return _DENIED if is_denied(error) else None
 
 
-def unchanged(tree: Tree, answers: Sequence[Answer]) -> bool:
+def unchanged(tree: Tree, answers: Sequence[Answer], fork: bool = False) -> bool:
     changed: list[Answer] = []
 
-    def check(answer: Answer) -> None:
+    def holds(answer: Answer) -> bool:
         if not changed and _ask(tree, answer) != answer.digest:
             changed.append(answer)
+        return not changed
 
-    tree.storage.each(check, answers)
-    return not changed
+    # The top comes first, where a new save shows. The rest costs a fraction of reading the saves.
+    work = sum(len(answer.files) for answer in answers) // _FILES_PER_READ
+    first, rest = answers[:1], answers[1:]
+    return all(map(holds, first)) and all(forking.each(tree.storage, holds, rest, fork, work))
 
 
 class _Files(LazyFiles):
     """Each file as it was first seen, which is before it was read."""
 
     def __init__(self, watch: Watch, listing: Listing) -> None:
-        self._watch, self._listing, self._all = watch, listing, listing.files
-        self._seen: dict[str, File] = {}
-        self._in_bulk: list[Answer] = []
-        self._unseen: set[str] | None = None  # once most have been seen in bulk
+        self._watch, self.listing, self._all = watch, listing, listing.files
+        self._files: dict[str, File] = {}
+        self._stamps: dict[str, Stamp] = {}
 
     def __getitem__(self, name: str) -> File:
-        if (file := self._seen.get(name)) is None:
+        if (file := self._files.get(name)) is None:
             try:
-                file = self._seen[name] = self._all[name]
+                file = self._files[name] = self._all[name]
             except StorageError:
                 self._watch.spoil()
                 raise
@@ -98,30 +103,23 @@ class _Files(LazyFiles):
         return len(self._all)
 
     def stamps(self, names: Sequence[str]) -> list[Stamp]:
-        """Only their digest is kept: a run may have a million files."""
         with self._watch.spoiled_by_errors():
-            stamps = self._listing.stamps(names)
+            stamps = self.listing.stamps(names)
         if stamps:
-            self._watch.trust(*max(stamps, key=lambda stamp: stamp[2])[1:])
-        seen = dict(zip(names, stamps, strict=True))
-        self._in_bulk.append(self._answer(seen))
-        self._unseen = {*self._all}.difference(seen)
+            self._watch.trust(*max(stamps, key=itemgetter(2))[1:])
+        self._stamps = dict(zip(names, stamps, strict=True)) | self._stamps
         return stamps
 
-    def note(self, name: str) -> None:
-        if self._unseen is None or name in self._unseen:
-            self[name]
-
-    def _answer(self, seen: Mapping[str, Stamp]) -> Answer:
+    def answer(self) -> Answer:
+        seen = self._stamps | {name: file[1:] for name, file in self._files.items()}
         names = sorted(self._all)
         flags = "".join(["1" if name in seen else "0" for name in names]).rstrip("0")
-        stamps = [seen[name] for name in names if name in seen]
-        return Answer("list", self._listing.path, _of_listing(self._listing, names, stamps), flags)
+        stamps = [*filter(None, map(seen.get, names))]
+        return Answer("list", self.listing.path, _of_listing(self.listing, names, stamps), flags)
 
-    def answers(self) -> list[Answer]:
-        if self._in_bulk and not self._seen:
-            return self._in_bulk
-        return [*self._in_bulk, self._answer({n: file[1:] for n, file in self._seen.items()})]
+    @property
+    def is_untouched(self) -> bool:
+        return not (self._stamps or self._files)
 
 
 class Watch:
@@ -133,14 +131,22 @@ class Watch:
         self._answers: dict[Answer, None] = {}
         self._listings: list[_Files] = []
         self._directories: dict[str, _Files] = {}
+        self._adopted: list[Answer] = []
         self._stated: set[str] = set()
         self._is_spoiled = False
         self._settled = "" if tree.storage.remote else str(time.time_ns() - _COARSE_TICK)
 
     def answers(self) -> list[Answer] | None:
         """None if the same answers would not prove the same content."""
-        listed = [answer for files in self._listings for answer in files.answers()]
+        adopted = {answer.path for answer in self._adopted if answer.question == "list"}
+        own = (f for f in self._listings if not (f.is_untouched and f.listing.path in adopted))
+        listed = [*(files.answer() for files in own), *self._adopted]
         return None if self._is_spoiled else [*dict.fromkeys([*listed, *self._answers])]
+
+    def adopt(self, answers: Sequence[Answer] | None) -> None:
+        """Those of another watch on the same tree."""
+        self._adopted += answers or ()
+        self._is_spoiled |= answers is None
 
     def spoil(self) -> None:
         self._is_spoiled = True
@@ -189,7 +195,7 @@ class Watch:
         directory, _, name = path.rpartition("/")
         files = self._directories.get(directory)
         if files is not None and name in files:
-            files.note(name)
+            files[name]
         elif path not in self._stated:
             self.stat(self._storage.stat, path)
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import time
@@ -12,9 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ckptctl
-from ckptctl.analysis import timeline
 from ckptctl.analysis.limits import Judged, MaxAge
-from ckptctl.database import audits, scans
+from ckptctl.database import audits
 from ckptctl.database.audits import Entry
 from ckptctl.formats import known, registry
 from ckptctl.formats.base import RunLocation
@@ -24,7 +22,13 @@ from ckptctl.session import Session
 from ckptctl.storage import Storage
 from ckptctl.survey import plain
 from ckptctl.survey.summary import RunAudit
-from ckptctl.survey.survey import AnalysedRun
+
+
+class Stamps(NamedTuple):
+    """The ranks whose saves the index has as whole, so that their rows need not be read."""
+
+    series: tuple[tuple[int, tuple[int, str]], ...] = ()  # by rank: how many saves, and a digest
+    context: str = ""
 
 
 class Kept(NamedTuple):
@@ -33,6 +37,7 @@ class Kept(NamedTuple):
     since: float
     until: float  # when the job stops counting as live
     answers: tuple[Answer, ...]
+    stamps: Stamps
 
 
 @cache
@@ -63,19 +68,9 @@ def key(session: Session, site: RunLocation) -> str | None:
     return watching.digest([_code(), repr(parts)])
 
 
-def recall(session: Session, site: RunLocation, key: str) -> Kept | None:
-    content = session.try_index(audits.recall, site.path, site.format, key)
-    kept = plain.loads(Kept, content) if content else None
-    return kept if kept and kept.since <= session.now() < kept.until else None
-
-
-def entry(key: str, run: AnalysedRun, audit: RunAudit, answers: list[Answer]) -> Entry | None:
-    own = run.scan.run
-    newest = max((save.timestamp or 0 for c in own.checkpoints for save in c.saves), default=0)
-    if own.over_limit or newest > run.now:  # a finding about the future shrinks as time passes
-        return None
-    until = timeline.live_until(own, run.cadence.moments) if run.live else math.inf
-    return Entry(key, plain.dumps(Kept(audit, run.judged, run.now, until, tuple(answers))))
+def recall(session: Session, site: RunLocation, key: str | None) -> Kept | None:
+    content = key and session.try_index(audits.recall, site.path, site.format, key)
+    return plain.loads(Kept, content) if content else None
 
 
 def as_of_now(
@@ -85,6 +80,8 @@ def as_of_now(
     found = kept.judged.at(session.now(), max_age, storage.free_bytes(path))
     audit = replace(kept.audit, findings=found)
     if found != kept.audit.findings:
+        from ckptctl.database import scans
+
         old, new = (Entry(key, plain.dumps(kept._replace(audit=a))) for a in (kept.audit, audit))
         session.try_index(scans.store_findings, path, audit.format, found, old, new)
     return audit

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptctl import text, units
 from ckptctl.analysis import overview
@@ -13,7 +13,9 @@ from ckptctl.analysis.overview import Overview
 from ckptctl.model import File, Finding
 from ckptctl.scan.adapters import Adapter
 from ckptctl.survey.exported import ExportedModel
-from ckptctl.survey.survey import AnalysedRun
+
+if TYPE_CHECKING:
+    from ckptctl.survey.survey import AnalysedRun
 
 
 @dataclass(frozen=True)

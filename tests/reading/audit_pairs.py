@@ -12,6 +12,7 @@ from ckptctl.scan import twins
 from ckptctl.session import Session
 from ckptctl.storage.local import LocalStorage
 from ckptctl.survey import reuse
+from ckptctl.survey.rescan import Rescan
 from tests.jobs import START
 
 
@@ -39,18 +40,17 @@ class Pair:
         monkeypatch.setattr(Session, "now", staticmethod(lambda: self.now))
         monkeypatch.setattr(LocalStorage, "free_bytes", lambda *_: self.free)
         monkeypatch.setattr(twins, "LEAST_RANKS", 6)
-        self._note("as_of_now", lambda *_: "reused")
-        self._note("entry", lambda _, run, *__: "twins" if run.scan.run.twins else "full")
+        self._note(reuse, "as_of_now", lambda *_: "reused")
+        self._note(Rescan, "finish", lambda own: "twins" if own.scan.run.twins else "full")
 
-    def _note(self, name, way):
-        real = getattr(reuse, name)
+    def _note(self, owner, name, way):
+        real = getattr(owner, name)
 
         def noted(*args):
             self.way = way(*args)
-            self.ways[self.way] += 1
             return real(*args)
 
-        self.monkeypatch.setattr(reuse, name, noted)
+        self.monkeypatch.setattr(owner, name, noted)
 
     @staticmethod
     def _outcome(path, db, options):
@@ -62,7 +62,7 @@ class Pair:
 
     def audit(self, path, **options):
         """Checks that the two agree, and returns the JSON."""
-        other, self.way = self.db.with_suffix(".fresh"), None
+        other = self.db.with_suffix(".fresh")
         other.unlink(missing_ok=True)
         if self.db.exists():
             shutil.copy(self.db, other)
@@ -70,7 +70,9 @@ class Pair:
             patch.setattr(reuse, "key", lambda *_: None)
             patch.setattr(twins, "LEAST_RANKS", 10**9)
             fresh = self._outcome(path, other, options)
+        self.way = None
         assert self._outcome(path, self.db, options) == fresh
+        self.ways[self.way] += 1
         if other.exists():
             assert rows(self.db) == rows(other)
         return fresh[0]

@@ -29,7 +29,6 @@ class TensorFlow(Format):
     name = discovery.NAME
     logging = MaybeKeras()
     names_tell_roles = True
-    has_rank_series = True
     check_can_keep = False
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
@@ -62,10 +61,13 @@ class TensorFlow(Format):
     ) -> Run:
         return loading.load(tree, site, options, cut, past)
 
+    def rank_series(self, site: RunLocation, options: Options) -> Sequence[tuple[int, str]]:
+        return twins.eligible(loading.ranked(site, options), options)
+
     def plain_series(
-        self, tree: Tree, site: RunLocation, options: Options
-    ) -> Sequence[PlainSeries]:
-        return twins.plain(tree, loading.ranked(site, options), options)
+        self, tree: Tree, rank: int, directory: str, options: Options
+    ) -> PlainSeries | None:
+        return twins.plain(tree, rank, directory, options)
 
     def peek(self, tree: Tree, site: RunLocation, options: Options) -> Run | None:
         return loading.peek(tree, site, options)

@@ -20,15 +20,14 @@ _CLOSE_SECONDS = 30.0  # no lag below this is taken for a wrong clock
 _CLOSE_SHARE = 1 / 8  # of the least time between saves: no correction of clocks can part them
 
 
-def plain(tree: Tree, ranked: Sequence[tuple[int, str]], options: Options) -> list[PlainSeries]:
+def eligible(ranked: Sequence[tuple[int, str]], options: Options) -> Sequence[tuple[int, str]]:
+    """None where a rank has two series, or `--world-size` leaves some in doubt."""
     ranks = {rank for rank, _ in ranked}
-    if len(ranks) < len(ranked) or max(ranks, default=0) >= (options.world_size or sys.maxsize):
-        return []
-    found = tree.storage.each(lambda own: _plain(tree, *own, options), ranked)
-    return [series for series in found if series]
+    beyond = max(ranks, default=0) >= (options.world_size or sys.maxsize)
+    return () if beyond or len(ranks) < len(ranked) else ranked
 
 
-def _plain(tree: Tree, rank: int, directory: str, options: Options) -> PlainSeries | None:
+def plain(tree: Tree, rank: int, directory: str, options: Options) -> PlainSeries | None:
     listing = tree.list(directory)
     if listing.dirs or listing.links or listing.archived:
         return None
@@ -52,10 +51,23 @@ def _plain(tree: Tree, rank: int, directory: str, options: Options) -> PlainSeri
     if names.bundles(others) or any(map(names.is_temporary, others)):
         return None
 
-    stems, steps = zip(*read_steps(saves, options.step_pattern), strict=True)
-    if len({*stems}) > 1 or None in steps or not _rise(steps):
+    if not (steps := _steps(saves, options)) or not _rise(steps):
         return None
     return PlainSeries(directory, rank, saves, steps, times, tuple(suffixes))
+
+
+def _steps(saves: Sequence[str], options: Options) -> tuple[int, ...] | None:
+    """Of names that are one stem and a counter. The ranks that stand in are read name by name."""
+    stem = saves[0].rstrip("0123456789")
+    try:
+        steps = tuple([int(name[len(stem) :]) for name in saves])
+    except ValueError:
+        return None
+    if [f"{stem}{step}" for step in steps] != [*saves]:
+        return None
+    some = slice(None, None, 1 if options.step_pattern else len(saves) - 1)
+    stems, read = zip(*read_steps(saves[some], options.step_pattern), strict=True)
+    return steps if len({*stems}) == 1 and read == steps[some] else None
 
 
 def _rise(values: Sequence[float]) -> bool:
