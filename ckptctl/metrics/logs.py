@@ -14,9 +14,9 @@ from ckptctl.metrics import attempts, axes, names, tables, tracks
 from ckptctl.metrics.attempts import Matcher
 from ckptctl.metrics.axes import Mismatch, Saved, Saves
 from ckptctl.metrics.events import TAG_LIMIT, EventReader
-from ckptctl.metrics.places import LogFile
+from ckptctl.metrics.places import LogFile, is_numbered
 from ckptctl.metrics.tracks import POINTS, Logged, Track
-from ckptctl.model import Checkpoint, Moment, Run
+from ckptctl.model import Moment, Run
 from ckptctl.scores import Curve, Scores
 from ckptctl.storage import Storage
 
@@ -84,7 +84,7 @@ class Logs:
     def _saves(self) -> Saves:
         lag = attempts.clock_lag(self._tracks or ())
         claims = Counter(number for c, number in self._numbered if not (c.repeats or c.gone))
-        writers = {(c.phase, c.saves[0].job) for c, _ in self._numbered if _has_digit(c)}
+        writers = {(c.phase, c.saves[0].job) for c, _ in self._numbered if is_numbered(c)}
         present = []
         for c, number in self._numbered:
             recorded = c.time is not None and not c.estimated
@@ -159,13 +159,6 @@ def _shows_divergence(track: Track) -> bool:
     """A validation loss may be NaN for a fault in its data."""
     of_training = "val" not in track.key and "test" not in track.key
     return of_training and (names.is_loss(track.key) or {"grad", "norm"} <= {*track.key})
-
-
-def _has_digit(checkpoint: Checkpoint) -> bool:
-    """Not `best.pt` or `last.ckpt`, which is of the same job as the numbered saves."""
-    return any(
-        letter.isdigit() for letter in text.name(checkpoint.saves[0].path).partition(".h5")[0]
-    )
 
 
 def _in_natural_order(path: str) -> str:

@@ -24,7 +24,6 @@ from ckptctl.scores import Scores
 from ckptctl.storage import Tree
 
 _LOSSES = ("val_loss", "train_loss", "loss", "total_loss")
-_TO_VOUCH = "If they are this run's, name them with --metrics."
 
 
 class _Metric(NamedTuple):
@@ -218,14 +217,14 @@ class RunLogs:
     def _unknown(self, name: str) -> InputError:
         known = [metric for source in self._sources(name) for metric in source]
         has = f"; it records {_listed(name, known, ' and ')}" if known else ""
-        notes = [*self._events.notes]
-        if not self._given and self._located.shared:
-            shared = text.printable(self._located.shared)
-            notes.append(f"Any logs in {shared} may be another run's. {_TO_VOUCH}")
         advice = "Correct --by." if self._given else "Correct --by, or add --metrics."
-        return InputError(
-            " ".join([f"{self._where} records no metric {name!r}{has}.", *notes, advice])
-        )
+        if not self._given and (shared := self._located.shared):
+            advice = (
+                f"Any logs in {text.printable(shared)} may be another run's. If they are this "
+                "run's, name them with --metrics. Otherwise correct --by."
+            )
+        said = f"{self._where} records no metric {name!r}{has}."
+        return InputError(" ".join([said, *self._events.notes, advice]))
 
     def loss(self) -> Scores | None:
         """A validation loss, or else a training loss, with its curves."""

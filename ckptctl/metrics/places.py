@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.errors import StorageError
-from ckptctl.formats import registry
-from ckptctl.formats.base import Options
+from ckptctl.formats import known, registry
+from ckptctl.formats.base import Options, RunLocation
 from ckptctl.metrics.events import is_event_file
-from ckptctl.model import File, Run
+from ckptctl.model import Checkpoint, File, Run
 from ckptctl.storage import Listing, Tree, is_denied
 
 DEPTH = 4
@@ -87,9 +87,16 @@ class _Search:
         if not (listing.files or listing.dirs):
             return ()
         claims = registry.detect(self.tree, listing.path, self.options)
-        if claims:
+        if claims and not (listing.path == self.base and all(map(self._is_final_model, claims))):
             self.others.append(listing.path)
         return {name for claim in claims for name in claim.members}
+
+    def _is_final_model(self, site: RunLocation) -> bool:
+        """A `best.keras` beside `checkpoints/` is no second job."""
+        if not known.named(site.format).loose:
+            return False
+        run = registry.get(site.format).load(self.tree, site, self.options, {})
+        return not any(is_numbered(checkpoint) for checkpoint in run.checkpoints)
 
     def sort_out(self) -> tuple[list[File], bool]:
         """The files that are plainly no other run's, and whether one may have a claim on them."""
@@ -114,6 +121,11 @@ class _Search:
 
     def located(self, files: Sequence[File], own: bool) -> Located:
         return Located([LogFile(file, self.folder(file), own) for file in files])
+
+
+def is_numbered(checkpoint: Checkpoint) -> bool:
+    """Unlike `best.pt` or `last.ckpt`."""
+    return bool(re.search(r"(?<!\.h)(?<!\.hdf)\d", text.name(checkpoint.saves[0].path)))
 
 
 def _join(path: str, name: str) -> str:

@@ -2,13 +2,15 @@
 
 import os
 import random
+import shutil
 
 import pytest
 
 import ckptctl
 from tests import jobs
+from tests.formats import lightning_runs
 from tests.metrics.logs import COPIED, START, as_copied, kept, log, save, values, write_events
-from tests.support import cli
+from tests.support import FIXTURES, cli
 
 
 def restarted(run, second=(0.7, 0.3, 0.5), saved=(3, 4, 5), logs="logs"):
@@ -158,6 +160,26 @@ def test_real_times_place_saves_that_only_a_better_score_earned(offset, tmp_path
     for epoch in (1, 2, 5):
         save(tmp_path, [epoch + offset], at=100 * epoch)
     assert [*values(tmp_path).values()] == [1, 2, 5]
+
+
+def test_steps_that_begin_again_in_each_epoch(tmp_path):
+    write_events(save(tmp_path, [1, 2]), [("loss", 1 + n % 2, n, 1) for n in range(300)])
+    assert "begin again" in cli("ls", as_copied(tmp_path), "--by", "loss", code=2).stderr
+
+
+def test_a_script_that_makes_lightning_log_by_epochs(tmp_path):
+    lightning_runs.series(tmp_path, 4, 8, 12, 16, 20)
+    rows = [("train_loss", n, n, 1) for n in range(20)]
+    rows += [("val_loss", n, 4 * n + 3.5, 1) for n in range(5)]
+    write_events(tmp_path, sorted(rows, key=lambda row: row[2]))
+    said = cli("ls", as_copied(tmp_path), "--by", "val_loss", code=2).stderr
+    assert "may count different things" in said
+
+
+def test_accelerates_count_of_saves_is_no_step(tmp_path):
+    run = shutil.copytree(FIXTURES / "accelerate-runs/auto", tmp_path / "run")
+    log(run / "tracker", [0.9, 0.2, 0.5], first=0)
+    assert "names do not give" in cli("ls", as_copied(run), "--by", "val_loss", code=2).stderr
 
 
 def test_a_clock_that_is_behind_does_not_give_a_save_to_the_earlier_attempt(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.metrics.logs import as_copied, log, save, values
+from tests.metrics.logs import WEIGHTS, as_copied, log, save, values
 from tests.support import cli
 
 OURS, THEIRS = [0.9, 0.2, 0.5], [0.1, 0.8, 0.7]
@@ -90,6 +90,11 @@ def test_the_user_names_the_logs(file, tmp_path):
     assert (
         "holds no event" in cli("ls", run, "--by", "x", "--metrics", tmp_path / "b", code=2).stderr
     )
+
+
+def test_a_best_model_beside_the_saves_is_no_other_run(tmp_path):
+    (tmp_path / "best_model.pt").write_bytes(WEIGHTS)
+    assert values(lay_out(tmp_path, "checkpoints", "logs")) == SCORED
 
 
 def test_a_link_to_shared_logs_is_not_followed(tmp_path):
