@@ -5,7 +5,7 @@ Equal content proves a relation, and seldom its direction.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -150,13 +150,33 @@ def relate(a: RunFingerprints, b: RunFingerprints) -> ContentMatch | None:
     return ContentMatch(parent, child, theirs, ours, note, not proven, either_way, copy_only)
 
 
+class Holders:
+    """The runs that hold some of the same checkpoints. Whole copies are told apart only once."""
+
+    def __init__(self, runs: Iterable[RunFingerprints]) -> None:
+        self._copies: dict[frozenset[tuple[str | None, int | None]], list[RunFingerprints]] = {}
+        for run in sorted(runs, key=_seniority):
+            self._copies.setdefault(run.contents, []).append(run)
+
+    def besides(
+        self, run: RunFingerprints, is_itself: Callable[[str], bool]
+    ) -> list[RunFingerprints]:
+        """Many whole copies hang from the first that was indexed, not each from every other."""
+        found: list[RunFingerprints] = []
+        for contents, copies in self._copies.items():
+            others = (other for other in copies if not is_itself(other.path))
+            if first := next(others, None):
+                senior = contents == run.contents and _seniority(first) < _seniority(run)
+                found += [first] if senior else [first, *others]
+        return sorted(found, key=_seniority)
+
+
+def _seniority(run: RunFingerprints) -> tuple[float, str]:
+    return run.order, run.path
+
+
 def relatives(run: RunFingerprints, others: Sequence[RunFingerprints]) -> list[ContentMatch]:
     """Two runs that both start from a third one's checkpoint are siblings, and get no edge."""
-    # Many whole copies hang from the first that was indexed, not each from every other.
-    twins = [other for other in others if other.contents == run.contents]
-    first = min([run, *twins], key=lambda own: (own.order, own.path))
-    if first is not run:
-        others = [o for o in others if o is first or o.contents != run.contents]
     trained = {key for own in (run, *others) for key, n in own.positions.items() if n}
 
     def siblings(match: ContentMatch) -> bool:

@@ -36,10 +36,9 @@ class Match(NamedTuple):
 
 
 class _Named(NamedTuple):
-    format: str
+    format: str  # empty for an exported model
     save: Save
     weights: Sequence[Save]  # of its checkpoint, if it has a part in them
-    is_model: bool = False
 
 
 def _saves(session: Session, storage: Storage, directory: str) -> Iterator[_Named]:
@@ -55,7 +54,7 @@ def _model(storage: Storage, directory: str) -> list[_Named]:
     model = (
         models.at(storage, storage.list(directory)) if storage.kind(directory) == "dir" else None
     )
-    return [_Named(model.format, model.as_save(), [model.as_save()], True)] if model else []
+    return [_Named("", model.as_save(), [model.as_save()])] if model else []
 
 
 def _find(session: Session, storage: Storage, path: str) -> _Named:
@@ -72,12 +71,15 @@ def _find(session: Session, storage: Storage, path: str) -> _Named:
     for named in (*saves, *model):
         if path == named.save.path or any(path == file.path for file in named.save.files):
             return named
+    if file := storage.kind(path) == "file" and not saves and storage.stat(path):
+        loose = Save(path, 0, None, None, (file,))
+        return _Named("", loose, [loose])
     there = f" Name one of: {text.some([one.save.path for one in saves], 3)}." if saves else ""
     raise InputError(f"{path} is not one checkpoint.{there or ' Give its prefix or directory.'}")
 
 
 def _fingerprint(storage: Storage, named: _Named) -> str | None:
-    save, checked = named.save, named.save.whole and not named.is_model
+    save, checked = named.save, named.save.whole and named.format
     verdict = registry.get(named.format).check_index(storage, save) if checked else None
     problem = verdict.problem if verdict else save.problem
     if problem and not problem.spares_weights:

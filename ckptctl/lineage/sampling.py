@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckptctl.containers.arrays import CannotSample
 from ckptctl.database.connection import Index
 from ckptctl.errors import StorageError
-from ckptctl.formats import registry
+from ckptctl.formats import registry, weight_files
 from ckptctl.lineage import evidence
 from ckptctl.lineage.weights import reading, space, stored
 from ckptctl.lineage.weights.samples import Sample
@@ -45,7 +45,14 @@ class _Source(NamedTuple):
 
 
 def take(storage: Storage, format: str, saves: Sequence[Save]) -> Sample:
-    """Of one checkpoint, whose ranks may each hold a part. Raises CannotSample."""
+    """Of one checkpoint, whose ranks may each hold a part. Raises CannotSample.
+
+    With no format, it is an exported model, or a file of weights.
+    """
+    if not format and not saves[0].directories:
+        return reading.take(storage, weight_files.arrays(storage, saves[0].files))
+    if not format:
+        return reading.take(storage, weight_files.of_model(storage, storage.list(saves[0].path)))
     reader = registry.get(format)
     first = reader.find_arrays(storage, saves[0])
     if all(array.extent == array.shape for array in first):
@@ -62,6 +69,8 @@ def with_weights(checkpoint: Checkpoint) -> list[Save]:
 
 def signature(format: str, saves: Sequence[Save]) -> str:
     """Of the files with the model alone, so that a strip makes nothing be read again."""
+    if not format:
+        return load.signature(saves[0])
     files = tuple(file for save in saves for file in registry.get(format).model_files(save))
     return load.signature(saves[0]._replace(files=files, also_checked=()))
 
@@ -71,15 +80,18 @@ def _of_run(run: Run, root: str) -> Iterator[_Source]:
         if saves := with_weights(checkpoint):
             first = saves[0]
             series = checkpoint.phase + (f" job {first.job}" if first.job else "")
-            name, files = first.path.removeprefix(f"{run.path}/"), signature(run.format, saves)
+            name, files = (
+                f"{first.path}/".removeprefix(f"{run.path}/")[:-1],
+                signature(run.format, saves),
+            )
             entry = Entry(None, root, run.format, name, series, first.step, files, "present")
             yield _Source(entry, run.format, saves, all(save.weights_whole for save in saves))
 
 
 def _of_model(model: Model, root: str, format: str = "") -> _Source:
     saves = [model.as_save()]
-    entry = Entry(None, root, format, "", "", None, signature(model.format, saves), "present")
-    return _Source(entry, model.format, saves)
+    entry = Entry(None, root, format, "", "", None, signature("", saves), "present")
+    return _Source(entry, "", saves)
 
 
 def _read(storage: Storage, source: _Source) -> Stored | Skipped:
@@ -160,18 +172,28 @@ def _update(
     unknown = [s for s in sources if (s.entry.path, s.entry.signature) not in known]
     result.seen.add(owner)
     result.known += len(sources) - len(unknown)
-    wanted = [source for source in unknown if source.whole]
-    result.skipped += [
-        Skipped(s.saves[0].path, "its weights are not whole") for s in unknown if not s.whole
-    ]
+    blanks, wanted = stored.blanks(index, owner[0]) if unknown else set(), []
+    for source in unknown:
+        if not source.whole:
+            result.skipped.append(Skipped(source.saves[0].path, "its weights are not whole"))
+        elif (source.entry.path, source.entry.signature) in blanks:
+            result.skipped.append(Skipped(source.saves[0].path, reading.NOTHING_TRAINED))
+        else:
+            wanted.append(source)
     # Files that were only touched look replaced until they are read, so those go in one batch.
     size = max(len(wanted), 1) if known else _BATCH
     for start in range(0, max(len(wanted), 1), size):
-        outcomes = storage.each(lambda source: _read(storage, source), wanted[start : start + size])
+        batch = wanted[start : start + size]
+        outcomes = storage.each(lambda source: _read(storage, source), batch)
         new = [one for one in outcomes if isinstance(one, Stored)]
-        result.skipped += [one for one in outcomes if isinstance(one, Skipped)]
+        failed = [
+            (s, one) for s, one in zip(batch, outcomes, strict=True) if isinstance(one, Skipped)
+        ]
+        result.skipped += [one for _, one in failed]
         result.read += len(new)
         _store(index, storage, sources, new, owner)
+        if blank := [s.entry for s, one in failed if one.reason == reading.NOTHING_TRAINED]:
+            stored.add_blanks(index, blank)
 
 
 def update(
@@ -190,7 +212,9 @@ def update(
     for model in models:
         root = storage.real(model.path)
         owner = own if root == own[0] else (root, "")
-        owners.setdefault(owner, []).append(_of_model(model, *owner))
+        sources = owners.setdefault(owner, [])
+        if all(source.entry.path for source in sources):  # else the run is this one save
+            sources.append(_of_model(model, *owner))
     for owner, sources in owners.items():
         session.try_index(_update, storage, owner, sources, result)
     return result

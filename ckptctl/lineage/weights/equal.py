@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.lineage.graph import Edge
+from ckptctl.lineage.graph import Edge, EvidenceKind
 from ckptctl.lineage.weights import overlap
 from ckptctl.lineage.weights.lines import Line
 from ckptctl.lineage.weights.overlap import Overlap
@@ -74,25 +74,25 @@ class Makers:
 
     def _from_first_save(self, child: Line) -> Found | None:
         sample, step = child.sample(0), child.step(0)
-        best: dict[int, list[Line]] = {}
+        ranks: dict[int, list[Line]] = {}
         twin = None
         for (theirs, precision), lines in self._starts.get(sample.heads(), {}).items():
-            if theirs is not None and theirs > 1 and (step is None or child.starts_untrained):
-                rank = 0  # it had trained by then, and the child had not
-            elif step is None and precision != sample.precision and theirs != 0:
-                rank = 1 if theirs is None else 2  # a cast loses digits, so it has one direction
+            if theirs is not None and theirs > 1 and (child.is_model or child.starts_untrained):
+                ranks.setdefault(0, []).extend(lines)  # it had trained by then
+            elif step is None and theirs is None and precision != sample.precision:
+                ranks.setdefault(1, []).extend(
+                    lines
+                )  # a cast loses digits, so it has one direction
             elif (theirs, step) in ((None, 0), (1, None)):
-                rank = 3
+                ranks.setdefault(2, []).extend(lines)  # only likely
             else:
                 twin = twin or next((line for line in lines if line.run != child.run), None)
-                continue
-            best.setdefault(rank, []).extend(lines)
-        for rank, lines in sorted(best.items()):
-            proofs = [p for line in lines if line.run != child.run and (p := _start(child, line))]
-            if proofs and rank < 2:
-                return Found(_edges(child, proofs), whole=True)
-            if proofs:
-                return Found(_edges(child, proofs, sure=False), whole=True)
+        for rank, lines in sorted(ranks.items()):
+            others = (
+                line for line in lines if line.run != child.run and (rank or not line.is_model)
+            )
+            if proofs := [proof for line in others if (proof := _start(child, line))]:
+                return _copied(child, proofs, sure=rank < 2)
         if twin and len(child.saves) == 1 and overlap.between(sample, twin.sample(0)).same:
             return Found([], doubt=_either(twin))
         return None
@@ -121,12 +121,12 @@ def _proof(child: Line, parent: Line, positions: Sequence[int]) -> _Proof | None
     shared = {n: overlap.between(sample, parent.sample(n)) for n in positions}
     best = max(positions, key=lambda n: (shared[n].same, len(shared[n].pairs)))
     pairs, save = shared[best].pairs, parent.sample(best)
+    made = []
     if shared[best].same and not shared[best].cast and save.precision == "float32":
-        made = [p for p in pairs if save.head(p.theirs) not in parent.sample(0).heads()]
         # Every digit of every matrix agrees, so it is enough that most of them moved at all.
-        made = made if 2 * len(made) > len(pairs) else []
-    else:
-        made = []
+        given = parent.sample(0).heads()
+        moved = [pair for pair in pairs if save.head(pair.theirs) not in given]
+        made = moved if 2 * len(moved) > len(pairs) else []
     made = made or [pair for pair in pairs if overlap.trained(parent.sample(0), save, pair)]
     if not made:
         return None
@@ -147,26 +147,20 @@ def _proof(child: Line, parent: Line, positions: Sequence[int]) -> _Proof | None
 
 
 def _stays(child: Line, pairs: Sequence[overlap.Pair]) -> bool:
-    later = child.sample(-1).heads() if child.step(0) != child.step(-1) != None else ()  # noqa: E711
-    return all(child.sample(0).head(pair.ours) in later for pair in pairs)
+    later = [one.sample for one in child.saves if one.entry.step not in (None, child.step(0))]
+    return bool(later) and {child.sample(0).head(p.ours) for p in pairs} <= later[0].heads()
 
 
-def _copied(child: Line, proofs: Sequence[_Proof]) -> Found:
+def _copied(child: Line, proofs: Sequence[_Proof], sure: bool = True) -> Found:
     """The child begins with the whole of a save."""
-    alike = [
-        p
-        for p in proofs
-        if child.step(0) is not None and child.step(0) in map(p.parent.step, p.positions)
-    ]
-    if not alike:
-        return Found(_edges(child, proofs), whole=True)
-    # Under the same step it may be the original, pruned since a backup, or a rerun of one seed.
-    for parent, positions, *_ in alike:
-        later = {one.sample.heads() for one in parent.saves[positions[-1] + 1 :]}
-        if any(one.sample.heads() in later for one in child.saves[1:]):
+    ahead = {one.sample.heads() for one in child.saves} - {child.sample(0).heads()}
+    for parent, positions, *_ in proofs if ahead else ():
+        if any(one.sample.heads() in ahead for one in parent.saves[positions[-1] + 1 :]):
             return Found([], True, _either(parent))
-    forks = [p for p in alike if p.positions[-1] < len(p.parent.saves) - 1]
-    return Found(_edges(child, forks or alike, sure=bool(forks)), whole=True)
+    # A run that has taken steps may have made these weights itself, from the same seed. Or it is
+    # the original, pruned since the other was copied from it.
+    sure = sure and (child.is_model or child.step(0) == 0)
+    return Found(_edges(child, proofs, sure), whole=True)
 
 
 def _frozen(child: Line, proofs: Sequence[_Proof]) -> Iterator[Edge]:
@@ -197,7 +191,8 @@ def _edges(child: Line, proofs: Sequence[_Proof], sure: bool = True) -> list[Edg
         if rivals:
             note += f"; {text.count(rivals, 'other run')} with the same weights may be the parent"
         if not sure:
-            note += "; either may have come first"
-        evidence = "weights" if sure else "similar"
-        found.append(parent.edge(child, positions, evidence, note, guess=rivals > 0))
+            note += "; but either may have come first"
+        is_copy = shared.same and child.second is None and not parent.is_model
+        evidence: EvidenceKind = "weights" if sure or is_copy else "similar"
+        found.append(parent.edge(child, positions, evidence, note, guess=rivals > 0 or not sure))
     return found

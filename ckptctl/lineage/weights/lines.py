@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from statistics import median_low
 
 from ckptctl import text
 from ckptctl.lineage.graph import Edge, EvidenceKind
 from ckptctl.lineage.weights import space
-from ckptctl.lineage.weights.samples import Sample
+from ckptctl.lineage.weights.samples import Layout, Sample
+from ckptctl.lineage.weights.space import Axes, Point
 from ckptctl.lineage.weights.stored import Stored
 
 
@@ -17,6 +21,7 @@ from ckptctl.lineage.weights.stored import Stored
 class Line:
     saves: list[Stored]
     may_be_child: bool = True  # false for what was replaced, and for a stray file of a run
+    _sketches: dict[Axes, list[Point]] = field(default_factory=dict)
 
     @property
     def run(self) -> str:
@@ -28,10 +33,35 @@ class Line:
     def step(self, position: int) -> int | None:
         return self.saves[position].entry.step
 
+    def sketches(self, axes: Axes) -> list[Point]:
+        if axes not in self._sketches:
+            self._sketches[axes] = [space.sketch(one.sample, axes) for one in self.saves]
+        return self._sketches[axes]
+
+    @property
+    def is_model(self) -> bool:
+        """It has no steps, or is one save that was taken out of its run."""
+        return self.step(0) is None or not self.saves[0].entry.path
+
     @property
     def starts_untrained(self) -> bool:
         """Its first save may be just what the job loaded. Counters of saves begin at 1."""
         return self.step(0) in (0, 1)
+
+    @cached_property
+    def second(self) -> int | None:
+        """The first save that has moved on from the first."""
+        (first, sample), *later = self.saves
+        moved = (e.step != first.step and s.raw != sample.raw for e, s in later)
+        return next((n for n, has in enumerate(moved, 1) if has and first.step is not None), None)
+
+    @cached_property
+    def after_gaps(self) -> set[int]:
+        """The saves whose steps show that one just before them was never sampled."""
+        steps = [one.entry.step for one in self.saves if one.entry.step is not None]
+        rises = [b - a for a, b in pairwise([0, *steps])]
+        usual = median_low([rise for rise in rises[1:] if rise] or [0])
+        return {n for n, rise in enumerate(rises) if rise > 1.5 * usual}
 
     def edge(
         self,
@@ -65,15 +95,15 @@ class Line:
 def _comes_last(line: Line, sample: Sample) -> bool:
     """A file with no step may be the final model, and may be the one that the job began with."""
     first, last = line.sample(0), line.sample(-1)
-    axes = space.common(sample.layout, last.layout)
-    if not axes or axes != space.common(sample.layout, first.layout):
+    axes = space.common(first.layout, first.layout)
+    if not space.covers(sample.layout, first.layout):
         return False
     here, start, end = (space.point(one, axes) for one in (sample, first, last))
     return math.dist(here, end) == 0 or 2 * math.dist(here, end) < math.dist(here, start)
 
 
 def of(samples: Iterable[Stored]) -> list[Line]:
-    stepped: dict[tuple[str, str, int], dict[str, Line]] = {}
+    stepped: dict[tuple[str, str, int], dict[tuple[str, Layout], Line]] = {}
     others = []
     for one in sorted(samples, key=lambda one: one.entry.step or 0):
         entry = one.entry
@@ -81,7 +111,8 @@ def of(samples: Iterable[Stored]) -> list[Line]:
             others.append(one)
         else:
             series = stepped.setdefault((entry.run, entry.format, entry.generation), {})
-            series.setdefault(entry.series, Line([], not entry.generation)).saves.append(one)
+            key = entry.series, one.sample.layout  # a model that changes its shape starts a line
+            series.setdefault(key, Line([], not entry.generation)).saves.append(one)
     found = [line for series in stepped.values() for line in series.values()]
     for one in others:
         entry = one.entry

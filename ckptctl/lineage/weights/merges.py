@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptctl.lineage.graph import Edge
+from ckptctl.lineage.graph import Edge, EvidenceKind
 from ckptctl.lineage.weights.lines import Line
 from ckptctl.lineage.weights.samples import BLANK, Sample, Shape, cosine, tail, unpack
 
@@ -66,7 +66,7 @@ class Adapters:
             for adapter, at, _ in (one for one in found if one[2] == exact):
                 adapters.setdefault(adapter, []).append(at)
             if adapters:
-                evidence = "weights" if exact else "similar"
+                evidence: EvidenceKind = "weights" if exact else "similar"
                 note = "this adapter, merged into its base" + ", as far as rounding shows" * (
                     not exact
                 )

@@ -4,75 +4,64 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
-from operator import truediv
+from operator import sub
+from statistics import fmean
+from typing import NamedTuple
 
 from ckptctl.lineage.weights import space
 from ckptctl.lineage.weights.lines import Line
 from ckptctl.lineage.weights.samples import Layout
 from ckptctl.lineage.weights.space import Axes, Point
 
-_EACH = 4  # lines, by each of three measures
+_EACH = 3  # lines, by each of three measures
+_FIRST_CUT = 48
+
+
+class _Near(NamedTuple):
+    distance: float
+    length: float  # of its own path
+    line: Line
 
 
 class _Group:
-    """Lines that can be compared with a child on the same axes."""
+    """Lines that can be compared with a child on the same axes, each within a ball."""
 
     def __init__(self, lines: Sequence[Line], axes: Axes) -> None:
-        self.axes = axes
-        self.lines: list[Line] = []  # one for each of `points`
-        self.points: list[Point] = []
-        self.lengths: list[float] = []
-        self.models = [line for line in lines if len(line.saves) == 1]
-        self.model_points = [space.sketch(line.sample(0), axes) for line in self.models]
-        for line in (line for line in lines if line.saves[1:]):
-            points = [
-                space.sketch(one.sample, axes)
-                for one in line.saves
-                if one.sample.layout is line.sample(0).layout
-            ]
-            self.lines += [line] * len(points)
-            self.points += points
-            self.lengths += [math.dist(points[0], points[-1]) or 1e-30] * len(points)
+        self._lines = lines
+        self._paths = [line.sketches(axes) for line in lines]
+        self._centres = [tuple(map(fmean, zip(*path, strict=True))) for path in self._paths]
+        pairs = zip(self._centres, self._paths, strict=True)
+        self._radii = [max(map(math.dist, repeat(centre), path)) for centre, path in pairs]
 
-
-def _least(scores: Sequence[float], lines: Sequence[Line], child: Line) -> list[tuple[float, Line]]:
-    found: dict[Line, float] = {}
-    count = 4 * _EACH
-    while len(found) < _EACH and count < 4 * len(scores) + 4 * _EACH:
-        for n in heapq.nsmallest(count, range(len(scores)), key=scores.__getitem__):
-            if lines[n] is not child:
-                found.setdefault(lines[n], scores[n])
-        count *= 8
-    return [(score, line) for line, score in found.items()][:_EACH]
+    def near(self, here: Point) -> Iterator[_Near]:
+        least = [*map(sub, map(math.dist, repeat(here), self._centres), self._radii)]
+        for n in heapq.nsmallest(_FIRST_CUT, range(len(least)), key=least.__getitem__):
+            distance = min(map(math.dist, repeat(here), self._paths[n]))
+            yield _Near(distance, self._radii[n], self._lines[n])
 
 
 class Nearby:
     def __init__(self, lines: Sequence[Line]) -> None:
-        self._by_layout: dict[Layout, list[Line]] = {}
+        # Models apart from runs, whose balls would crowd them out.
+        self._kinds: dict[tuple[Layout, bool], list[Line]] = {}
         for line in lines:
-            self._by_layout.setdefault(line.sample(0).layout, []).append(line)
-        self._groups: dict[tuple[Layout, Axes], _Group] = {}
+            self._kinds.setdefault((line.sample(0).layout, len(line.saves) > 1), []).append(line)
+        self._groups: dict[tuple[Layout, bool, Axes], _Group] = {}
 
     def lines(self, child: Line) -> list[Line]:
         """The nearest runs and models. And since a crowd of siblings may be nearer than the
         parent, the runs that are near for the length of their own path.
         """
-        sample = child.sample(0)
-        sketches: dict[Axes, Point] = {}
-        ranks: list[list[tuple[float, Line]]] = [[], [], []]
-        for layout, lines in self._by_layout.items():
-            if not (axes := space.common(sample.layout, layout)):
-                continue
-            if (layout, axes) not in self._groups:
-                self._groups[layout, axes] = _Group(lines, axes)
-            if axes not in sketches:
-                sketches[axes] = space.sketch(sample, axes)
-            group, here = self._groups[layout, axes], repeat(sketches[axes])
-            distances = [*map(math.dist, here, group.points)]
-            ranks[0] += _least(distances, group.lines, child)
-            ranks[1] += _least([*map(truediv, distances, group.lengths)], group.lines, child)
-            ranks[2] += _least([*map(math.dist, here, group.model_points)], group.models, child)
-        best = (pair for own in ranks for pair in sorted(own, key=lambda pair: pair[0])[:_EACH])
-        return [*dict.fromkeys(line for _, line in best)]
+        found: list[_Near] = []
+        for (layout, is_run), lines in self._kinds.items():
+            if axes := space.common(child.sample(0).layout, layout):
+                if (key := (layout, is_run, axes)) not in self._groups:
+                    self._groups[key] = _Group(lines, axes)
+                found += self._groups[key].near(child.sketches(axes)[0])
+        others = sorted((one for one in found if one.line is not child), key=lambda n: n.distance)
+        runs, models = [n for n in others if n.length], [n for n in others if not n.length]
+        for_length = sorted(runs, key=lambda one: one.distance / one.length)
+        best = (*runs[:_EACH], *for_length[:_EACH], *models[:_EACH])
+        return [*dict.fromkeys(one.line for one in best)]

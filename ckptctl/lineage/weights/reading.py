@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # With float64, these come to (512 + 2 * 8 + 8) * 256 B + 8,192 * 8 B = 203 KB.
 MOST_MATRICES = 512
+NOTHING_TRAINED = "most of its matrices are NaN or constant"
 _SPOTS = 96  # shared by the matrices, while that gives each at least one
 _MOST_SPOTS = 48  # of one matrix
 _EMBEDDING_SPOTS = 8  # of the two largest: a row that no example used shows nothing
@@ -67,25 +68,25 @@ def _largest(matrices: Sequence[Whole]) -> list[Whole]:
     return sorted(matrices, key=lambda matrix: -matrix.size)[:2]
 
 
-def _block(matrix: Whole, rows: Iterable[int], columns: range) -> dict[int, list[float]]:
-    return {row: matrix.read(row * matrix.shape[1] + columns.start, len(columns)) for row in rows}
-
-
 def _change(a: Whole, b: Whole, transposed: bool) -> Callable[[int, int], list[float]]:
     """Reads of the product `b @ a`, which nobody stores."""
+    rank, inputs = a.shape
+    width = b.shape[0] if transposed else inputs
 
     def read(first: int, count: int) -> list[float]:
-        width = b.shape[0] if transposed else a.shape[1]
-        cells = [
-            divmod(at, width)[:: -1 if transposed else 1] for at in range(first, first + count)
-        ]
-        rows, columns = zip(*cells, strict=True)
-        span, ranks = range(min(columns), max(columns) + 1), range(a.shape[0])
-        if len(span) > 2 * count:  # it runs over the end of a row: read each part alone
-            cut = width - first % width
+        line, start = divmod(first, width)
+        if (cut := width - start) < count:
             return read(first, cut) + read(first + cut, count - cut)
-        left, right = _block(b, {*rows}, ranks), _block(a, ranks, span)
-        return [sum(left[r][k] * right[k][c - span.start] for k in ranks) for r, c in cells]
+        row, rows, column, columns = (
+            (start, count, line, 1) if transposed else (line, 1, start, count)
+        )
+        left = b.read(row * rank, rows * rank)
+        right = [a.read(k * inputs + column, columns) for k in range(rank)]
+        return [
+            sum(left[r * rank + k] * right[k][c] for k in range(rank))
+            for r in range(rows)
+            for c in range(columns)
+        ]
 
     return read
 
@@ -105,7 +106,7 @@ def _changes(tensors: dict[str, Whole]) -> Iterator[Source]:
     ]
     room = _ADAPTER_VALUES
     for name, a, b in _evenly(pairs, _ADAPTED):
-        room -= 2 * (SPOT + 2) * a.shape[0]
+        room -= 2 * (SPOT + 5) * a.shape[0]
         shape = b.shape[0], a.shape[1]
         if room >= 0 and min(shape) >= SPOT // 4:
             yield Tensor(name, shape, 1, "change"), _change(a, b, False)
@@ -154,5 +155,5 @@ def take(storage: Storage, arrays: Iterable[Array]) -> Sample:
     matrices = sample.layout.matrices
     # What is left beside NaN or zeros is a fixed table, which strangers share.
     if 2 * sum({*spots[n]} != {BLANK} for n in matrices) <= len(matrices):
-        raise CannotSample("most of its matrices are NaN or constant")
+        raise CannotSample(NOTHING_TRAINED)
     return sample

@@ -32,7 +32,7 @@ class Tensor(NamedTuple):
 def tail(name: str) -> str:
     """A name without the prefix that wrappers add: from its first number, or its last two words."""
     words = re.split(r"[./]", name)
-    numbered = (n for n, word in enumerate(words) if word[-1:].isdigit())
+    numbered = (n for n, word in enumerate(words) if re.search(r"(^|[-_])[0-9]+$", word))
     return ".".join(words[min(next(numbered, len(words)), max(len(words) - 2, 0)) :])
 
 

@@ -7,10 +7,35 @@ from functools import lru_cache
 from ckptctl.lineage.weights.samples import SPOT_BYTES, Layout, Role, Sample, cosine, unpack
 
 Point = tuple[float, ...]
-Axes = tuple[tuple[Role, int], ...]  # matrices, each with a number of spots
 
 _RELATED = 0.3  # as a cosine. Another seed gives 0, give or take 0.18 for one spot
+_GLANCE = 2 * SPOT_BYTES
+_HEADS = 2
 _SKETCH = 24
+
+
+class Axes:
+    """Matrices, each with a number of spots. Equal ones are one object, which is quick to hash."""
+
+    def __init__(self, parts: tuple[tuple[Role, int], ...]) -> None:
+        self.parts = parts
+        self._slices: dict[Layout, list[slice]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.parts)
+
+    def of(self, sample: Sample) -> list[bytes]:
+        """Each matrix's values."""
+        layout = sample.layout
+        if layout not in self._slices:
+            starts = ((layout.places[layout.roles[role]].start, n) for role, n in self.parts)
+            self._slices[layout] = [
+                slice(at * SPOT_BYTES, (at + n) * SPOT_BYTES) for at, n in starts
+            ]
+        return [*map(sample.raw.__getitem__, self._slices[layout])]
+
+
+_axes = lru_cache(maxsize=4096)(Axes)
 
 
 @lru_cache(maxsize=4096)
@@ -21,21 +46,17 @@ def common(a: Layout, b: Layout) -> Axes:
         for role, n in sorted(a.roles.items())
         if role in b.roles and a.tensors[n].kind == "matrix"
     )
-    return axes if 2 * len(axes) > min(len(a.matrices), len(b.matrices)) else ()
+    return _axes(axes if 2 * len(axes) > min(len(a.matrices), len(b.matrices)) else ())
 
 
-def raw(sample: Sample, role: Role, spots: int) -> bytes:
-    start = sample.layout.places[sample.layout.roles[role]].start * SPOT_BYTES
-    return sample.raw[start : start + spots * SPOT_BYTES]
-
-
+@lru_cache(maxsize=256)
 def point(sample: Sample, axes: Axes) -> Point:
-    return unpack(b"".join([raw(sample, *axis) for axis in axes]))
+    return unpack(b"".join(axes.of(sample)))
 
 
-def has(sample: Sample, axes: Axes) -> bool:
-    roles, tensors = sample.layout.roles, sample.layout.tensors
-    return all(role in roles and tensors[roles[role]].spots >= spots for role, spots in axes)
+def covers(a: Layout, b: Layout) -> bool:
+    """Whether the first has every spot of the second's matrices."""
+    return common(a, b).parts == common(b, b).parts
 
 
 def sketch(sample: Sample, axes: Axes) -> Point:
@@ -49,12 +70,16 @@ def alike(a: Sample, b: Sample) -> Axes:
 
     A new head is left out. Going by each matrix, no large fixed table can make strangers alike.
     """
-    pairs = [(axis, raw(a, *axis), raw(b, *axis)) for axis in common(a.layout, b.layout)]
-    pairs = [(axis, x, y) for axis, x, y in pairs if any(x) and any(y)]
-    found = tuple(axis for axis, x, y in pairs if cosine(unpack(x), unpack(y)) > _RELATED)
-    if 2 * len(found) <= len(pairs):
-        return ()
-    return found if len(pairs) - len(found) <= 2 else tuple(axis for axis, _, _ in pairs)
+    axes = common(a.layout, b.layout)
+    triples = zip(axes.parts, axes.of(a), axes.of(b), strict=True)
+    pairs = [(part, x[:_GLANCE], y[:_GLANCE]) for part, x, y in triples]
+    pairs = [(part, x, y) for part, x, y in pairs if any(x) and any(y)]
+    strange = {part for part, x, y in pairs if cosine(unpack(x), unpack(y)) < _RELATED}
+    if 2 * len(strange) >= len(pairs):
+        return _axes(())
+    if not 0 < len(strange) <= _HEADS:
+        return axes
+    return _axes(tuple(part for part in axes.parts if part not in strange))
 
 
 def related(a: Sample, b: Sample) -> bool:

@@ -39,6 +39,8 @@ class Stored(NamedTuple):
 
 
 _ENTRY = ", ".join(Entry._fields)
+_CURRENT = "status IN ('present', 'gone')"
+_SAMPLED = "status != 'blank'"  # a blank row only says that those files are not worth reading again
 _EDGE = "parent, child, step, evidence, guess, note, steps, margin, final_model"
 
 
@@ -47,8 +49,21 @@ def digest(sample: Sample) -> str:
 
 
 def entries(index: Index, run: str, format: str) -> list[Entry]:
-    query = f"SELECT {_ENTRY} FROM samples WHERE run = ? AND format = ? AND status != 'replaced'"
+    query = f"SELECT {_ENTRY} FROM samples WHERE run = ? AND format = ? AND {_CURRENT}"
     return [Entry(*row) for row in index.rows(f"{query} ORDER BY id", [run, format], run)]
+
+
+def blanks(index: Index, run: str) -> set[tuple[str, str]]:
+    """The paths and signatures of the saves that were read and held nothing to sample."""
+    query = "SELECT path, signature FROM samples WHERE run = ? AND status = 'blank'"
+    return {*index.rows(query, [run], run)}
+
+
+def add_blanks(index: Index, found: Iterable[Entry]) -> None:
+    query = """INSERT INTO samples (run, format, path, signature, status, digest, related)
+        VALUES (?, ?, ?, ?, 'blank', '', 1)"""
+    with index.writing():
+        index.sql.executemany(query, [(e.run, e.format, e.path, e.signature) for e in found])
 
 
 def present(index: Index) -> list[tuple[str, str]]:
@@ -116,7 +131,7 @@ def _layout(stored: str) -> Layout | None:
 
 def samples(index: Index, ids: Collection[int | None] | None = None) -> list[Stored]:
     """Those with these ids, or all."""
-    where, values = "", []
+    where, values = f"WHERE {_SAMPLED}", []
     if ids is not None:
         where, values = "WHERE id IN (SELECT value FROM json_each(?))", [json.dumps([*ids])]
     tables = "samples LEFT JOIN sample_values USING (digest)"
@@ -161,7 +176,7 @@ def edges(index: Index) -> list[Edge] | None:
 def set_edges(index: Index, found: Iterable[Edge], of: Sequence[Entry]) -> None:
     """Does nothing if another process has changed the samples since `of` was read."""
     with index.writing():
-        if index.rows(f"SELECT {_ENTRY} FROM samples ORDER BY id") == [*of]:
+        if index.rows(f"SELECT {_ENTRY} FROM samples WHERE {_SAMPLED} ORDER BY id") == [*of]:
             index.sql.execute("DELETE FROM sample_edges")
             query = f"INSERT INTO sample_edges ({_EDGE}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
             index.sql.executemany(query, map(_row, found))

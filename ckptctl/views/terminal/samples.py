@@ -49,7 +49,9 @@ def show(result: Scanned, paths: Sequence[str], show_all: bool) -> None:
         screen.line()
         screen.line(("Cannot be sampled", "bold"))
         for reason, own in [*reasons.items()][:limit]:
-            screen.item(["  "], text.some(own, len(own) if show_all else 1), f": {reason}")
+            more = "" if show_all or not own[1:] else f" and {len(own) - 1:,} more"
+            for path in own if show_all else own[:1]:
+                screen.item(["  "], path, f"{more}: {reason}")
         _more(screen, len(reasons), limit)
     screen.line()
     if result.unknown or any(edge.guess for edge in result.edges):
