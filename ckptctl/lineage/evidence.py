@@ -64,6 +64,7 @@ class Evidence:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._fingerprints: dict[int, RunFingerprints] = {}
+        self._holders: dict[frozenset[str], content.Holders] = {}
         self._real = cache(real)
         self.recorded = Recorded(session)
 
@@ -141,14 +142,14 @@ class Evidence:
         """Only runs that were indexed when the command began count, so a plan is its preview."""
         if not self._ids:
             return []
-        prints = {part for key in own.positions for part in key.split("+")}
-        found = self._session.try_index(indexed_runs.holding, prints) or {}
-        root, newest = real(own.path), max(self._ids.values())
-        others = [
-            self._of_indexed_run(run_id, path)
-            for run_id, path in found.items()
-            if run_id <= newest and self._real(path) != root
-        ]
+        prints = frozenset(part for key in own.positions for part in key.split("+"))
+        if prints not in self._holders:
+            found = self._session.try_index(indexed_runs.holding, prints) or {}
+            newest = max(self._ids.values())
+            runs = (self._of_indexed_run(*run) for run in found.items() if run[0] <= newest)
+            self._holders[prints] = content.Holders(runs)
+        root = real(own.path)
+        others = self._holders[prints].besides(own, lambda path: self._real(path) == root)
 
         def moved_here(other: RunFingerprints) -> bool:
             same = other.positions.keys() <= own.positions.keys() and len(other.positions) >= min(

@@ -123,7 +123,7 @@ def merged(edges: Iterable[Edge]) -> list[Edge]:
     found: dict[tuple[str, str], list[Edge]] = {}
     written, placed = set(), set()
     for edge in sorted(edges, key=lambda edge: _STRENGTH.index(edge.evidence)):
-        ends = edge.parent, edge.child
+        ends, sampled = (edge.parent, edge.child), edge.evidence in ("weights", "similar")
         if edge.parent == edge.child or (edge.evidence not in WRITTEN and ends[::-1] in written):
             continue
         if edge.evidence in WRITTEN and not edge.guess:
@@ -132,9 +132,9 @@ def merged(edges: Iterable[Edge]) -> list[Edge]:
         same = [n for n, e in enumerate(own) if e.step == edge.step or e.step in edge.steps]
         if same and edge.evidence not in (own[same[0]].evidence, *own[same[0]].also):
             own[same[0]] = replace(own[same[0]], also=(*own[same[0]].also, edge.evidence))
-        elif not same and not (edge.evidence == "similar" and edge.child in placed):
+        elif not same and not (sampled and edge.guess and edge.child in placed):
             own.append(edge)
-        if not edge.guess:
+        if not edge.guess and not sampled:
             placed.add(edge.child)
     kept = (edge for own in found.values() for edge in own)
     return sorted(kept, key=order)

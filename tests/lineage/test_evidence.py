@@ -149,5 +149,8 @@ def test_identify_says_why_it_cannot(tmp_path):
     assert "not one checkpoint" in cli("lineage", "identify", tmp_path / "no/such", code=2).stderr
     (job / "ckpt-100.index").write_bytes(b"x" * 100)
     assert "ckpt-100.index" in cli("lineage", "identify", job / "ckpt-100", code=4).stderr
-    weights = FIXTURES / "torch-runs/hf-model-only/checkpoint-10"
+    weights = tmp_path / "model"
+    weights.mkdir()
+    (weights / "config.json").write_text("{}")
+    (weights / "model.safetensors").write_bytes(b"\x02\0\0\0\0\0\0\0{}")
     assert "no checksums" in cli("lineage", "identify", weights, code=2).stderr
