@@ -87,11 +87,11 @@ def stalls(own: Sequence[Interval], phase: Sequence[Interval]) -> list[Stall]:
     usual_steps = median([interval.before - interval.after for interval in phase])
     share = 0.2 if len(phase) > 3 else 1.0  # of a usual interval
     rates = [interval.per_step for interval in own]
-    found = []
+    found, fastest = [], min(everywhere[0], *rates)
     for n, interval in enumerate(own):
         steps, spent = interval.before - interval.after, interval.seconds - interval.routine
-        if spent <= LEAST_STALL:
-            continue
+        if spent - fastest * steps <= max(LEAST_STALL, share * fastest * steps):
+            continue  # as most are, whatever the speed around them
         sides = [rates[max(0, n - _WINDOW) : n], rates[n + 1 : n + 1 + _WINDOW]]
         # After a lasting slow-down, the slower side is the fair measure.
         rate = max((_level(side) for side in sides if len(side) >= 3), default=overall)

@@ -188,8 +188,8 @@ def draw(
         tip = f"step {step}: {said}{', diverged' if c.diverged and n in going else ''}{fate}"
         every.append((n in best[:1], Mark(kind, 100 * frame.share(step or 0), y, tip)))
     every.sort(key=lambda own: (not own[0], _KINDS.index(own[1].kind)))
-    for n, (_, mark) in enumerate(every):
-        marks.setdefault(int(mark.percent * _MARK_COLUMNS / 100) if every[50:] else n, mark)
+    for _, mark in every:
+        marks.setdefault(int(mark.percent * (_MARK_COLUMNS / 100 if every[50:] else 1)), mark)
 
     outside = [(step, v) for step, v in line if not math.isnan(v) and scale.side(v)]
     beyond = {
