@@ -9,7 +9,6 @@ from typing import Any, Unpack
 
 from ckptctl.errors import InputError, NoUsableCheckpoint
 from ckptctl.lineage import indexed_records
-from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Finding
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Paths, Session, Settings, as_list
@@ -43,16 +42,27 @@ class Audit:
         }
 
 
-def _result(session: Session, runs: list[RunAudit]) -> Audit:
-    if session.settings.get("scheduler"):  # they arrive as they finish
-        runs.sort(key=lambda run: run.path.split("/"))
-    unread = passed_over.unknown(session, (file for run in runs for file in run._unread))
+def _add_missing_bases(session: Session, runs: list[RunAudit]) -> list[ExportedModel]:
+    """To these runs' findings. Returns the models that are in no run, with theirs."""
+    if not any(r._adapters for r in runs) and not any(
+        f.passed_over.models for f in session.finders
+    ):
+        return []
+    from ckptctl.lineage.recorded import Recorded
+
     known = Recorded(session)
     known.show({run.path: () for run in runs})
     for n, run in ((n, run) for n, run in enumerate(runs) if run._adapters):
         findings = exported.with_missing_bases(run.findings, known, run._adapters)
         runs[n] = replace(run, findings=findings)
-    models = exported.outside_runs(session, known)
+    return exported.outside_runs(session, known)
+
+
+def _result(session: Session, runs: list[RunAudit]) -> Audit:
+    if session.settings.get("scheduler"):  # they arrive as they finish
+        runs.sort(key=lambda run: run.path.split("/"))
+    unread = passed_over.unknown(session, (file for run in runs for file in run._unread))
+    models = _add_missing_bases(session, runs)
     outside = (*(f for model in models for f in model.findings), *passed_over.outside_runs(session))
     models += [model for run in runs for model in run._models]
     return Audit(tuple(runs), tuple(session.failures), sizes(unread), outside, tuple(models))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptctl import text
 from ckptctl.analysis.findings import ordered
-from ckptctl.lineage import indexed_records, recorded
+from ckptctl.lineage import indexed_records
 from ckptctl.lineage.places import Places
-from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Finding
 from ckptctl.scan.adapters import Adapter
 from ckptctl.scan.discover import Finder
 from ckptctl.scan.models import Model
 from ckptctl.session import Session
+
+if TYPE_CHECKING:  # it is slow to import, and most audits meet no model
+    from ckptctl.lineage.recorded import Recorded
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class ExportedModel:
 
 def remember(session: Session, finders: Sequence[Finder]) -> None:
     """Once their walks are over: tell the index of the adapters in no run, and of those gone."""
-    for finder in finders:
+    for finder in (finder for finder in finders if finder.passed_over.models):
+        from ckptctl.lineage import recorded
+
         models = finder.passed_over.models
         found = recorded.of_models(finder.storage, models)
         recorded.remember_models(session, models, found)
@@ -50,6 +54,8 @@ def remember(session: Session, finders: Sequence[Finder]) -> None:
 
 
 def outside_runs(session: Session, known: Recorded) -> list[ExportedModel]:
+    from ckptctl.lineage import recorded
+
     found: dict[str, ExportedModel] = {}
     for finder in session.finders:
         models = [model for model in finder.passed_over.models if model.path not in found]

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from ckptctl import text
 from ckptctl.model import Checkpoint, File, Finding, Severity
 from ckptctl.scan import unread
-from ckptctl.scan.load import Scan
 from ckptctl.scan.models import others
 from ckptctl.scan.unread import Unreachable
 from ckptctl.session import Session
+
+if TYPE_CHECKING:
+    from ckptctl.scan.load import Scan
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(\.\D.*)?")
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter)[-_=]?(\d{1,18})", re.IGNORECASE)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from ckptctl import text
 from ckptctl.analysis import overview
-from ckptctl.retention.policy import Policy
+
+if TYPE_CHECKING:
+    from ckptctl.retention.policy import Policy
 
 # In the order of a legend.
 CELLS = {

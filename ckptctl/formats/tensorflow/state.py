@@ -15,18 +15,7 @@ _PATH = "all_model_checkpoint_paths"
 _TIME = "all_model_checkpoint_timestamps"
 _PRESERVED = "last_preserved_timestamp"
 
-# Each pattern takes one whole line, so counting the matches shows that no line was left out.
-_STRING = r'"(.*)"'
-_NUMBER = r"((?:0|[1-9][0-9]*)(?:\.[0-9]+)?)"
-_LINES = [
-    re.compile(rf"\n{field}: {value}\r?(?=\n)")
-    for field, value in (
-        (_POINTER, _STRING),
-        (_PATH, _STRING),
-        (_TIME, _NUMBER),
-        (_PRESERVED, _NUMBER),
-    )
-]
+_NUMBERS = re.compile(r"(?:(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?+ )*+")
 _ESCAPE = re.compile(r"""\\(?:[\\"'nrt]|[0-3][0-7][0-7])""")
 _ESCAPES = {code: f"\\{code:03o}" for code in (*range(32), 127)} | {
     ord(raw): f"\\{letter}" for raw, letter in zip("\t\n\r\"'\\", "tnr\"'\\", strict=True)
@@ -68,19 +57,30 @@ def parse(data: bytes) -> Parsed:
 
 def parse_plain(data: bytes) -> State | None:
     """The fast path: one value on each line. None for anything else, valid or not."""
-    if not data.startswith(_POINTER.encode()):
+    if not data.startswith(f'{_POINTER}: "'.encode()):
         return None
     try:
-        text = "\n" + data.decode().rstrip("\n") + "\n"
-        pointers, paths, times, preserved = found = [line.findall(text) for line in _LINES]
-        if sum(map(len, found)) != text.count("\n") - 1 or len(pointers) != 1:
-            return None
-        strings = pointers + paths
-        if "\\" in text or data.count(b'"') != 2 * len(strings):
-            strings = [_unescape(string) for string in strings]
+        text = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode().rstrip("\n")
+        return _in_order(text) or _in_order("\n".join(sorted(text.split("\n"), key=_place)))
     except ValueError:
         return None
-    last_preserved = float(preserved[-1]) if preserved else 0.0
+
+
+def _place(line: str) -> int:
+    return (_POINTER, _PATH, _TIME, _PRESERVED).index(line.partition(":")[0])
+
+
+def _in_order(text: str) -> State | None:
+    """As TensorFlow writes it. A line of any other form ends up in a value, and spoils that."""
+    rest, *preserved = text[len(_POINTER) + 3 :].split(f"\n{_PRESERVED}: ")
+    rest, *times = rest.split(f"\n{_TIME}: ")
+    strings = rest[:-1].split(f'"\n{_PATH}: "')
+    joined, numbers = "".join(strings), " ".join([*times, *preserved, ""])
+    if not rest.endswith('"') or "\n" in joined or not _NUMBERS.fullmatch(numbers):
+        return None
+    if "\\" in joined or '"' in joined:
+        strings = [_unescape(string) for string in strings]
+    last_preserved = [0.0, *map(float, preserved)][-1]
     return State(strings[0], tuple(strings[1:]), tuple(map(float, times)), last_preserved)
 
 
