@@ -12,11 +12,13 @@ from tests.support import ROOT, need
     [
         *(("harness", target) for target in ("state", "steps", "index", "data")),
         *(("single_files", target) for target in ("pickle", "torch", "hdf5")),
+        *(("events", target) for target in ("file", "events", "attempts", "table")),
     ],
 )
 def test_a_short_seeded_run_finds_nothing(module, target, tmp_path):
     need("atheris")
-    options = ["-runs=3000", "-seed=1", f"-artifact_prefix={tmp_path}/"]
+    runs = 300 if module == "events" else 3000  # each of those scores a run
+    options = [f"-runs={runs}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     result = subprocess.run(
         [sys.executable, "-m", f"tests.fuzz.{module}", target, *options],
         cwd=ROOT,
@@ -26,4 +28,4 @@ def test_a_short_seeded_run_finds_nothing(module, target, tmp_path):
         errors="replace",
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert "Done 3000 runs" in result.stderr
+    assert f"Done {runs} runs" in result.stderr
