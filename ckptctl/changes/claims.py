@@ -173,7 +173,7 @@ def _descendants(
 
     inferred = [*known.recorded.resumes_of(root), *known.sampled(root)]
     # A link from the child to any parent corrects a guess.
-    guessed = {edge.child for edge in inferred if edge.evidence == "similar"}
+    guessed = {edge.child for edge in inferred if edge.guess}
     corrections = [edge for child in guessed for edge in known.declared(None, child, ())]
     for edge in graph.merged([*declared, *corrections, *inferred]):
         if edge.parent == root and edge.evidence != "declared":

@@ -172,7 +172,8 @@ class Family:
 
     def _stands(self, edge: Edge) -> bool:
         """A guess at a parent gives way to what is known of the child, from any side."""
-        return edge.evidence != "similar" or edge in self.relative(edge.child).edges
+        guessed = edge.guess and edge.evidence in ("weights", "similar")
+        return not guessed or edge in self.relative(edge.child).edges
 
     def walk(
         self, start: str, up: bool, follow: Callable[[Edge], bool] = lambda _: True
