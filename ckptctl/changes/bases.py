@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.lineage import indexed_records, secrets, spelling
+from ckptctl.lineage.bases import Base
 from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Run
 from ckptctl.records import DIRECTORY, journal
@@ -25,9 +26,9 @@ _NAMED = 3  # a base may have thousands of adapters
 
 
 class _Want(NamedTuple):
-    adapter: Adapter
+    adapters: list[Adapter]
     sure: bool
-    likely: bool
+    firm: bool  # no option lifts it
 
 
 class Bases:
@@ -79,13 +80,18 @@ class Bases:
     @cached_property
     def _wanted(self) -> dict[str, dict[str, list[_Want]]]:
         """By each directory above the base, and then by the base."""
-        found: dict[str, dict[str, list[_Want]]] = {}
+        alike: dict[Base, list[Adapter]] = {}
         for adapter in (adapter for adapter in self._recorded.adapters if adapter.base):
-            base = self._recorded.base(adapter)
+            alike.setdefault(self._recorded.base(adapter), []).append(adapter)
+        wants: dict[str, list[_Want]] = {}
+        for base, own in alike.items():
             for path in filter(None, (base.sure, *base.likely, *base.possible)):
-                want = _Want(adapter, path == base.sure, path in base.likely)
-                for above in text.ancestry(path):
-                    found.setdefault(above, {}).setdefault(path, []).append(want)
+                sure = path == base.sure
+                wants.setdefault(path, []).append(_Want(own, sure, sure or path in base.likely))
+        found: dict[str, dict[str, list[_Want]]] = {}
+        for path in wants:
+            for above in text.ancestry(path):
+                found.setdefault(above, {})[path] = wants[path]
         return found
 
     def needs(self, storage: Storage, run: Run, trash: Sequence[Trashed]) -> dict[str, list[Need]]:
@@ -96,7 +102,7 @@ class Bases:
                 found[run.path + path[len(root) :]] = [*self._reasons(wants)]
             elif not self._recorded.places.holds_model(root):
                 # `from_pretrained(run, subfolder=save)` records the run alone.
-                vague = [_Want(want.adapter, False, False) for want in wants if want.sure]
+                vague = [_Want(want.adapters, False, False) for want in wants if want.sure]
                 for place in _could_be_bases(run, trash):
                     found.setdefault(place, []).extend(self._reasons(vague))
         for adapter in self._unknown[:1]:
@@ -106,16 +112,14 @@ class Bases:
         return found
 
     def _reasons(self, wants: list[_Want]) -> Iterator[Need]:
-        wants = sorted(wants, key=lambda want: (not want.sure, not want.likely))
-        for adapter, sure, likely in wants[:_NAMED]:
+        wants = sorted(wants, key=lambda want: (not want.sure, not want.firm))
+        for (adapter, *more), sure, firm in wants[:_NAMED]:
             gone = self._recorded.places.exists(adapter.holder) is False
             remark = ", which is no longer there (see index --forget)" * gone
+            remark += f", and of {text.some([a.holder for a in more], 2)}" if more else ""
             how = "recorded" if sure else f"recorded as {secrets.in_text(adapter.base or '')}"
             what = f"{'base' if sure else 'may be the base'} of the adapter {adapter.holder}"
-            yield Need(f"{what} ({how}){remark}", guess=not (sure or likely))
-        if more := wants[_NAMED:]:
-            reason = f"named by {text.count(len(more), 'more adapter')}"
-            yield Need(reason, guess=not (more[0].sure or more[0].likely))
+            yield Need(f"{what} ({how}){remark}", guess=not firm)
 
 
 def _holder(path: str) -> str:

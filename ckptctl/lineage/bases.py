@@ -131,12 +131,10 @@ def _readings(holder: str, given: Spelling, places: Places) -> Iterator[str]:
     if given.exact and places.storage(given.exact):
         yield given.exact
     tops = [top for top in text.ancestry(holder) if top != holder and not top.endswith(("/", ":"))]
+    yield from places.endings(given.names)
     for n, name in enumerate(given.names[:1] if given.hub else given.names):
-        probed = (path for top in tops if places.exists(path := f"{top}/{name}"))
-        for start in (*places.by_name.get(name, ()), *probed):
-            yield "/".join([start, *given.names[n + 1 :]])
-    if given.hub:
-        yield from places.by_name.get(given.names[-1], ())
+        starts = (path for top in tops if places.exists(path := f"{top}/{name}"))
+        yield from ("/".join([start, *given.names[n + 1 :]]) for start in starts)
 
 
 def _namesakes(given: Spelling, places: Places) -> Iterator[str]:

@@ -38,13 +38,14 @@ class Places:
         """`stores` have the user's paths. `known`: runs with their members, and models (None)."""
         self._stores = stores
         self._runs: set[str] = set()
-        self.by_name: dict[str, dict[str, None]] = {}
+        self._by_name: dict[str, dict[str, None]] = {}
         self.members: dict[str, list[str]] = {}  # by name
         self.real, self.exists, self.is_run = map(cache, (self._real, self._exists, self._is_run))
         self.holds_model, self._journal = cache(self._holds_model), cache(self._read_journal)
+        self.endings = cache(self._endings)
         for path, members in known.items():
             for spelled in (path, self.real(path)):
-                self.by_name.setdefault(text.name(spelled), {})[spelled] = None
+                self._by_name.setdefault(text.name(spelled), {})[spelled] = None
             if members is not None:
                 self._runs.add(self.real(path))
             for name in members or ():
@@ -86,6 +87,23 @@ class Places:
         # A save of another layout, unless its weights were taken or a prune left the user's files.
         is_save = self.spot(path).save is not None and bool(listing.files)
         return is_save and "config.json" not in listing.files and not self.removal(path)
+
+    def _endings(self, names: tuple[str, ...]) -> list[str]:
+        """The paths through a known run or model that end with the most of these names.
+
+        They go down to the first that holds a model: a thousand runs may be called `output`.
+        """
+        by_tail: dict[int, list[str]] = {}
+        for n, name in enumerate(names):
+            for start in self._by_name.get(name, ()):
+                path = "/".join([start, *names[n + 1 :]])
+                by_tail.setdefault(spelling.tail(path, names), []).append(path)
+        found: list[str] = []
+        for tail in sorted(by_tail, reverse=True):
+            found += by_tail[tail]
+            if any(self.holds_model(self.real(path)) for path in by_tail[tail]):
+                break
+        return found
 
     def _read_journal(self, run: str) -> Sequence[Change]:
         with suppress(StorageError):  # the run's own audit reports that

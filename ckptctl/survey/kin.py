@@ -87,6 +87,9 @@ def show(session: Session, path: str, step: int | None) -> Lineage:
         return assemble.of_records(session, storage, root, members, step)
     memory = session.recall(found.site)
     scan = checks.everything(found, session.options, memory.results())
+    saves = [save for checkpoint in scan.run.checkpoints for save in checkpoint.saves]
+    if found.site.part_of and step is None and [save.path for save in saves] == [root]:
+        return show(session, found.site.part_of, saves[0].step)  # it stands for RUN@STEP
     if scan.run.over_limit:
         raise InputError(scan.run.over_limit)
     with suppress(StorageError):  # which `audit` reports

@@ -103,3 +103,9 @@ def test_what_a_loop_may_resume_from_is_still_unread(tmp_path):
     shutil.copy(FAMILY / "pretrain/checkpoint-50/optimizer.pt", tmp_path / "last")
     unread = [item["path"] for item in cli_json("audit", tmp_path)["unread"]]
     assert unread == [f"{tmp_path}/last/optimizer.pt", f"{tmp_path}/loop/epoch-3/model.safetensors"]
+
+
+def test_a_save_stands_for_its_run_at_that_step(tmp_path):
+    pretrain(copy(tmp_path, "lora") / "pretrain")
+    content = cli_json("lineage", "show", tmp_path / "lora/checkpoint-40")
+    assert (content["step"], [edge["step"] for edge in content["ancestors"]]) == (40, [200])
