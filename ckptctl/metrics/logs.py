@@ -85,11 +85,12 @@ class Logs:
         lag = attempts.clock_lag(self._tracks or ())
         claims = Counter(number for c, number in self._numbered if not (c.repeats or c.gone))
         writers = {(c.phase, c.saves[0].job) for c, _ in self._numbered if is_numbered(c)}
+        contested = not self._vouched and any(log.contested for log in self._files)
         present = []
         for c, number in self._numbered:
             recorded = c.time is not None and not c.estimated
             time = c.time if recorded else None if c.time is None or lag is None else c.time + lag
-            alone = claims[number] <= 1 and len(writers) <= 1
+            alone = claims[number] <= 1 and len(writers) <= 1 and not contested
             time = time if self._timed else None
             present.append(Saved(c.saves[0].path, number, time, recorded, alone))
         by_epoch = any(re.search(r"(?i)ep|(?<![a-z])e\d", text.name(s.path)) for s in present[-1:])

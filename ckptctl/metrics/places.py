@@ -25,6 +25,7 @@ _SAVES = (
 )
 _FOR_SAVES = re.compile(_SAVES, re.IGNORECASE)
 _FOR_OTHER_SAVES = re.compile(r"(?:checkpoints?|ch?kpts?)[-_.]?\w+", re.IGNORECASE)
+_FOR_COPIES = re.compile(r"best|final|export", re.IGNORECASE)  # of the same job's model
 _SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|eval|test"
 _FOR_SPLIT = re.compile(_SPLIT, re.IGNORECASE)
 _FOR_LOGS = re.compile(
@@ -39,6 +40,7 @@ class LogFile(NamedTuple):
     file: File
     folder: str  # its directory, from the one that was searched: "validation"
     own: bool  # no job writes there that saves elsewhere
+    contested: bool = False  # a run nested in this one has no logs, unless these are they
 
 
 class Located(NamedTuple):
@@ -102,14 +104,10 @@ class _Search:
         """The files that are plainly no other run's, and whether one may have a claim on them."""
         homes = {self._home(path) for path in self.others}
         named = {text.name(home) for home in homes - {self.base}}
-        taken, left = set[str](), []
-        for file in self.files:
-            parts = self.folder(file).split("/")
-            theirs = (homes - {self.base}).intersection(text.ancestry(file.path))
-            taken |= theirs
-            if not theirs and named.isdisjoint(parts):
-                left.append(file)
-        return left, self.cut_short or bool(homes - taken)
+        left = [file for file in self.files if named.isdisjoint(self.folder(file).split("/"))]
+        bare = homes.difference(*(text.ancestry(file.path) for file in self.files))
+        claims = (not _FOR_COPIES.match(text.name(home)) for home in bare)
+        return left, self.cut_short or self.base in homes or any(claims)
 
     def _home(self, run: str) -> str:
         above = _above(run)
@@ -119,8 +117,8 @@ class _Search:
     def folder(self, file: File) -> str:
         return _above(file.path)[len(self.base) :].strip("/")
 
-    def located(self, files: Sequence[File], own: bool) -> Located:
-        return Located([LogFile(file, self.folder(file), own) for file in files])
+    def located(self, files: Sequence[File], own: bool, contested: bool = False) -> Located:
+        return Located([LogFile(file, self.folder(file), own, contested) for file in files])
 
 
 def is_numbered(checkpoint: Checkpoint) -> bool:
@@ -160,7 +158,7 @@ def under(
     own |= {_above(save) for save in _saves(run)}
     search = _Search(tree, options, wanted, path).run(_saves(run), own)
     files, shared = search.sort_out()
-    return search.located(files, own=not shared)
+    return search.located(files, own=True, contested=shared)
 
 
 def find(

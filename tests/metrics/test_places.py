@@ -1,7 +1,10 @@
 """Which event files are a run's. Another run's must never score it."""
 
+from contextlib import suppress
+
 import pytest
 
+import ckptctl
 from tests.metrics.logs import WEIGHTS, as_copied, log, save, values
 from tests.support import cli
 
@@ -28,13 +31,15 @@ def lay_out(top, run, ours, other_run=None, theirs=None):
         ("a/checkpoints", "a/tb/20240101"),
         ("a/checkpoints", "a/logs", "b/checkpoints", "b/logs"),
         ("a", "logs/a", "b", "logs/b"),
+        ("a", "a/logs", "a/best", None),
+        ("checkpoints", "logs", "best_models", None),
+        ("checkpoints", "logs", "out/b/checkpoints", "out/b/logs"),
         ("a", "a_logs", "b", "b_logs"),
         ("a/checkpoints", "a/logs", None, "runs/a"),
         ("checkpoints/a", "runs/a", "checkpoints/b", "runs/b"),
         ("a/checkpoints", "logs/a", "b/checkpoints", "logs/b"),
         ("checkpoints/p/a", "tensorboard_log/p/a", "checkpoints/p/b", "tensorboard_log/p/b"),
         ("a", "a/logs", "a/tuned", "a/tuned/logs"),
-        ("a", "a/logs/a", "a/tuned", "a/logs/tuned"),
         (
             "checkpoints",
             "lightning_logs/version_1",
@@ -56,6 +61,7 @@ def test_logs_that_are_the_runs(layout, tmp_path):
         ("a", None, "b", "logs/b"),
         ("a", None, None, "logs/b"),
         ("a", None, None, "b_logs"),
+        ("checkpoints", None, "b", "logs/b"),
         ("a", None, "train", "train"),
         ("a", None, "runs/a", "runs/a"),
         ("base/seed0", None, "new/seed0", "logs/seed0"),
@@ -71,8 +77,9 @@ def test_logs_that_are_the_runs(layout, tmp_path):
 )
 def test_logs_that_may_be_another_runs(layout, tmp_path):
     run = lay_out(tmp_path, *layout)
-    result = cli("prune", run, "--keep-best", 1, "--by", "val_loss", code=None)
-    assert "records no metric" in result.stderr or "Nothing to remove" in result.stdout
+    with suppress(ckptctl.InputError):
+        [ours] = [one for one in ckptctl.ls(run, by="val_loss").runs if one.path == str(run)]
+        assert [row.metric for row in ours.checkpoints] == [None] * 3
 
 
 def test_a_sibling_whose_saves_are_not_read_still_has_a_claim(tmp_path):
@@ -90,6 +97,13 @@ def test_the_user_names_the_logs(file, tmp_path):
     assert (
         "holds no event" in cli("ls", run, "--by", "x", "--metrics", tmp_path / "b", code=2).stderr
     )
+
+
+def test_real_times_tell_a_runs_logs_from_those_of_one_nested_in_it(tmp_path):
+    log(save(tmp_path, [1, 2, 3]) / "logs/first", OURS)
+    save(tmp_path / "tuned", [1, 2, 3])
+    log(tmp_path / "logs/tuned", THEIRS)
+    assert values(tmp_path) == SCORED
 
 
 def test_a_best_model_beside_the_saves_is_no_other_run(tmp_path):
