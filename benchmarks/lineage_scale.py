@@ -78,7 +78,9 @@ def copies(scratch: Path, count: int) -> None:
     for n in range(count):
         shutil.copytree(COPIED, top / f"copy-{n}")
     indexing = timed(lambda: ckptctl.index(top, db=db))
-    print(f"| {count} | {timed(lambda: ckptctl.prune(top, keep_last=1, db=db))} | {indexing} |")
+    print(
+        f"| {count} | {timed(lambda: ckptctl.prune(top, ckptctl.Policy(keep_last=1), db=db))} | {indexing} |"
+    )
 
 
 def main() -> None:

@@ -105,8 +105,10 @@ def _unsupported(scene: Scene, span: range, margin: float) -> str:
     away = "" if onward is None or onward >= _ONWARD else "does not move away from it"
     if parent.starts_untrained and span[0] == 0:
         return "may only share its starting point"
+    if not scene.last and onward is not None and 0 in scene.child.after_gaps:
+        return "its own first saves are gone, and one of them may be the parent"
     if not scene.last:
-        return "has one save, so nothing shows which came first" if onward is None else away
+        return "nothing shows which came first" if onward is None else away
     if len(span) > min(max(3, len(parent.saves) // 2), _WIDEST):
         return "is about as far from many of its saves"
     if not parent.after_gaps.isdisjoint(range(span[0], span[-1] + 2)):
@@ -213,12 +215,14 @@ def choose(fits: Mapping[Line, Sequence[Fit]], proven: Iterable[Edge]) -> dict[L
 
     found = {}
     for child, own in fits.items():
-        if own := [among_rivals(one, own) for one in own]:
+        own = [among_rivals(one, own) for one in own]
+        unexplained = [one for one in own if not descends(one.parent.run, child.run)]
+        if best := _best(own):
+            found[child] = Guess([_edge(child, one) for one in best])
+        elif unexplained:
             # Not the nearest, which is often a sibling: the one with the longest record.
-            likely = min(own, key=lambda one: (-len(one.parent.saves), one.distance))
-            edges = [_edge(child, one) for one in _best(own)]
-            doubt = f"is related to {likely.parent.run}, but {likely.doubt}"
-            found[child] = Guess(edges, "" if edges else doubt)
+            likely = min(unexplained, key=lambda one: (-len(one.parent.saves), one.distance))
+            found[child] = Guess([], f"is related to {likely.parent.run}, but {likely.doubt}")
     return found
 
 
