@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from ckptctl import text
 from ckptctl.errors import CkptctlError, InputError, NothingSaved, NoUsableCheckpoint, StorageError
-from ckptctl.lineage import assemble, evidence, recorded, run_paths, sampling
+from ckptctl.lineage import assemble, evidence, recorded, run_paths, sampling, spelling
 from ckptctl.lineage.assemble import Members
 from ckptctl.lineage.graph import Lineage
 from ckptctl.model import Depth
@@ -77,6 +78,10 @@ def of_page(session: Session, members: Members) -> Lineage:
 
 def show(session: Session, path: str, step: int | None) -> Lineage:
     finder = session.finder(path)
+    named = spelling.step(text.name(finder.path))
+    for site in finder.at_top if step is None and named is not None else ():
+        if site.part_of:  # a save stands for RUN@STEP
+            return show(session, site.part_of, named)
     model = run_paths.model_at(finder)
     if step is None and not (finder.at_top or model) and (family := _of_folder(session, finder)):
         return family
@@ -87,9 +92,6 @@ def show(session: Session, path: str, step: int | None) -> Lineage:
         return assemble.of_records(session, storage, root, members, step)
     memory = session.recall(found.site)
     scan = checks.everything(found, session.options, memory.results())
-    saves = [save for checkpoint in scan.run.checkpoints for save in checkpoint.saves]
-    if found.site.part_of and step is None and [save.path for save in saves] == [root]:
-        return show(session, found.site.part_of, saves[0].step)  # it stands for RUN@STEP
     if scan.run.over_limit:
         raise InputError(scan.run.over_limit)
     with suppress(StorageError):  # which `audit` reports
