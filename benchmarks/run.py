@@ -100,19 +100,25 @@ class Bench:
         added = self.time(audit, lambda: runs.add(Path("large")))
         self.over("`audit`, one checkpoint added", added, "`find` with sizes", sizes, 5)
 
-    def _share(self, work: str, top: Path) -> None:
-        once(heads := f"find {top} -type f -exec head -qc 4096 {{}} +")
+    def _share(self, work: str, formats: list[str], count: int) -> None:
+        """Small runs have few files, so the time for each says more than the ratio."""
+        top = runs.share(Path("share"), formats, count)
+        floor = self.time(f"find {top} -type f -exec head -qc 4096 {{}} +").seconds
         first, again = self.first_audit(str(top)), self.time(f"{CKPTCTL} audit {top}")
-        self.over(f"first `audit`, {work}", first, "`find` and `head`", heads, None)
-        self.over(f"unchanged, {work}", again, "`find` with sizes", SIZES.format(top), None)
+        sizes = self.time(SIZES.format(top)).seconds
+        one = self.time(f"{CKPTCTL} audit {top}/team0/run0").seconds
+        new, old = (1000 * (cost.seconds - one) / count for cost in (first, again))
+        peers = f"`find` and `head`: {floor:.2f} s; `find` with sizes: {sizes:.2f} s"
+        result = f"{new:.1f} ms a run; unchanged {again.seconds:.2f} s, {old:.1f} ms a run"
+        row(f"first `audit`, {work}", first, peers, result, "none", None)
         shutil.rmtree(top)
 
     def formats(self) -> None:
         for name in runs.REAL:
-            self._share(f"100 `{name}` runs", runs.share(Path(name), [name], 100))
+            self._share(f"100 `{name}` runs", [name], 100)
 
     def mixed(self) -> None:
-        self._share("1,000 runs of ten formats", runs.share(Path("mixed"), [*runs.REAL], 1000))
+        self._share("1,000 runs of ten formats", [*runs.REAL], 1000)
 
     def verify(self) -> None:
         once(f"{PEER} write-2gb heavy && sync && cat heavy/*")

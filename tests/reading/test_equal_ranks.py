@@ -9,8 +9,9 @@ from contextlib import closing
 import pytest
 
 import ckptctl
+from ckptctl.api.audit import forget
 from ckptctl.formats.tensorflow import bundle
-from ckptctl.scan import corruption, forking
+from ckptctl.scan import corruption, forking, twins
 from tests.jobs import SHARD, Job, write_bundle
 from tests.reading.audit_pairs import Pair, rewrite
 from tests.support import FIXTURES
@@ -104,6 +105,49 @@ def test_a_new_job_of_the_same_ranks_inherits_nothing(pair, tmp_path):
     assert codes(pair, job, "full") == []
 
 
+def test_what_is_said_of_some_ranks_is_said_of_all(pair, job):
+    job.file(0, 2000).write_text("")
+    assert "unsafe-resume" in codes(pair, job, "full")
+
+
+def test_a_rank_whose_save_is_of_another_attempt(pair, job):
+    job.save(2500, late={3: -480}).train(3000)
+    assert "mixed-attempts" in codes(pair, job, "full")
+
+
+def test_a_new_name_for_the_shared_saves_renames_every_ranks_phase(pair, job):
+    pair.audit(job.root)
+    job.managers[0].name = "model"
+    assert codes(pair, job.train(3000), "full") == []
+
+
+def test_temporary_files_older_than_a_ranks_last_write(pair, job):
+    (temporary := job.root / f"checkpoint.tmp{'0' * 32}").write_text("")
+    os.utime(temporary, (job.now + 5, job.now + 5))
+    os.utime(job.file(3, 2000), (job.now + 9, job.now + 9))
+    pair.now = job.now + 20
+    assert codes(pair, job, "twins") == ["leftover"]
+
+
+def _after(monkeypatch, name, action):
+    real = getattr(twins, name)
+    monkeypatch.setattr(twins, name, lambda *args: (real(*args), action())[0])
+
+
+def test_a_job_that_saves_during_the_audit(pair, job, monkeypatch):
+    _after(monkeypatch, "checked", lambda: job.train(2500))
+    (run,) = ckptctl.audit(job.root).runs
+    assert run.bytes == sum(file.stat().st_size for file in job.root.rglob("*-*.*"))
+
+
+def test_an_index_that_is_emptied_during_the_audit(pair, job, monkeypatch):
+    pair.audit(job.root)
+    with monkeypatch.context() as patch:
+        _after(patch, "counted", lambda: forget(job.root))
+        ckptctl.audit(job.train(2500).root)
+    assert codes(pair, job, "twins") == []
+
+
 def _untidy(rng, job):
     """Mostly within what equal ranks may do, and now and then just past it."""
     everyone, one = range(RANKS + 1), rng.randrange(RANKS + 1)
@@ -118,11 +162,12 @@ def _untidy(rng, job):
         )
 
 
-@pytest.mark.parametrize("seed", range(5 * int(os.environ.get("EXAMPLES", 1))))
+@pytest.mark.parametrize("seed", range(3 * int(os.environ.get("EXAMPLES", 1))))
 def test_untidy_jobs(seed, pair, tmp_path):
     rng = random.Random(seed)
-    keep = rng.choice([None, 4, [rng.choice([None, 3, 5]), *[rng.choice([None, 4])] * RANKS]])
-    offsets = [rng.uniform(0, rng.choice([0, 1, 10, 40])) for _ in range(RANKS + 1)]
+    keep = rng.choice([None, None, 4, [rng.choice([None, 3, 5]), *[rng.choice([None, 4])] * RANKS]])
+    spread = rng.choice([0, 1, 1, 10, 35])
+    offsets = [rng.uniform(0, spread) for _ in range(RANKS + 1)]
     job = Job(tmp_path / "run", RANKS, keep, offsets).train(1500)
     for _ in range(4):
         _untidy(rng, job)

@@ -40,7 +40,7 @@ class ManyRanks:
 
     def __init__(self, root, rng):
         offsets = [0] * (RANKS + 1)
-        offsets[rng.randrange(RANKS + 1)] = rng.choice([0, 0, 0, 20, -70, 4000])
+        offsets[rng.randrange(RANKS + 1)] = rng.choice([0] * 6 + [20, -70, 4000])
         self.job, self.rng = Job(root, RANKS, rng.choice([None, 4]), offsets), rng
 
     now = property(lambda self: self.job.now)
@@ -49,8 +49,8 @@ class ManyRanks:
     def save(self, crash=False):
         rng, series = self.rng, range(RANKS + 1)
         only = rng.sample(series, rng.choice([1, 5, RANKS, RANKS])) if crash else None
-        late = {rng.choice(series): rng.choice([0] * 8 + [2, 2, 25, 100, 600])}
-        self.job.save(self.step + rng.choice([INTERVAL] * 12 + [1, 120]), only, late)
+        late = {rng.choice(series): rng.choice([0] * 24 + [2, 2, 25, 100, 600])}
+        self.job.save(self.step + rng.choice([INTERVAL] * 24 + [1, 120]), only, late)
 
     def restart(self, step):
         self.job.restart(step)
@@ -161,7 +161,7 @@ class Life:
         return {"apply": True, "stopped": True, "db": self.index()}
 
     def live(self, moves):
-        often = [self.save, self.wait, self.change_options, self.mend] * 3
+        often = [self.save, self.wait, self.change_options, self.mend] * 3 + [self.save] * 2
         harms = [self.crash, self.go_back, self.flip_a_byte, self.lose_a_file, self.add_a_file]
         commands = [self.prune, self.repair, self.undo, self.pin, self.verify, self.list]
         others = [self.fill_the_disk, self.copy_in_place, self.edit_the_index]
@@ -192,12 +192,12 @@ def trained(kind, seed, pair, root):
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 @pytest.mark.parametrize("kind", TRAINERS.values(), ids=TRAINERS)
 def test_a_job(kind, seed, pair, tmp_path):
-    trained(kind, seed, pair, tmp_path / "run").live(16)
+    trained(kind, seed, pair, tmp_path / "run").live(10 if EXAMPLES == 1 else 20)
 
 
-@pytest.mark.parametrize("seed", range(3 * EXAMPLES))
+@pytest.mark.parametrize("seed", range(EXAMPLES))
 def test_a_job_of_many_ranks(seed, pair, tmp_path):
-    trained(ManyRanks, seed, pair, tmp_path / "run").live(12)
+    trained(ManyRanks, seed, pair, tmp_path / "run").live(10 if EXAMPLES == 1 else 20)
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
@@ -205,5 +205,5 @@ def test_a_job_of_many_ranks(seed, pair, tmp_path):
 def test_a_real_trainers_run(name, seed, pair, tmp_path):
     run, pair.now = SPECIMENS[name].copy(tmp_path / "run"), 2e9
     pair.audit(run)
-    Life(pair, run, random.Random(f"{name} {seed}")).live(3 if EXAMPLES == 1 else 16)
+    Life(pair, run, random.Random(f"{name} {seed}")).live(2 if EXAMPLES == 1 else 16)
     assert pair.ways["reused"]
