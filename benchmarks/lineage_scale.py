@@ -78,9 +78,8 @@ def copies(scratch: Path, count: int) -> None:
     for n in range(count):
         shutil.copytree(COPIED, top / f"copy-{n}")
     indexing = timed(lambda: ckptctl.index(top, db=db))
-    print(
-        f"| {count} | {timed(lambda: ckptctl.prune(top, ckptctl.Policy(keep_last=1), db=db))} | {indexing} |"
-    )
+    pruning = timed(lambda: ckptctl.prune(top, ckptctl.Policy(keep_last=1), db=db))
+    print(f"| {count} | {pruning} | {indexing} |")
 
 
 def main() -> None:

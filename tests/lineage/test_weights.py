@@ -120,6 +120,12 @@ def test_siblings_that_froze_the_same_layers_prove_nothing_of_each_other(tmp_pat
     assert proven(tmp_path) == set()
 
 
+def test_another_jobs_save_in_the_directory_shows_no_training(tmp_path):
+    export(tmp_path / "base", new())
+    run(tmp_path / "reused", {10: new(1), **train(new(), 2, 0.05, "chat", frozen=NAMES[:2])})
+    assert proven(tmp_path) == set()
+
+
 def test_a_frozen_model_is_not_taken_for_an_export_of_the_run_that_loaded_it(tmp_path):
     base, shapes = new() | {"norm.weight": noise("norm", count=32)}, {"norm.weight": [32]}
     export(tmp_path / "base", base, shapes=shapes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptctl import text
 from ckptctl.lineage.graph import Edge, EvidenceKind
-from ckptctl.lineage.weights import overlap
+from ckptctl.lineage.weights import overlap, space
 from ckptctl.lineage.weights.lines import Line
 from ckptctl.lineage.weights.overlap import Overlap
 from ckptctl.lineage.weights.samples import BLANK, Precision
@@ -134,6 +134,8 @@ def _proof(child: Line, parent: Line, positions: Sequence[int]) -> _Proof | None
         possible = [n for n in positions if shared[n].same]
     elif child.step(0) == parent.step(best) is not None and not _stays(child, made):
         return None  # two runs of one seed may be alike in a part, step for step
+    elif not space.related(parent.sample(positions[0] - 1), parent.sample(positions[0])):
+        return None  # the earlier saves are another job's, in a directory that was reused
     else:
         possible = [best]
         for way in (-1, 1):
