@@ -32,5 +32,5 @@ class Steps:
 
         migrations = Migrations(self._name)
         for step in self._steps:
-            migrations()(step)  # type: ignore[type-var]
+            migrations()(step)
         migrations.apply(db)

@@ -41,5 +41,5 @@ def _restore(kind: Any, value: Any) -> Any:
     if origin is tuple:
         return tuple(map(_restore, inner, value))
     if is_dataclass(kind) or hasattr(kind, "_fields"):
-        return kind(*map(_restore, _parts(kind), value))  # type: ignore[operator]
+        return kind(*map(_restore, _parts(kind), value))
     raise TypeError(f"{kind} cannot be restored")

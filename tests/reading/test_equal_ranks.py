@@ -60,6 +60,14 @@ def test_the_rows_of_old_saves_are_not_read_again(pair, job):
     ckptctl.index(job.train(2500).root)
 
 
+def test_a_run_that_is_pruned_on_another_machine(pair, job):
+    pair.audit(job.train(3000).root)
+    other = {"apply": True, "stopped": True, "db": pair.db.with_suffix(".other")}
+    ckptctl.prune(job.root, ckptctl.Policy(keep_last=3), **other)
+    assert codes(pair, job, "twins") == []
+    assert codes(pair, job.restart(3000, pause=0).train(3500), "twins") == []
+
+
 def test_a_rank_that_is_rewritten_with_its_times_put_back(pair, job):
     pair.audit(job.root)
     rewrite(file := job.file(3, 1000), bytes(file.stat().st_size))
