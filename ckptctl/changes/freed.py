@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from ckptctl import text
 from ckptctl.model import File
@@ -25,6 +26,7 @@ class Freed:
         counts = dict.fromkeys(going, 0)
         linked: dict[sizes.Inode, tuple[str, File]] = {}
         paths = [file.path for files in going.values() for file in files] if local else []
+        real_directory = cache(storage.real)
         inodes = iter(storage.each(sizes.inode, paths))
         for path, files in going.items():
             for file in files:
@@ -34,16 +36,23 @@ class Freed:
                 seen.add(file.path)
                 if inode and inode.links > 1:
                     directory, _, name = file.path.rpartition("/")
-                    real = f"{storage.real(directory)}/{name}"
+                    real = f"{real_directory(directory)}/{name}"
                     self._going.setdefault(inode[:2], set()).add(real)
                     linked[inode] = path, file
                 elif inode or not local:
                     counts[path] += file.size
         self.held = 0
-        for inode, (path, file) in linked.items():
+
+        def all_go(inode: sizes.Inode) -> bool:
             # An earlier run's names are still there in a preview, and gone in a real change.
-            names = self._going[inode[:2]]
-            if len(names) >= inode.links and [*map(sizes.inode, names)].count(inode) == inode.links:
+            names = [*self._going[inode[:2]]]
+            there = storage.each(sizes.inode, names) if len(names) >= inode.links else ()
+            return there.count(inode) == inode.links
+
+        for (path, file), goes in zip(
+            linked.values(), storage.each(all_go, [*linked]), strict=True
+        ):
+            if goes:
                 counts[path] += file.size
             else:
                 self.held += file.size
