@@ -113,6 +113,10 @@ class DiskReader(Storage):
     def seems_readable(self, path: str) -> bool:
         return path not in self._closed
 
+    def open_directory(self, path: str) -> int:
+        """A descriptor, for the caller to close. Raises OSError."""
+        return self._pace.timed(os.open, path, os.O_RDONLY | os.O_DIRECTORY)
+
     def _stat(self, path: str) -> os.stat_result | None:
         try:
             return self._pace.timed(os.stat, path)

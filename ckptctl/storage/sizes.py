@@ -89,7 +89,7 @@ class Sizes:
 
     def directory(self, path: str) -> tuple[list[Entry], list[str]]:
         """Its regular files, and the names of its directories. What vanishes is passed over."""
-        if not self._local:
+        if not isinstance(self._storage, LocalStorage):
             listing = self._tree.list(path)
             own = (
                 (name, listing.files[name]) for name in listing.files if name not in listing.links
@@ -97,9 +97,9 @@ class Sizes:
             inner = sorted(name for name in listing.dirs if name not in listing.links)
             return [(name, file.size, file.mtime, None, None) for name, file in own], inner
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            fd = self._storage.open_directory(path)
             try:
-                return _read(fd)
+                return _read(self._storage, fd)
             finally:
                 os.close(fd)
         except OSError as error:
@@ -108,12 +108,16 @@ class Sizes:
             raise explained("list", path, error) from error
 
 
-def _read(fd: int) -> tuple[list[Entry], list[str]]:
-    files, directories = [], []
-    for name in os.listdir(fd):
+def _read(storage: Storage, fd: int) -> tuple[list[Entry], list[str]]:
+    def look(name: str) -> os.stat_result | None:
         try:
-            info = os.lstat(name, dir_fd=fd)
+            return os.lstat(name, dir_fd=fd)
         except FileNotFoundError:
+            return None
+
+    files, directories, names = [], [], os.listdir(fd)
+    for name, info in zip(names, storage.each(look, names), strict=True):
+        if info is None:
             continue
         if stat.S_ISREG(info.st_mode):
             alone = name, info.st_size, info.st_mtime, info.st_uid, None  # no call: there are many
