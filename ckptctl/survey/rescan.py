@@ -66,7 +66,7 @@ class Rescan:
         analysed = self._judge()
         twins.require_unnamed(found, analysed.latest, analysed.findings)
         # What else the rows that were skipped rest on.
-        context = digest([scan.run.checkpoints[-1].phase, [c.time for c in scan.changes]])
+        context = digest([scan.run.checkpoints[-1].phase, [c.name for c in scan.changes]])
         if skip and (context != old.context or not analysed.continues):
             raise NotAlike
         series = ((twin.series.rank, twin.stamp) for twin in (*found.left_out, *found.stand_ins))

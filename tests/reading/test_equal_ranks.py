@@ -98,6 +98,7 @@ def test_the_free_space_is_for_every_rank(pair, job):
 
 def test_the_last_rank_to_save_keeps_the_job_live(pair, job):
     job.save(2500, late={3: 20})
+    os.utime(job.file(1, 2500), (job.now + 1, job.now + 1))
     pair.now = job.now + 1490
     assert pair.audit(job.root)["runs"][0]["live"] and pair.way == "twins"
 
@@ -135,6 +136,12 @@ def test_temporary_files_older_than_a_ranks_last_write(pair, job):
     os.utime(job.file(3, 2000), (job.now + 9, job.now + 9))
     pair.now = job.now + 20
     assert codes(pair, job, "twins") == ["leftover"]
+
+
+def test_with_no_usable_index(pair, job, private_index):
+    private_index.write_bytes(b"not a database" * 100)
+    (run,) = ckptctl.audit(job.root).runs
+    assert (run.latest.step, run.ranks) == (2000, (*range(RANKS),))
 
 
 def _after(monkeypatch, name, action):
