@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -30,7 +31,13 @@ def second_schedule(steps: Sequence[int]) -> set[int]:
     rest = [step for step in steps if step % every != beat]
     if beats[every, beat] < 2 or not 1 < len(rest) < len(steps) / 2:
         return set()
-    return _regular(rest, steps, every)
+    other = _regular(rest, steps, every)
+    # The rounder interval is the one that someone chose, though epochs be shorter.
+    chosen = math.gcd(*other)
+    exact = usual_interval(sorted(step for step in steps if chosen and step % chosen == 0))
+    if chosen == exact and chosen % 10 == 0 and every % 10:
+        return {step for step in steps if step % every == beat and step % chosen}
+    return other
 
 
 def _regular(rest: Sequence[int], steps: Sequence[int], every: int) -> set[int]:

@@ -45,7 +45,7 @@ def both(*schedules, less=()):
         (both(grid(500, 8000), EPOCHS), 500),
         (both(grid(500, 2000), EPOCHS[:2]), 500),
         (both(grid(100, 8000, 100), EPOCHS), 100),
-        (both(grid(2000, 8000, 2000), EPOCHS), 782),
+        (both(grid(2000, 8000, 2000), EPOCHS), 2000),
         (both(grid(500, 8000), [step - 1 for step in EPOCHS]), 500),
         (both(grid(500, 8000), [1562, 3125, 4687, 6250, 7812]), 500),
         (both(grid(500, 9000), [1710, 3466, 5190, 6871, 8633]), 500),  # and every hour
@@ -63,6 +63,7 @@ def test_ordinary_jobs(steps, interval):
     ("steps", "gaps", "off"),
     [
         (both(grid(500, 8000), EPOCHS, less=[4000, 4500]), [(3500, 5000, 2)], []),
+        (both(grid(1000, 8000, 1000), EPOCHS, less=[4000]), [(3000, 5000, 1)], []),
         (both(grid(500, 8000), EPOCHS, [5210]), [], [5210]),
         ([1, *grid(500, 2000), *grid(3500, 5000), 5043], [(2000, 3500, 2)], []),
         ([*grid(500, 3000), 4043], [(3000, 4043, 2)], []),
