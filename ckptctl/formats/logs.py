@@ -37,6 +37,10 @@ class Logging:
         """What event files call a metric of `Checkpoint.metrics`."""
         return recorded
 
+    def save_steps(self, tree: Tree, run: Run) -> int | None:
+        """How many steps apart the job was set to save, where a save records that."""
+        return None
+
     def monitor(self, tree: Tree, run: Run) -> str | None:
         """The metric by which the trainer chose its best save, as `--by` takes it."""
         return None

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ckptctl import text
-from ckptctl.formats.huggingface import names, records
+from ckptctl.formats.huggingface import names, records, trails
 from ckptctl.formats.logs import ByTrainer
 from ckptctl.model import Run
 from ckptctl.storage import Tree
@@ -25,6 +25,10 @@ class TrainerLogging(ByTrainer):
     def tag(self, recorded: str) -> str:
         split, _, rest = recorded.partition("_")
         return f"{split}/{rest}" if split in ("eval", "test") and rest else f"train/{recorded}"
+
+    def save_steps(self, tree: Tree, run: Run) -> int | None:
+        trail = trails.read(tree.storage, run, [c.step or 0 for c in run.checkpoints])
+        return trail.interval if trail else None
 
     def monitor(self, tree: Tree, run: Run) -> str | None:
         """The state has the best value, and its history shows which metric had that."""

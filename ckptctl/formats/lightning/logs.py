@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from ckptctl.formats.lightning import names, records
@@ -10,6 +11,8 @@ from ckptctl.formats.naming import scores
 from ckptctl.model import Checkpoint, Run
 from ckptctl.storage import Tree
 
+_EVERY = re.compile(r"'every_n_train_steps': ([1-9][0-9]{0,17})\b")  # in a callback's key
+
 
 class LightningLogging(ByTrainer):
     table = "metrics.csv"
@@ -17,6 +20,13 @@ class LightningLogging(ByTrainer):
 
     def __init__(self) -> None:
         super().__init__(offset=1)
+
+    def save_steps(self, tree: Tree, run: Run) -> int | None:
+        """A callback with a monitor saves only when the score is good."""
+        saves = (c.saves[0] for c in reversed(run.checkpoints) if c.consistent and not c.unjudged)
+        record = next((records.read(tree, save.files[0], "").record for save in saves), None)
+        keys = [key for key, own in record.callbacks.items() if not own.monitor] if record else []
+        return min((int(every) for key in keys for every in _EVERY.findall(key)), default=None)
 
     def monitor(self, tree: Tree, run: Run) -> str | None:
         saves = (c.saves[0] for c in reversed(run.checkpoints) if c.consistent and c.metrics)
