@@ -162,6 +162,7 @@ class Checkpoint:
     diverged: bool = False  # a sample of its weights is NaN, or it lies between two such
     sampled: bool = False  # a sample of its own was read
     unsampleable: str | None = None  # why none could be
+    before_ruin: bool = False  # the last to resume from before the loss blew up, ahead of a NaN
 
     @property
     def consistent(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 
 from ckptctl import text
-from ckptctl.analysis import grid, resume, timeline
+from ckptctl.analysis import divergence, grid, resume, timeline
 from ckptctl.model import Checkpoint, Depth, Finding, Run, Save, Severity
 
 
@@ -69,8 +69,10 @@ def _broken(run: Run, checkpoints: list[Checkpoint], chosen: int | None) -> Iter
         needed = any(s.listed for s in saves) or any(s.path not in cut for s in rotten)
         key = frozenset(save.series for save in saves)
         events.setdefault(("error" if needed else "warning", key), []).extend(saves)
-    # A repair takes what is newer than the resume point out of the trainer's way.
-    later = () if chosen is None else run.checkpoints[chosen + 1 :]
+    # A repair takes what is newer than the resume point out of the trainer's way, unless some
+    # of that is NaN: then it needs the --to that the finding `diverged` gives.
+    plain = chosen is not None and not divergence.passed_over(run, chosen)
+    later = run.checkpoints[(chosen or 0) + 1 :] if plain else ()
     in_the_way = {save.path for c in later for save in c.saves if save.listed} - cut
     for (severity, _), saves in events.items():
         ranks = [r for s in saves for r in (s.rank, *(s.problem.ranks if s.problem else ()))]

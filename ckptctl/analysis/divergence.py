@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
 
 from ckptctl.model import Checkpoint, Divergence, Run
@@ -42,15 +42,14 @@ def ends(run: Run) -> list[int]:
     def kind(c: Checkpoint) -> Hashable:
         return c.phase, c.saves[0].job, c.abandoned, not c.barred, c.step is None
 
-    steps, last = [checkpoint.step for checkpoint in run.checkpoints], []
+    steps, last = [checkpoint.step or 0 for checkpoint in run.checkpoints], []
     for line in _lines(run, kind):
-        last += [n for n, then in pairwise(line) if (steps[then] or 0) < (steps[n] or 0)] + line[
-            -1:
-        ]
+        last += [n for n, then in pairwise(line) if steps[then] < steps[n]]
+        last.append(line[-1])
     return sorted(last)
 
 
-def _stretches(line: Sequence[Checkpoint]) -> Iterator[tuple[int, int]]:
+def _stretches(line: Sequence[Checkpoint]) -> list[tuple[int, int]]:
     """The first and last place of each unbroken stretch of NaN saves."""
     spans: list[tuple[int, int]] = []
     finite_since = True
@@ -62,13 +61,13 @@ def _stretches(line: Sequence[Checkpoint]) -> Iterator[tuple[int, int]]:
         if finite_since or went_back or checkpoint.abandoned != line[spans[-1][1]].abandoned:
             spans.append((n, n))
         spans[-1], finite_since = (spans[-1][0], n), False
-    return iter(spans)
+    return spans
 
 
 def _last_finite(earlier: Sequence[Checkpoint], nan: Checkpoint) -> list[Checkpoint]:
     """The newest that it descends from, oldest first: of those that resume, and of all."""
     finite = [c for c in earlier if not c.diverged and (nan.abandoned or not c.abandoned)]
-    chosen = set()
+    chosen = {n for n, c in enumerate(finite) if c.before_ruin}
     for resumable in (True, False):
         step, left = nan.step, KEPT
         for n, c in reversed([*enumerate(finite)]):

@@ -42,7 +42,17 @@ def newest(
     unread = [save for save in checks.whole_saves(scan.run) if save.path not in scan.results]
     scan = nan_search.everything(storage, checks.indexes(storage, scan, unread))
     depth = max(Depth.index, session.options.depth)
-    return resolving.check_until_usable(session, storage, scan, depth, pick)
+    scan, latest = resolving.check_until_usable(session, storage, scan, depth, pick)
+    return _with_ruin(storage, scan), latest
+
+
+def _with_ruin(storage: Storage, scan: Scan) -> Scan:
+    """The save that the user is advised to go back to must stay, however far back it lies."""
+    if (n := diverged.before_ruin(storage, scan, resume.latest(scan.run))) is None:
+        return scan
+    checkpoints = [*scan.run.checkpoints]
+    checkpoints[n] = replace(checkpoints[n], before_ruin=True)
+    return replace(scan, run=replace(scan.run, checkpoints=tuple(checkpoints)))
 
 
 def counted(storage: Storage, scan: Scan, grounds: Grounds) -> tuple[Scan, Grounds]:

@@ -27,6 +27,10 @@ def reason(one: Divergence) -> str:
     return f"one of the last finite saves before the NaN at {text.steps([one.first])}"
 
 
+def _last_finite(one: Divergence) -> int:
+    return max((step or 0 for step in one.finite), default=-1)
+
+
 def in_the_run(run: Run, one: Divergence) -> list[int]:
     own = {
         n: c
@@ -34,17 +38,20 @@ def in_the_run(run: Run, one: Divergence) -> list[int]:
         if c.phase == one.phase and divergence.has_weights(c) and not c.diverged
     }
     # Some may have come back, from the trash or an archive, since `one` was recorded.
-    last = max((step or 0 for step in one.finite), default=-1)
-    steps = (c.step for c in own.values() if (c.step or 0) < last and not c.abandoned)
+    steps = (c.step for c in own.values() if (c.step or 0) < _last_finite(one) and not c.abandoned)
     needed = last_steps(one, steps)
     return [n for n, c in own.items() if c.step in needed]
 
 
 def last_steps(one: Divergence, others: Iterable[int | None]) -> set[int | None]:
-    """Those of its finite saves, and of `others` that are as close before it."""
+    """Those of its finite saves, and of `others` that are as close before it.
+
+    One of `others` above the last finite save may be NaN itself, so it uses up no count.
+    """
     known = {step for step in (*one.finite, *others) if step is not None}
     before = sorted(step for step in known if step < (one.first or 0))
-    return {*before[-divergence.KEPT :], *one.finite}
+    counted = sum(step <= _last_finite(one) for step in before)
+    return {*before[max(0, counted - divergence.KEPT) :], *one.finite}
 
 
 def overlooked(run: Run) -> Run:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ckptctl import text
@@ -49,8 +49,17 @@ def _number(value: float) -> str:
     return "NaN" if math.isnan(value) else f"{value:.3g}"
 
 
-def _last_finite(storage: Storage, scan: Scan, last: int) -> tuple[str, Checkpoint | None]:
-    """A sentence on that save, and an earlier one to resume from if the loss shows it ruined."""
+def _last_finite(run: Run, chosen: int | None, nan: Checkpoint) -> int | None:
+    finite = (
+        n
+        for n, c in enumerate(run.checkpoints[: run.checkpoints.index(nan)])
+        if (n == chosen or (c.sampled and c.phase == nan.phase)) and not (c.diverged or c.abandoned)
+    )
+    return max(finite, default=None)
+
+
+def _by_the_loss(storage: Storage, scan: Scan, last: int) -> tuple[str, int | None]:
+    """A sentence on the last finite save, and one to resume from if the loss shows it ruined."""
     known = scan.run.checkpoints
     own = [
         n
@@ -67,8 +76,15 @@ def _last_finite(storage: Storage, scan: Scan, last: int) -> tuple[str, Checkpoi
     said = f"The last finite save, {_named(known[last])}, {verdict}"
     if shown := [f"{_number(value)} at {known[n].step}" for n, value in sorted(values.items())]:
         said += f"{';' if sane is None else ':'} {text.printable(name)} was {', '.join(shown)}"
-    resumable = (known[n] for n in reversed(own) if n <= (sane or 0) and known[n].consistent)
+    resumable = (n for n in reversed(own) if n <= (sane or 0) and known[n].consistent)
     return f"{said}.", None if sane is None else next(resumable, None)
+
+
+def before_ruin(storage: Storage, scan: Scan, chosen: int | None) -> int | None:
+    """The position of the save that `at_the_end` advises in place of the last finite one."""
+    nan = divergence.passed_over(scan.run, chosen)
+    last = _last_finite(scan.run, chosen, nan[0]) if nan else None
+    return None if last is None else _by_the_loss(storage, scan, last)[1]
 
 
 def _named(checkpoint: Checkpoint) -> str:
@@ -82,17 +98,26 @@ def _where(nan: Sequence[Checkpoint]) -> str:
     return text.steps(steps) if steps else text.some([_named(c) for c in nan], 2)
 
 
-def _in_the_archive(scan: Scan, last: Checkpoint | None, nan: Checkpoint) -> str:
-    """Saves that `archive` took are not sampled, and may be the last finite ones."""
-    above = -1 if last is None else last.step or 0
-    gone = (one.what for one in archived.away(scan) if one.what.phase == nan.phase)
-    if steps := [one.step for one in gone if above < (one.step or 0) < (nan.step or 0)]:
-        restore = f"ckptctl restore {text.quote(scan.run.path)} {steps[-1]}"
-        return f" The archive has {text.steps(steps)}, which may be finite too ({restore})."
-    return ""
+def _elsewhere(scan: Scan, last: Checkpoint | None, nan: Checkpoint) -> Iterator[str]:
+    """Saves in an archive or the trash are not sampled, and may be the last finite ones."""
+    root, above = scan.run.path, -1 if last is None else last.step or 0
+
+    def between(steps: Iterable[int | None]) -> tuple[int, ...]:
+        return numbers(step for step in steps if above < (step or 0) < (nan.step or 0))
+
+    gone = (one.what for one in archived.away(scan))
+    if steps := between(one.step for one in gone if one.phase == nan.phase):
+        restore = f"ckptctl restore {text.quote(root)} {steps[-1]}"
+        yield f"The archive has {text.steps(steps)}, which may be finite ({restore})."
+    for change in reversed(scan.changes):
+        trashed = change.kind.removes_saves and change.kind.can_be_undone
+        if trashed and change.stage == "finished" and (steps := between(change.steps)):
+            undo = change.undo_command(root)
+            yield f"The trash has {text.steps(steps)}, which may be finite ({undo})."
+            return
 
 
-def _way_back(run: Run, chosen: int | None, sane: Checkpoint | None) -> str:
+def _way_back(run: Run, chosen: int | None, sane: int | None) -> str:
     path = text.quote(run.path)
     if chosen is None:
         return f"ckptctl ls {path}"
@@ -100,9 +125,9 @@ def _way_back(run: Run, chosen: int | None, sane: Checkpoint | None) -> str:
     if point.step is None:
         return f"Have the job load {text.quote(point.saves[0].path)}."
     command = f"ckptctl repair {path} --to {point.step}"
-    if sane is None or sane.step in (None, point.step):
+    if sane is None or (step := run.checkpoints[sane].step) in (None, point.step):
         return command
-    return f"To go back: {command}, or --to {sane.step} for the last save before the loss rose."
+    return f"To go back: {command}, or --to {step} for the last save before the loss rose."
 
 
 def at_the_end(storage: Storage, scan: Scan, chosen: int | None) -> Finding | None:
@@ -110,16 +135,13 @@ def at_the_end(storage: Storage, scan: Scan, chosen: int | None) -> Finding | No
     run = scan.run
     if not (nan := divergence.passed_over(run, chosen)):
         return None
-    first = run.checkpoints.index(nan[0])
-    finite = [
-        n
-        for n, c in enumerate(run.checkpoints[:first])
-        if (n == chosen or (c.sampled and c.phase == nan[0].phase))
-        and not (c.diverged or c.abandoned)
-    ]
-    last = run.checkpoints[finite[-1]] if finite else None
-    said, sane = _last_finite(storage, scan, finite[-1]) if finite else (_NONE, None)
-    message = f"The weights are NaN at {_where(nan)}. {said}{_in_the_archive(scan, last, nan[0])}"
+    finite = _last_finite(run, chosen, nan[0])
+    last = None if finite is None else run.checkpoints[finite]
+    said, sane = (_NONE, None) if finite is None else _by_the_loss(storage, scan, finite)
+    more = [*_elsewhere(scan, last, nan[0])]
+    if not more and nan[0] is run.checkpoints[0]:
+        more = ["If the job was resumed from another directory, look there."]
+    message = " ".join([f"The weights are NaN at {_where(nan)}.", said, *more])
     steps = numbers(c.step for c in (last, *nan) if c)
     return Finding("diverged", "error", message, _way_back(run, chosen, sane), steps=steps)
 

@@ -1,8 +1,11 @@
 """Every change keeps the last finite saves, and `repair` goes back to one."""
 
+from unittest import mock
+
 import pytest
 
 import ckptctl
+from ckptctl.survey import diverged
 from tests.diverged import runs as r
 from tests.files import helpers as files
 from tests.formats import helpers as h
@@ -245,3 +248,29 @@ def test_every_trainer_is_led_back_to_what_latest_names(one, tmp_path):
         assert [f.code for f in r.problems(run) if f.severity == "error"] == []
         assert not {*one.steps[-4:-1]} & {*r.removed(run, *ANYTHING)}
     assert r.latest(run, "--check", "files") == finite
+
+
+def test_the_save_before_the_loss_blew_up_stays_however_far_back(tmp_path):
+    run = r.copy("tf-nan", tmp_path)
+    losses = {0: 1.0, 1: 1.0, 2: 1e3, 3: 1e6, 4: 1e9, 5: 1e12}  # by position: step 20 is sane
+    with (
+        mock.patch.object(diverged, "_loss", lambda *_: ("loss", losses)),
+        r.sampled(lambda c: "nan" if c.step > 60 else "finite"),
+    ):
+        assert "--to 20 for the last save before the loss rose" in cli("prune", run, *ONE).output
+        assert r.removed(run, *ONE) == [10, 30]
+        cli("repair", run, "--to", 60, *r.NOW)
+        cli("prune", run, *ANYTHING, *r.NOW)
+        cli("prune", run, *ANYTHING, *r.NOW)
+    assert r.present(run) == [20, 40, 50, 60]
+
+
+def test_trashed_saves_that_may_be_nan_use_up_no_count(tmp_path):
+    """A release that samples nothing has trashed one save each night."""
+    run = r.made(tmp_path, "ffNNNNN")
+    with r.sampled(lambda c: "finite"):
+        for count in (5, 4, 3, 1):
+            cli("prune", run, "--keep-last", count, "--keep-step", 10, "--trash", *r.NOW)
+    cli("empty-trash", run)
+    assert 20 in in_trash(run)
+    assert "The trash has steps 50, 60, which may be finite" in cli("latest", run).stderr

@@ -211,3 +211,11 @@ def test_an_archived_save_that_may_be_finite_is_named(tmp_path):
     result = cli("latest", run, "--step")
     assert result.stdout == "10\n"
     assert f"ckptctl restore {run} 40" in result.stderr
+
+
+def test_no_hint_gives_a_repair_that_would_be_refused(tmp_path):
+    run = r.copy("hf-nan", tmp_path)
+    h.cut(run / "checkpoint-80/optimizer.pt")
+    hints = {finding.code: finding.hint for finding in r.problems(run)}
+    assert hints["broken-save"] == f"ckptctl ls {run}"
+    assert "--to 30" in hints["diverged"]
