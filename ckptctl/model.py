@@ -153,6 +153,7 @@ class Checkpoint:
     )
     last_resort: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)  # recorded by the trainer
+    log_step: int | None = None  # under which its job logged then, where the save records that
     smaller_world: bool = False  # not `complete`, but it has every rank that the job had then
     repeats: bool = False  # another file of the checkpoint before it: the two count as one
     irregular: bool = False  # the trainer may have skipped or removed saves just before it
