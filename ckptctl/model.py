@@ -77,6 +77,7 @@ class Save(NamedTuple):
     weights_only: bool = False  # it has no optimizer state at all, and that is no damage
     unjudged: str | None = None  # what in it cannot be told whole from broken: "DeepSpeed state"
     hold_is_guess: bool = False  # `hold` is a precaution, which the user may lift
+    like_export: bool = False  # it may be an exported model that is only named like a save
     has_model: bool = True  # false where no file is even named like its weights
     extra_rank: bool = False  # past `--world-size`: judged with the others, and never deleted
     no_optimizer: bool = False  # it is known to have no such state, whether or not it should

@@ -302,6 +302,7 @@ def repair(
     # The weights alone are what a job may end with, as well as what a kill may leave.
     alone = [c.saves[0] for c in run.checkpoints if c.weights_whole and c.saves[0].no_optimizer]
     final = {save.path for save in alone if not named} | ends
+    final |= {save.path for save in wanted.aside if save.like_export and save.weights_whole}
     spared += [save.path for save in wanted.aside if save.unjudged or save.path in final]
     return RepairPlan(
         _SEAL, run, target, wanted, facts.live or writing, tuple(warnings), tuple(spared)
