@@ -12,6 +12,7 @@ from ckptctl.records.files import typed
 from ckptctl.storage import Storage
 
 FOLDER = "damage"
+NAN = ":nan:"  # with a format, in place of a part: NaN that only a thorough sample shows
 
 
 class Damage(NamedTuple):
@@ -19,6 +20,11 @@ class Damage(NamedTuple):
     save: str  # relative to the directory that holds the record
     signature: str  # of the save's files; while it holds, nothing need be read again
     problem: Problem  # with the part that failed
+
+    @property
+    def is_nan(self) -> bool:
+        """It judges no save. Later saves have NaN in the same place, so it is about them all."""
+        return (self.problem.part or "").startswith(NAN)
 
 
 def name_for(save: str, part: str) -> str:

@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from ckptctl import text
+from ckptctl.analysis import divergence
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.base import Options, Part
 from ckptctl.model import Depth, Problem, Run, Save
 from ckptctl.records import DIRECTORY, damage
 from ckptctl.records.damage import Damage
-from ckptctl.scan import homes, load
+from ckptctl.scan import homes, load, nan_search
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.storage import Archived, Storage, Tree
@@ -80,7 +81,7 @@ def may_be_recorded(found: Found, options: Options, saves: Sequence[Save]) -> bo
     places += [home.path for home in homes.above(tree, site, options)]
     names = {".", *(text.name(save.path) for save in saves)}
     recorded = tree.storage.each(partial(damage.read, tree.storage), places)
-    return any(text.name(known.save) in names for some in recorded for known in some)
+    return any(one.is_nan or text.name(one.save) in names for some in recorded for one in some)
 
 
 def _emptied(storage: Storage, home: homes.Home, save: str) -> Iterator[str]:
@@ -116,7 +117,7 @@ def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> N
     tree, passed = Tree(storage), set(map(storage.real, clean))
     for home in scan.homes:
         for old in home.records.damage:
-            if (path := home.locate(old.save)) not in clean:
+            if old.is_nan or (path := home.locate(old.save)) not in clean:
                 continue
             # A clean save of that name says nothing of one that was moved to make room for it.
             others = set(homes.namesakes(tree, home.path, old.save))
@@ -125,6 +126,23 @@ def record(storage: Storage, scan: Scan, saves: Iterable[Save], now: float) -> N
                 damage.remove(storage, home.path, old)
             elif old.signature == scan.results[path][0]:  # only the bytes tell the two apart
                 damage.write(storage, home.path, old._replace(signature=""), now)
+
+
+def record_nan(storage: Storage, scan: Scan, now: float) -> None:
+    """After thorough samples: have later commands take them too, while it needs them."""
+    run, root, part = scan.run, scan.site.top, damage.NAN + scan.run.format
+    before = [old for old in scan.records.damage if old.problem.part == part]
+    nan = (c for c in reversed(run.checkpoints) if c.diverged and c.sampled)
+    if missed := next((c for c in nan if not nan_search.shows_by_default(storage, run, c)), None):
+        if not before:
+            save = missed.saves[0]
+            problem = Problem("its weights have diverged to NaN", Depth.data, part=part)
+            path = homes.relative(root, save.path)
+            name = damage.name_for(path, part)
+            damage.write(storage, root, Damage(name, path, load.signature(save), problem), now)
+    elif all(c.sampled for c in run.checkpoints if divergence.has_weights(c)):
+        for old in () if scan.site.part_of else before:
+            damage.remove(storage, root, old)
 
 
 def overlooked(run: Run) -> Run | None:

@@ -52,6 +52,11 @@ class Scan:
     def homes(self) -> list[Home]:
         return [Home(self.site.top, self.records, self.site.top), *self.around]
 
+    @property
+    def hides_nan(self) -> bool:
+        """An earlier verify found NaN that the default sample misses."""
+        return any(known.is_nan for home in self.homes for known in home.records.damage)
+
     @cached_property
     def pins(self) -> dict[int, Pin]:
         """By step, wherever they are kept."""
@@ -156,7 +161,8 @@ def _damage(places: Iterable[Home]) -> dict[str, list[Damage]]:
     found: dict[str, list[Damage]] = {}
     for home in places:
         for known in home.records.damage:
-            found.setdefault(home.locate(known.save), []).append(known)
+            if not known.is_nan:
+                found.setdefault(home.locate(known.save), []).append(known)
     return found
 
 

@@ -9,7 +9,7 @@ from statistics import median
 
 from ckptctl.analysis import divergence, resume
 from ckptctl.errors import StorageError
-from ckptctl.model import Checkpoint, Depth
+from ckptctl.model import Checkpoint, Depth, Run
 from ckptctl.scan import load, sampling
 from ckptctl.scan.load import Scan
 from ckptctl.scan.sampling import Sample
@@ -29,7 +29,7 @@ def _sample(storage: Storage, scan: Scan, position: int) -> Sample:
     key = " ".join(f"{save.path} {load.signature(save)}" for save in checkpoint.saves)
     if key not in scan.samples:
         try:
-            thorough = scan.depth is Depth.data
+            thorough = scan.depth is Depth.data or scan.hides_nan
             scan.samples[key] = sampling.sample(storage, scan.run.format, checkpoint, thorough)
         except Missing:  # a live job rotates its saves
             return Sample("unknown", VANISHED)
@@ -38,6 +38,11 @@ def _sample(storage: Storage, scan: Scan, position: int) -> Sample:
                 raise
             return Sample("unknown", DENIED)
     return scan.samples[key]
+
+
+def shows_by_default(storage: Storage, run: Run, checkpoint: Checkpoint) -> bool:
+    """Whether the default sample finds the NaN that a thorough one found."""
+    return sampling.sample(storage, run.format, checkpoint).state == "nan"
 
 
 def _with(scan: Scan, samples: Mapping[int, Sample], between: Iterable[int] = ()) -> Scan:

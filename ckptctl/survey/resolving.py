@@ -67,6 +67,7 @@ def record_damage(session: Session, storage: Storage, scan: Scan, saves: Sequenc
     """A run that cannot be written can still be checked."""
     try:
         corruption.record(storage, scan, saves, session.now())
+        corruption.record_nan(storage, scan, session.now())
     except StorageError as error:
         session.observer.warn(
             f"What this check found could not be recorded in {scan.site.top}, so latest, repair "

@@ -96,3 +96,11 @@ def sampled(states=lambda checkpoint: None):
 
     with mock.patch.object(sampling, "sample", sample):
         yield steps
+
+
+def ranks(run, count, kinds, odd):
+    """Ranks that train apart. Rank `odd` saves `kinds`, and the others stay finite."""
+    run.mkdir(exist_ok=True)
+    for rank in range(count):
+        made(run / f"rank_{rank}", kinds if rank == odd else "f" * len(kinds))
+    return run

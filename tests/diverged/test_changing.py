@@ -274,3 +274,25 @@ def test_trashed_saves_that_may_be_nan_use_up_no_count(tmp_path):
     cli("empty-trash", run)
     assert 20 in in_trash(run)
     assert "The trash has steps 50, 60, which may be finite" in cli("latest", run).stderr
+
+
+def test_nan_that_only_verify_sees_is_known_to_every_command_until_a_clean_verify(tmp_path):
+    run = r.ranks(tmp_path, 4, "ffffN", odd=1)
+    assert r.latest(run) == 50
+    cli("verify", run, code=1)
+    assert r.latest(run) == 40
+
+    r.ranks(run, 4, "ffffNN", odd=1)  # the job saves again
+    cli("verify", run / "rank_0")
+    assert (r.latest(run), r.removed(run, *ONE)) == (40, [10])
+    assert [finding.code for finding in r.problems(run)] == ["diverged"]
+
+    cli("repair", run, "--to", 40, *r.NOW)
+    cli("prune", run, *ANYTHING, *r.NOW)
+    cli("verify", run)
+    assert not [*run.glob(".ckptctl/damage/*"), *run.glob(".ckptctl/pins/*")]
+
+
+def test_verify_records_no_nan_that_every_command_sees(tmp_path):
+    cli("verify", r.made(tmp_path, "fN"), code=1)
+    assert not (tmp_path / ".ckptctl").exists()
