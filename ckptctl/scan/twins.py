@@ -181,7 +181,7 @@ def counted(scan: Scan, twins: Twins) -> Scan:
         for c in run.checkpoints
     )
     like = dict.fromkeys((t.series.rank for t in twins.left_out), twins.stand_ins[0].series.rank)
-    if sampling.middle_rank(run.ranks) in like:
+    if scan.hides_nan or sampling.middle_rank(run.ranks) in like:
         raise NotAlike
     return replace(scan, run=replace(run, checkpoints=tuple(checkpoints), twins=like))
 
