@@ -28,6 +28,18 @@ class _Look(NamedTuple):
     rescan: Rescan | None = None  # once it is known to have changed
 
 
+def in_full(
+    session: Session,
+    paths: Paths,
+    max_age: MaxAge | None = None,
+    where: Sequence[str] = (),
+    shows_unread: bool = False,
+) -> Iterator[RunAudit]:
+    from ckptctl.survey.survey import surveys
+
+    return map(summarise, surveys(session, paths, max_age, None, where, shows_unread))
+
+
 def audits(
     session: Session,
     paths: Paths,
@@ -35,11 +47,9 @@ def audits(
     where: Sequence[str] = (),
     shows_unread: bool = False,
 ) -> Iterator[RunAudit]:
-    """What `summarise` makes of each of `surveys`."""
+    """What `in_full` would give."""
     if session.settings.get("scheduler") or session.options.depth is Depth.data:
-        from ckptctl.survey.survey import surveys
-
-        yield from map(summarise, surveys(session, paths, max_age, None, where, shows_unread))
+        yield from in_full(session, paths, max_age, where, shows_unread)
         return
 
     def over_limit(look: _Look) -> str | None:

@@ -1,4 +1,4 @@
-"""Each audit made twice from one index: as it is, and with no reuse and every rank analysed."""
+"""Each audit made twice from one index: as it is, and by the full scan that `report` uses."""
 
 import os
 import shutil
@@ -11,9 +11,13 @@ from ckptctl.errors import CkptctlError
 from ckptctl.scan import twins
 from ckptctl.session import Session
 from ckptctl.storage.local import LocalStorage
-from ckptctl.survey import reuse
+from ckptctl.survey import audits, reuse
 from ckptctl.survey.rescan import Rescan
 from tests.jobs import START
+from tests.support import FIXTURES
+
+_NAN_INDEXES = (FIXTURES / "nan-runs/tf-nan").rglob("*.index")
+NAN = max(_NAN_INDEXES, key=lambda path: (len(path.name), path.name)).with_suffix("")
 
 
 def rows(db):
@@ -67,8 +71,7 @@ class Pair:
         if self.db.exists():
             shutil.copy(self.db, other)
         with self.monkeypatch.context() as patch:
-            patch.setattr(reuse, "key", lambda *_: None)
-            patch.setattr(twins, "LEAST_RANKS", 10**9)
+            patch.setattr("ckptctl.api.audit.audits", audits.in_full)
             fresh = self._outcome(path, other, options)
         self.way = None
         assert self._outcome(path, self.db, options) == fresh

@@ -13,8 +13,7 @@ from ckptctl.api.audit import forget
 from ckptctl.formats.tensorflow import bundle
 from ckptctl.scan import corruption, forking, twins
 from tests.jobs import SHARD, Job, write_bundle
-from tests.reading.audit_pairs import Pair, rewrite
-from tests.support import FIXTURES
+from tests.reading.audit_pairs import NAN, Pair, rewrite
 
 RANKS = 10
 
@@ -85,9 +84,8 @@ def test_damage_that_a_verify_found(pair, job, monkeypatch, recorded):
 
 
 def test_nan_in_the_middle_rank(pair, job):
-    nan = max((FIXTURES / "nan-runs/tf-nan").rglob("*.index"), key=lambda p: (len(p.name), p.name))
     for end in (".index", SHARD):
-        shutil.copy(f"{nan.with_suffix('')}{end}", job.file(1 + RANKS // 2, 2000, end))
+        shutil.copy(f"{NAN}{end}", job.file(1 + RANKS // 2, 2000, end))
     assert "diverged" in codes(pair, job, "twins")
 
 

@@ -14,9 +14,10 @@ import pytest
 import ckptctl
 from ckptctl.errors import CkptctlError
 from tests.formats.trainers import SPECIMENS
-from tests.jobs import Job
+from tests.jobs import SHARD, Job
 from tests.lifetime.trainers import INTERVAL, TRAINERS
-from tests.reading.audit_pairs import Pair, rewrite
+from tests.metrics import logs
+from tests.reading.audit_pairs import NAN, Pair, rewrite
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 1))
 RANKS = 9
@@ -120,6 +121,35 @@ class Life:
         with (self.file().parent / name).open("ab") as file:
             file.write(b"PK\3\4")
 
+    def link_a_file(self):
+        """To a copy outside the run, or to a half of one. Later harm goes through the link."""
+        content = (file := self.file()).read_bytes()
+        target = self.root.with_name(f"target-{self.rng.random()}")
+        target.write_bytes(content[: self.rng.choice([None, None, len(content) // 2])])
+        file.unlink()
+        file.symlink_to(target)
+
+    def log_events(self):
+        where = self.rng.choice([self.root, self.root / "logs", self.root.with_name("logs")])
+        times = [self.pair.now - logs.START - 10 * n for n in reversed(range(self.step() // 10 + 2))]
+        pause = self.rng.choice([0, 5000])
+        rows = [("loss", 10 * n, at - pause * (n < 60), 1.0) for n, at in enumerate(times[-200:])]
+        logs.write_events(where, rows)
+
+    def turn_to_nan(self):
+        if indexes := sorted(self.root.rglob(f"*-{self.step()}.index")):
+            prefix = self.rng.choice(indexes[:1] + indexes).with_suffix("")
+            for end in (".index", SHARD):
+                shutil.copy(f"{NAN}{end}", f"{prefix}{end}")
+
+    def lose_a_directory(self):
+        if (directory := self.file().parent) != self.root:
+            shutil.rmtree(directory)
+
+    def look(self):
+        command = self.rng.choice([ckptctl.drift, ckptctl.du, ckptctl.log, ckptctl.lineage.scan])
+        command(self.root, db=self.pair.db)
+
     def copy_in_place(self):
         shutil.copytree(self.root, copy := self.root.with_name("copy"), symlinks=True)
         shutil.rmtree(self.root)
@@ -164,7 +194,8 @@ class Life:
         often = [self.save, self.wait, self.change_options, self.mend] * 3 + [self.save] * 2
         harms = [self.crash, self.go_back, self.flip_a_byte, self.lose_a_file, self.add_a_file]
         commands = [self.prune, self.repair, self.undo, self.pin, self.verify, self.list]
-        others = [self.fill_the_disk, self.copy_in_place, self.edit_the_index]
+        others = [self.fill_the_disk, self.copy_in_place, self.edit_the_index, self.look]
+        others += [self.link_a_file, self.log_events, self.turn_to_nan, self.lose_a_directory]
         self.pair.audit(self.root)
         for move in self.rng.choices(
             [*often, *harms, self.set_a_pointer_back, *commands, *others], k=moves
