@@ -75,8 +75,9 @@ def find(
             grid.gaps += own.gaps
             grid.changes += own.changes
             # Where nothing says otherwise, a job has ended with its last save, or at a round step.
-            # One that it then started from, on a grid of its own, was an end too.
+            # One that it then started from, with the next step on a grid, was an end too.
             last = {stretch[-1].step, *(change.step - 1 for change in own.changes)}
+            last |= {step - 1 for step in steps.difference(own.off_cadence)}
             grid.off_cadence += [
                 step
                 for step in own.off_cadence
@@ -99,6 +100,8 @@ def _on_one_schedule(stretch: Sequence[Moment]) -> list[Moment]:
         before = moment._replace(follows=before.follows) if before and joined else moment
         if moment.step not in other:
             left.append(before)
+    if older := schedule.thinned([moment.step for moment in left]):
+        left[: older + 1] = [moment._replace(follows=None) for moment in left[: older + 1]]
     return left or [stretch[-1]]
 
 
@@ -107,7 +110,11 @@ def _usual(kin: Sequence[Sequence[Moment]], ended: Mapping[tuple[str, int], bool
     pairs = [pair for stretch in kin for pair in pairwise(stretch)]
     pairs = [pair for pair in pairs if _adjacent(*pair)] or pairs
     again = {step for s in kin for step in schedule.restarts([moment.step for moment in s])}
+    stops = {a.step for a, b in pairs if b.step in again}
     pairs = [(a, b) for a, b in pairs if b.step not in again]
+    # A stop may come a step short of the grid, and would look like the jitter of a clock.
+    whole = {b.step - a.step for a, b in pairs if a.step not in again or b.step not in stops}
+    pairs = [(a, b) for a, b in pairs if b.step not in stops or b.step - a.step + 1 not in whole]
     seen = {b.step - a.step for a, b in pairs if a.step not in again}
     # After a restart, a job counts either from the step that it loaded or from its first save.
     rises = [b.step - a.step + (a.step in again and b.step - a.step + 1 in seen) for a, b in pairs]
@@ -129,7 +136,7 @@ def _ends_early(first: int, last: int, ended: bool) -> bool:
     """Whether the only two saves are one of the grid and the job's end, not one interval apart."""
     rise = last - first
     if first % rise:
-        return ended or first % 10 == 0
+        return ended or first % 10 == 0 or (rise % 10 > 0 and first % rise not in (1, rise - 1))
     return ended and 10 * rise < first and first % 10 ** len(str(rise)) == 0
 
 

@@ -82,7 +82,19 @@ def restarts(steps: Sequence[int]) -> set[int]:
     return found
 
 
+def thinned(steps: Sequence[int]) -> int:
+    """How many saves precede the last few, where only every so many of the older were kept."""
+    rises = [b - a for a, b in pairwise(steps)]
+    older = next((n + 1 for n in reversed(range(len(rises))) if rises[n] != rises[-1]), 0)
+    kept = {*rises[: older - 1]}
+    if older < 3 or len(kept) > 1 or any(rise % rises[-1] for rise in rises):
+        return 0
+    off = [step for step in steps[older:] if (step - steps[0]) % min(kept)]
+    # One of them may be a stop. Saves that go on from the old grid show a new interval.
+    return older if len(off) > 1 and rises[older - 1] < min(kept) else 0
+
+
 def is_round(step: int, interval: int) -> bool:
-    """Rounder than the grid, as the end that someone set is, and a signal's step hardly ever."""
-    power = max(100, 10 ** len(str(interval)))
+    """Rounder than the grid, as a step that someone set is, and a signal's hardly ever."""
+    power = 100 if interval % 10 else max(100, 10 ** len(str(interval)))
     return step % power in (0, power - 1) and step > 0
