@@ -49,6 +49,7 @@ def test_kept_best_and_diverged_are_marked(out):
         *("goes", "kept", "kept", "diverged", "diverged")
     ]
     assert [*found.values()].count("best") == 1
+    assert "The weights are NaN at steps 60, 70, 80." in out.read_text()
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,10 @@ def test_nan_breaks_the_line_and_a_restart_dashes_it():
     assert drawn.undone.startswith("M800 ")
 
 
+def test_two_files_of_one_step_are_no_crowd():
+    assert not chart([[(4, 0.3), (6, 0.5)]], saves=[4, 6, 6]).crowded
+
+
 def test_the_drawing_is_bounded():
     rng = random.Random(0)
     curve = [(n, math.nan if n % 7 == 3 else rng.random() + 1) for n in range(70_000)]
@@ -122,15 +127,18 @@ def test_any_values_can_be_drawn():
         assert len(drawn.values) <= 8 and all(0 <= mark.y < 170 for mark in drawn.marks)
 
 
-@pytest.mark.parametrize("width", [1100, 360])
-def test_the_chart_in_a_browser(visit, out, tmp_path, width):
+def test_the_chart_in_a_browser(visit, out, tmp_path):
     for name in ("hf-nan", "tf-nan"):
         shutil.copytree(NAN / name, tmp_path / "runs" / name)
     long = LoggedJob(tmp_path / "runs/long").saves(2_000_000, log_history=[])
     points = [("train/loss", n * 10_000, n * 100.0, 9e-5 + 1e-7 / n) for n in range(1, 201)]
     write_events(long / "runs", points)
     report(tmp_path / "runs", out, Policy(keep_last=1))
-    page = visit(out, width)
+    for width in (1100, 360):
+        check_layout(visit(out, width), width)
+
+
+def check_layout(page, width):
     page.evaluate("document.querySelectorAll('details').forEach(own => own.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     script = """(plot, selector) => [...plot.querySelectorAll(selector)]

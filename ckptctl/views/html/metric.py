@@ -13,6 +13,7 @@ from itertools import groupby
 from statistics import median_low
 from typing import NamedTuple
 
+from ckptctl import text
 from ckptctl.model import Run
 from ckptctl.scores import Curve, Scores
 from ckptctl.views import words
@@ -206,6 +207,8 @@ def draw(
         where = words.checkpoint(winner.step, winner.saves[0].path)
         verdict = f"Best: {where}, with the {'highest' if higher else 'lowest'}, {_number(value)}."
         verdict += " A prune by these rules would remove it." if best[0] in going else ""
+    if diverged := [step for _, step, c in saves if c.diverged and not c.abandoned]:
+        verdict = f"{verdict} The weights are NaN at {text.steps(diverged)}.".strip()
     return Chart(
         name=scores.name,
         verdict=verdict,
@@ -224,5 +227,5 @@ def draw(
         ),
         marks=[*reversed(marks.values())],
         kinds=[kind for kind in _KINDS if any(mark.kind == kind for mark in marks.values())],
-        crowded=len(marks) < len(every),
+        crowded=len(marks) < len({step for _, step, _ in saves}),
     )
