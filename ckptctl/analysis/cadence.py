@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from statistics import median
+from statistics import median, median_high
 from typing import NamedTuple
 
 from ckptctl.analysis import grid, schedule, timeline, timing
@@ -34,10 +34,12 @@ class Cadence:
     stalls: tuple[timing.Stall, ...]
     drift: tuple[timing.Drift, ...]
     skew: tuple[Skew, ...]
+    save_steps: int | None = None  # the usual steps between saves, with a grid or without
     period: float | None = None  # the usual working time between saves, for people to read
     interruptions: int = 0  # stalls, and restarts from an earlier step
     unknown: str | None = None  # why there is no `seconds_per_step`
     event_files: tuple[str, ...] = ()  # where all times but those of `moments` come from, if any
+    logged_steps: tuple[int, int] | None = None  # their first and last. Saves may date the rest
     save_times: Mapping[int, float] = field(default_factory=dict)  # by those, of each save's step
     no_events: str | None = None  # why event files do not stand in for poor times of saves
 
@@ -90,16 +92,19 @@ def measure(run: Run, line: Sequence[Moment]) -> Cadence:
     drift: list[timing.Drift] = []
     ordinary: list[timing.Interval] = []
     for own in filter(None, spans):
-        stalled = timing.stalls(own, [i for i in usual if i.phase == own[0].phase])
+        # The first step of all is slow for its own reasons, such as compiling.
+        starts = {i.before for i in own if (i.phase, i.before) in slight and i.after > 1}
+        stalled = timing.stalls(own, [i for i in usual if i.phase == own[0].phase], starts)
         ends = {stall.before for stall in stalled}
         steady = [i for i in own if i.before not in ends and (i.phase, i.before) not in slight]
         stalls += stalled
         drift += timing.drift(steady)
         ordinary += steady
     rate = median(i.per_step for i in ordinary) if ordinary else None
-    period = rate and (
-        rate * found.interval if found.interval else median(i.seconds for i in ordinary)
-    )
+    pairs = (pair for stretch in stretches for pair in pairwise(stretch))
+    rises = [b.step - a.step for a, b in pairs if (b.phase, b.step) not in slight]
+    # A lone rise off any grid may end with the job's last save.
+    save_steps = found.interval or (median_high(rises) if rises[1:] else None)
     # To go on with a job that had ended is no interruption.
     stops = [(stall.phase, stall.after) for stall in stalls]
     stops += [(a[-1].phase, a[-1].step) for a, b in pairwise(stretches) if a[0].phase == b[0].phase]
@@ -117,10 +122,17 @@ def measure(run: Run, line: Sequence[Moment]) -> Cadence:
         stalls=tuple(stalls),
         drift=tuple(drift),
         skew=_skew(run),
-        period=period,
+        save_steps=save_steps,
+        period=rate and save_steps and rate * save_steps,
         interruptions=sum(stop not in recorded for stop in stops),
         unknown=None if rate else _why_unknown(run, line),
     )
+
+
+def with_setting(cadence: Cadence, every: int) -> Cadence:
+    """With the interval that the trainer was given, where too few saves are left to show it."""
+    rate = cadence.seconds_per_step
+    return replace(cadence, step_interval=every, save_steps=every, period=rate and rate * every)
 
 
 def _ended(run: Run, line: Sequence[Moment]) -> dict[tuple[str, int], bool]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
+from ckptctl.model import Moment
+
 UNTHINNED = 6  # points at the start of a launch
+# After the time come the host and process, then how many files that process had opened.
+_WRITER = re.compile(r"tfevents\.[0-9]+\.([^/]+\.[0-9]+)\.([0-9]{1,9})(?:\.v2)?$")
 
 
 class Launch(NamedTuple):
@@ -24,6 +29,7 @@ class Restart(NamedTuple):
     stopped: float  # the time of the last event before it
     started: float  # and of the first after it
     repeated: int  # steps, of those that were logged
+    new_process: bool  # by the files' names. A script may also open a new file as it goes
 
 
 @dataclass
@@ -52,8 +58,23 @@ def stride(steps: Sequence[int]) -> int:
     return median_low([b - a for a, b in pairwise(steps[:UNTHINNED])] or [1])
 
 
+def _by_new_process(before: str, after: str) -> bool:
+    """In containers every launch may have the same host and process id."""
+    old, new = _WRITER.search(before), _WRITER.search(after)
+    return bool(
+        old and new and before != after and (old[1] != new[1] or int(new[2]) <= int(old[2]))
+    )
+
+
+def _starts_anew(job: Job, launch: Launch, first_save: int) -> bool:
+    """A job with no save to resume from starts again soon. After a trial, people take longer."""
+    reached, stopped = job.last
+    retried = reached <= first_save and launch.times[0] - stopped < stopped - job.times[0]
+    return launch.steps[0] <= min(job.steps[0], stride(launch.steps)) and not retried
+
+
 def jobs(launches: Iterable[Launch], first_save: int) -> list[Job]:
-    """Oldest first. To start from nothing is a new job, unless there was no save to resume from."""
+    """Oldest first."""
     found: list[Job] = []
     for launch in sorted(launches, key=lambda launch: launch.times[0]):
         steps, times = launch.steps, launch.times
@@ -63,13 +84,14 @@ def jobs(launches: Iterable[Launch], first_save: int) -> list[Job]:
             start = max(bisect_right(times, job.last[1]), bisect_right(steps, job.last[0]))
             if start == len(steps):
                 continue
-        elif not job or (steps[0] <= min(job.steps[0], stride(steps)) and job.last[0] > first_save):
+        elif not job or _starts_anew(job, launch, first_save):
             found.append(job := Job())
         else:
             reached, stopped = job.last
             every = min(stride(steps), stride(job.steps)) if job.steps[1:] else stride(steps)
             repeated = reached - steps[0] + every if steps[0] <= reached else 0
-            job.restarts.append(Restart(stopped, times[0], repeated))
+            new_process = _by_new_process(job.files[-1], launch.file)
+            job.restarts.append(Restart(stopped, times[0], repeated, new_process))
             kept = max(1, bisect_left(job.steps, steps[0]))
             del job.steps[kept:], job.times[kept:]
             start = bisect_right(steps, job.steps[-1])
@@ -109,3 +131,29 @@ def covers(job: Job, saves: Sequence[int], sure: bool) -> bool:
     first, last = job.steps[0] - every, job.steps[-1] + every
     overlap = min(last, high) - max(first, low)
     return overlap >= (high - low) / 2 and (sure or job.steps[-1] <= 2 * high + every)
+
+
+def covers_some(job: Job, saves: Sequence[int], sure: bool) -> bool:
+    """Whether it logged the steps between any two of the saves."""
+    every = stride(job.steps)
+    inside = {step for step in saves if job.steps[0] - every <= step <= job.steps[-1] + every}
+    return sure and len(inside) > 1 and covers(job, [*inside], sure)
+
+
+def with_saves(job: Job, saves: Sequence[Moment]) -> Job:
+    """With the saves before and after the log, if those within it show their times to be true."""
+    dated = sorted((save.step, save.time) for save in saves if save.time is not None)
+    errors = [abs(time - at) for step, time in dated if (at := job.time_of(step)) is not None]
+    spans = [abs(b - a) for (_, a), (_, b) in pairwise(dated)]
+    if not errors or not spans or median_low(errors) > median_low(spans) / 2:
+        return job
+    steps, times, every = [*job.steps], [*job.times], stride(job.steps)
+    for step, time in dated:
+        if step > max(steps[-1], job.steps[-1] + every) and time > times[-1]:
+            steps.append(step)
+            times.append(time)
+    for step, time in reversed(dated):
+        if step < min(steps[0], job.steps[0] - every) and time < times[0]:
+            steps.insert(0, step)
+            times.insert(0, time)
+    return replace(job, steps=steps, times=times)

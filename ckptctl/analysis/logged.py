@@ -8,14 +8,14 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median, median_low
 
-from ckptctl.analysis import schedule, timing
+from ckptctl.analysis import launches, schedule, timing
 from ckptctl.analysis.cadence import Cadence
 from ckptctl.analysis.launches import Job, Restart
 from ckptctl.analysis.timing import Interval, Stall
 
-_ALWAYS_A_STALL = 300.0  # seconds, however long the time between saves
 _SPANS, _LEAST_SPAN = 100, 0.5  # how many a job is averaged into, and their seconds at least
 _NEAR = 5
+_CONVERTED = 100  # times faster than the saves say
 
 
 def measure(
@@ -23,6 +23,8 @@ def measure(
 ) -> Cadence | None:
     """`saved` is the cadence by the saves alone. `ended`: the steps at which a job was finished."""
     phase = saved.moments[0].phase if saved.moments else ""
+    logged_steps = job.steps[0], job.steps[-1]
+    job = launches.with_saves(job, saved.moments) if saved.intervals else job
     points = pairwise(zip(job.steps, job.times, strict=True))
     spans = [Interval(a, b, t1 - t0, phase, t0) for (a, t0), (b, t1) in points]
     restarts: dict[int, list[Restart]] = {}
@@ -33,11 +35,19 @@ def measure(
     stalled = _stalled(spans, restarts, saved.step_interval)
     steady = [span for n, span in enumerate(spans) if n not in stalled]
     rate = _rate(steady)
-    if not rate:
+    # A log that was converted from another, after the job, has the times of the conversion.
+    if not rate or _CONVERTED * rate < (saved.seconds_per_step or 0):
         return None
 
     size = max((job.steps[-1] - job.steps[0]) / _SPANS, _LEAST_SPAN / rate)
-    stalls, intervals, ordinary, interruptions = [], [], [], 0
+    stalls, intervals, ordinary = [], [], []
+
+    def planned(span: Interval) -> bool:
+        return any(span.after <= step < span.before for step in ended)
+
+    # Where few steps are logged, a quick restart shows only in the files' names.
+    quick = (n for n in restarts if n not in stalled and not planned(spans[n]))
+    interruptions = sum(restart.new_process for n in quick for restart in restarts[n])
     for is_stall, group in groupby(range(len(spans)), stalled.__contains__):
         places = [*group]
         own = spans[places[0] : places[-1] + 1]
@@ -51,8 +61,7 @@ def measure(
         end = again[-1].started if places[-1] in restarts else whole.start + whole.seconds
         excess, repeated = sum(stalled[n] for n in places), sum(r.repeated for r in again)
         stalls.append(Stall(whole.after, whole.before, excess, phase, start, end, repeated))
-        planned = not repeated and any(whole.after <= step < whole.before for step in ended)
-        interruptions += max(1, len(again)) - planned
+        interruptions += max(1, len(again)) - (not repeated and planned(whole))
     ordinary = [span for span in ordinary if span.per_step > 0]
     rate = _rate(ordinary) or rate
     pace = sum(span.seconds for span in steady) / sum(span.before - span.after for span in steady)
@@ -64,10 +73,11 @@ def measure(
         intervals=tuple(intervals),
         stalls=tuple(stalls),
         drift=tuple(move for move in timing.drift(ordinary) if _matters(move, ordinary)),
-        period=saved.step_interval and saved.step_interval * pace,
+        period=saved.save_steps and saved.save_steps * pace,
         interruptions=interruptions,
         unknown=None,
         event_files=tuple(dict.fromkeys(job.files)),
+        logged_steps=logged_steps,
         save_times=times,
     )
 
@@ -104,7 +114,7 @@ def _stalled(
     rate = _rate(usual)
     # As between saves, a pause counts from a fifth of their interval. A new file shows a restart.
     interval = every or (spans[-1].before - spans[0].after) / 20
-    least = min(_ALWAYS_A_STALL, 0.2 * interval * rate)
+    least = min(timing.ALWAYS_A_STALL, 0.2 * interval * rate)
     excess = {stall.before: stall.excess_seconds for stall in timing.stalls(spans, usual)}
     found = {}
     for n, span in enumerate(spans):

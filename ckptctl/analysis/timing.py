@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptctl.model import Moment
 
 _WINDOW = 5
-LEAST_STALL = 2.0  # seconds
+LEAST_STALL, ALWAYS_A_STALL = 2.0, 300.0  # seconds
 _DRIFT = 0.10 - 1e-3  # an exact 10% must not be lost to jitter
 
 
@@ -77,8 +77,13 @@ def _level(rates: Sequence[float]) -> float:
     return median([rate for rate in rates if rate <= 1.5 * fast])
 
 
-def stalls(own: Sequence[Interval], phase: Sequence[Interval]) -> list[Stall]:
-    """The stalls among one stretch's intervals; `phase` holds the whole phase's usual ones."""
+def stalls(
+    own: Sequence[Interval], phase: Sequence[Interval], starts: Collection[int] = ()
+) -> list[Stall]:
+    """The stalls among one stretch's intervals; `phase` holds the whole phase's usual ones.
+
+    `starts` are the steps that a job saved as it started again, which is no noise in its speed.
+    """
     if not phase or [*own] == [*phase[:1]] == [*phase]:
         return []
     everywhere = sorted(interval.per_step for interval in phase)
@@ -97,7 +102,8 @@ def stalls(own: Sequence[Interval], phase: Sequence[Interval]) -> list[Stall]:
         rate = max((_level(side) for side in sides if len(side) >= 3), default=overall)
         excess = spent - rate * steps
         scale = max(steps, usual_steps)
-        if excess > max(LEAST_STALL, share * rate * scale, 6 * noise * scale):
+        least = max(LEAST_STALL, share * rate * scale, 6 * noise * scale)
+        if excess > (min(least, ALWAYS_A_STALL) if interval.before in starts else least):
             dates = interval.start, interval.start + interval.seconds
             found.append(Stall(interval.after, interval.before, excess, interval.phase, *dates))
     return found

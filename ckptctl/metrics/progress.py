@@ -35,7 +35,9 @@ class _Track:
 
     def add(self, step: int, time: float) -> None:
         steps, times = self.steps, self.times
-        if steps and (step == steps[-1] or time < times[-1]):
+        if len(steps) > 1 and times[-2] <= time < times[-1] and steps[-2] < steps[-1] < step:
+            del steps[-1], times[-1]  # one time in the future must not hide all that follow
+        if time <= 0 or (steps and (step == steps[-1] or time < times[-1])):
             return
         self.count += 1
         self.falls += bool(steps) and step < steps[-1]
@@ -70,7 +72,7 @@ def _tracks(storage: Storage, log: LogFile) -> dict[str, _Track]:
         if (track := tracks.get(tag)) is None:
             track = tracks[tag] = _Track(_POINTS if len(tracks) < _FULL_TAGS else _FEW_POINTS)
         track.add(step, time)
-    return tracks
+    return {tag: track for tag, track in tracks.items() if track.count}
 
 
 def read(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import product
 
 from ckptctl import text
 from ckptctl.analysis import launches, logged
@@ -55,16 +56,19 @@ def measure(tree: Tree, run: Run, saved: Cadence, options: Options, limit: float
     saves = [moment.step for moment in saved.moments]
     first_save = min(filter(None, [saved.step_interval, *saves[:1]]), default=0)
     curves, ended = read(located.files), {c.step or 0 for c in numbered if c.ended}
-    for curve in curves:
-        if not any(launches.covers(j, saves, curve.sure) for j in launches.jobs(curve.launches, 0)):
+    # A part of the job is better than nothing, but not than times for all of it.
+    tests = [launches.covers, launches.covers_some] if saved.unknown else [launches.covers]
+    reason = "they do not cover the saves' steps" if curves else "they hold no steps"
+    for covers, curve in product(tests, curves):
+        if not any(covers(job, saves, curve.sure) for job in launches.jobs(curve.launches, 0)):
             continue
         whole = _with_earlier(curve, _versions_before(tree, located.files), read)
         for job in reversed(launches.jobs(whole, first_save)):
-            if launches.covers(job, saves, curve.sure) and (
-                timed := logged.measure(saved, job, sorted(evaluations), ended)
-            ):
-                return timed
-    raise NoTimes("they do not cover the saves' steps" if curves else "they hold no steps")
+            if covers(job, saves, curve.sure):
+                if timed := logged.measure(saved, job, sorted(evaluations), ended):
+                    return timed
+                reason = "they were written faster than the job trained"
+    raise NoTimes(reason)
 
 
 def _versions_before(tree: Tree, logs: Sequence[LogFile]) -> Iterator[list[LogFile]]:

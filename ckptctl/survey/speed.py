@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Literal
 
 from ckptctl import text
-from ckptctl.analysis.cadence import Cadence
+from ckptctl.analysis.cadence import Cadence, with_setting
 from ckptctl.errors import StorageError
+from ckptctl.formats import registry
 from ckptctl.formats.base import Options
 from ckptctl.model import Finding
 from ckptctl.scan.load import Scan
@@ -39,8 +40,11 @@ def measure(
     from ckptctl.metrics import wall_times  # it loads protobuf
 
     limit = math.inf if reach == "all" else SUSPECT_LIMIT if suspect else AUDIT_LIMIT
+    tree, few = Tree(storage), len(saved.moments) < 3 or not saved.step_interval
     try:
-        return wall_times.measure(Tree(storage), run, saved, options, limit), []
+        if few and (every := registry.get(run.format).logging.save_steps(tree, run)):
+            saved = with_setting(saved, every)
+        return wall_times.measure(tree, run, saved, options, limit), []
     except wall_times.TooLarge as error:
         message = f"Stalls and drift were not judged: that takes {error} of event files."
         note = Finding("speed-unchecked", "info", message, f"ckptctl drift {text.quote(run.path)}")

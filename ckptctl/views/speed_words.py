@@ -32,7 +32,7 @@ def per_step(seconds: float) -> str:
 def pace(cadence: Cadence) -> str:
     """How often the job saves and how fast it trains, as far as that is known."""
     parts = []
-    if len(cadence.moments) > (1 if cadence.step_interval else 2):
+    if cadence.step_interval or len(cadence.moments) > 2:
         every = cadence.step_interval
         apart = f", {text.duration(cadence.period)} apart" if cadence.period else ""
         when = f"every {every} steps" if every else "at irregular steps"
@@ -72,12 +72,27 @@ def no_speed(cadence: Cadence) -> str:
     return f"Speed is unknown: {cadence.unknown}."
 
 
+def _unlogged(cadence: Cadence, first: int, last: int) -> str:
+    start, end = cadence.intervals[0].after, cadence.intervals[-1].before
+    if (start, end) != (first, last):
+        by_files = any(moment.estimated for moment in cadence.moments)
+        own = "file times" if by_files else "the trainer's timestamps"
+        return f"Where the log is silent, {own} stand in. "
+    unknown = [m.step for m in cadence.moments if not first <= m.step <= last]
+    if sum(step < first for step in unknown) > 1 or sum(step > last for step in unknown) > 1:
+        return (
+            f"The log misses {text.count(len(unknown), 'save')}, so a stall there would not show. "
+        )
+    return ""
+
+
 def source(cadence: Cadence) -> str:
     """Where the times come from, or why not from event files."""
-    if files := cadence.event_files:
+    if cadence.logged_steps:
+        files, (first, last) = cadence.event_files, cadence.logged_steps
         folder = posixpath.commonprefix([*files]).rpartition("/")[0]
-        steps = f"steps {cadence.intervals[0].after} to {cadence.intervals[-1].before}"
-        return f"Times of {steps} are from {text.count(len(files), 'event file')} in {folder}"
+        where = f"{text.count(len(files), 'event file')} in {folder}"
+        return f"{_unlogged(cadence, first, last)}Times of steps {first} to {last} are from {where}"
     if cadence.no_events:
         return f"TensorBoard event files would give true times, but {cadence.no_events}."
     return "Times are those that the trainer recorded." if cadence.source == "trainer" else ""

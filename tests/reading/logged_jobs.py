@@ -11,10 +11,10 @@ from tests.jobs import START
 from tests.support import FIXTURES
 
 
-def write_events(folder, scalars):
+def write_events(folder, scalars, writer="host"):
     """`scalars` holds (tag, step, wall time, value)."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"events.out.tfevents.{len([*folder.iterdir()])}.host"
+    path = folder / f"events.out.tfevents.{len([*folder.iterdir()])}.{writer}"
     with path.open("wb") as file:
         for tag, step, time, value in scalars:
             summary = {"value": [{"tag": tag.encode(), "simple_value": value}]}
@@ -30,7 +30,7 @@ class LoggedJob:
     def __init__(self, path, start=START):
         self.path, self.now = path, start
 
-    def launch(self, first, last, pauses=None, wait=0, evaluates=(), every=10):
+    def launch(self, first, last, pauses=None, wait=0, evaluates=(), every=10, writer="host"):
         """`pauses` come after the step, and an evaluation after its pause."""
         scalars, self.now = [], self.now + wait
         for step in range(first + every, last + 1, every):
@@ -39,7 +39,7 @@ class LoggedJob:
             self.now += (pauses or {}).get(step, 0)
             if step in evaluates:
                 scalars.append(("eval/loss", step, self.now + 1, 1 / step))
-        write_events(self.path / "runs/job", scalars)
+        write_events(self.path / "runs/job", scalars, writer)
         return self
 
     def saves(self, *steps, times=None, **state):

@@ -40,6 +40,7 @@ def test_real_jobs_that_were_copied(tmp_path, name):
     assert (run["times_from"], run["estimated"], len(run["event_files"])) == ("events", False, 2)
     assert run["seconds_per_step"] == pytest.approx(0.2, abs=0.01)
     assert stalls(run) == [(32, 6, 0), (60, pytest.approx(7, abs=2), 6)]
+    assert run["step_interval"] == (None if name == "lightning" else 20)  # the Trainer records it
     assert [round(move["percent"], -1) for move in run["drift"]] == [100]
     assert (run["interruptions"], run["off_cadence"], run["gaps"]) == (2, [], [])
     audited = cli_json("audit", copy)["runs"][-1]
@@ -76,6 +77,55 @@ def test_each_restart_of_a_crash_loop_counts(job):
     job.launch(0, 300).launch(0, 1200, wait=50)  # the first had no save to resume from
     run = drift(job.launch(1000, 1100, wait=50).launch(1000, 2000, wait=50).saves(1500, 2000))
     assert (stalls(run), run["interruptions"]) == ([(10, 350, 300), (1000, 400, 300)], 3)
+
+
+def test_a_trial_long_before_is_no_restart(job):
+    run = drift(job.launch(0, 50).launch(0, 2000, wait=3600).saves(1500, 2000))
+    assert (run["stalls"], run["interruptions"]) == ([], 0)
+
+
+@pytest.mark.parametrize(("writer", "count"), [("a.8.0", 1), ("a.7.0", 1), ("a.7.1", 0)])
+def test_a_restart_too_quick_for_a_stall_is_an_interruption(job, writer, count):
+    job.launch(0, 5000, every=500, writer="a.7.0")
+    run = drift(job.launch(5000, 9000, wait=60, every=500, writer=writer).saves(8500, 9000))
+    assert (run["stalls"], run["interruptions"]) == ([], count)
+
+
+@pytest.mark.parametrize(("logged_steps", "lost"), [((0, 3000), 4000), ((2000, 5000), 1000)])
+def test_file_times_stand_in_where_the_log_is_silent(job, logged_steps, lost):
+    steps = range(1000, 5001, 1000)
+    times = [START + step + 9000 * (step > lost) for step in steps]
+    job.now = START + logged_steps[0] + 9000 * (logged_steps[0] > lost)
+    path = job.launch(*logged_steps).saves(*steps, times=times)
+    assert stalls(drift(path)) == [(lost, 9000, 0)]
+    assert "file times stand in" in cli("drift", path).stdout
+
+
+def test_the_times_of_a_slow_copy_do_not_stand_in(job):
+    times = [START + 1e6 + 10 * n for n in range(5)]
+    path = job.launch(0, 3000).saves(*range(1000, 5001, 1000), times=times)
+    assert drift(path)["stalls"] == []
+    assert "The log misses 2 saves" in cli("drift", path).stdout
+
+
+def test_a_short_log_is_better_than_no_times(job):
+    run = drift(job.launch(3000, 4000, {3300: 900}).saves(*range(1000, 4001, 1000)))
+    assert stalls(run) == [(3300, 900, 0)]
+
+
+def test_a_log_that_was_converted_afterwards_gives_no_times(job):
+    steps = range(500, 2001, 500)
+    write_events(job.path / "runs", [("train/loss", n, START + n / 1e4, 1) for n in range(2000)])
+    run = drift(job.saves(*steps, times=[START + step for step in steps]))
+    assert (run["times_from"], run["seconds_per_step"]) == ("files", 1)
+
+
+def test_a_missing_or_wild_time_is_passed_over(job):
+    odd = {10: 0, 700: START + 1e7}
+    scalars = [("train/loss", n, odd.get(n, START + n), 1) for n in range(10, 2001, 10)]
+    write_events(job.path / "runs", scalars)
+    run = drift(job.saves(1500, 2000))
+    assert (run["stalls"], run["elapsed_seconds"]) == ([], 1980)
 
 
 def test_other_jobs_in_the_directory_are_left_out(job):

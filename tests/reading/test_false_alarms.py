@@ -38,6 +38,11 @@ def both(*schedules, less=()):
         ([2000, 2010, 8000, 8010], None),
         ([2000, 2001, 8000], None),
         ([1, 1001, 2001, 2500, 2501, 3501, 4501], 1000),
+        ([0, 1, 1001, 2001, 3000, 3001, 4001, 5000, 5001, 6001, 7000], 1000),  # an Estimator
+        ([0, 1, *grid(251, 2001, 250), 2250, *grid(2251, 5001, 250)], 250),
+        ([782, 1143], None),
+        ([216, 432, 500, 648], 216),
+        ([1000, 2000, 3000, 3700, 3800, 3900], 100),  # the older ones were thinned by hand
         ([1, 500, 1000], 500),
         ([0, 1, *grid(500, 3000)], 500),
         ([0, *grid(499, 3000)], 500),
@@ -68,6 +73,7 @@ def test_ordinary_jobs(steps, interval):
         ([1, *grid(500, 2000), *grid(3500, 5000), 5043], [(2000, 3500, 2)], []),
         ([*grid(500, 3000), 4043], [(3000, 4043, 2)], []),
         (both(grid(500, 8000), [2001, 6001], less=[4000]), [(3500, 4500, 1)], [2001, 6001]),
+        ([500, 1000, 1500, 2000, 2450, 2500], [], [2450]),
         ([1, 2, 3, 4, 500, 501, 502], [(4, 500, 495)], []),
         ([500, 1000, 1500, 90000, 90500], [(1500, 90000, 176)], []),
         (both(grid(500, 8000), [1210, 1730, 6420]), [], [1210, 1730, 6420]),
@@ -91,11 +97,14 @@ def test_jobs_that_save_by_the_clock():
 
 
 def test_a_restart_is_not_the_speed_of_a_step(tmp_path):
-    steps, times = [2000, 2001, 8000, 8001], [2000, 2301, 8300, 98301]
+    steps, times = [0, 1, 2000, 2001, 8000, 8001], [0, 601, 2600, 3501, 9500, 99501]
     write_state(tmp_path, [f"ckpt-{step}" for step in steps], [START + time for time in times])
     (run,) = cli_json("drift", tmp_path, "--check", "state")["runs"]
     assert (run["seconds_per_step"], run["step_interval"], run["gaps"]) == (1, None, [])
-    assert [(s["after"], s["excess_seconds"]) for s in run["stalls"]] == [(8000, 90000)]
+    assert [(s["after"], s["excess_seconds"]) for s in run["stalls"]] == [
+        (2000, 900),
+        (8000, 90000),
+    ]
 
 
 def trainer_run(top, max_steps, best=None):
