@@ -31,7 +31,7 @@ def resolve(session: Session, found: Found) -> tuple[Scan, int | None] | None:
             scan, position = resolving.check_until_usable(
                 session, storage, scan, options.depth, _unless_skimmed
             )
-            if skimmed and divergence.found(scan.run):
+            if divergence.found(scan.run):
                 return None
             if position is not None or not skimmed:
                 return scan, position
