@@ -87,7 +87,10 @@ class Bases:
         for base, own in alike.items():
             for path in filter(None, (base.sure, *base.likely, *base.possible)):
                 sure = path == base.sure
-                wants.setdefault(path, []).append(_Want(own, sure, sure or path in base.likely))
+                want = _Want(own, sure, sure or path in base.likely)
+                linked = self._recorded.places.linked_from(path) if want.firm else ()
+                for place in (path, *linked):
+                    wants.setdefault(place, []).append(want)
         found: dict[str, dict[str, list[_Want]]] = {}
         for path in wants:
             for above in text.ancestry(path):
@@ -99,26 +102,27 @@ class Bases:
         root, found = storage.real(run.path), dict[str, list[Need]]()
         for path, wants in self._wanted.get(root, {}).items():
             if path != root:
-                found[run.path + path[len(root) :]] = [*self._reasons(wants)]
+                found[run.path + path[len(root) :]] = [*self._reasons(run, wants)]
             elif not self._recorded.places.holds_model(root):
                 # `from_pretrained(run, subfolder=save)` records the run alone.
                 vague = [_Want(want.adapters, False, False) for want in wants if want.sure]
                 for place in _could_be_bases(run, trash):
-                    found.setdefault(place, []).extend(self._reasons(vague))
+                    found.setdefault(place, []).extend(self._reasons(run, vague))
         for adapter in self._unknown[:1]:
             reason = f"may be the base of {adapter.path}, whose configuration cannot be read"
             for place in _could_be_bases(run, trash):
                 found.setdefault(place, []).append(Need(reason, guess=True))
         return found
 
-    def _reasons(self, wants: list[_Want]) -> Iterator[Need]:
+    def _reasons(self, run: Run, wants: list[_Want]) -> Iterator[Need]:
         wants = sorted(wants, key=lambda want: (not want.sure, not want.firm))
         for (adapter, *more), sure, firm in wants[:_NAMED]:
             gone = self._recorded.places.exists(adapter.holder) is False
             remark = ", which is no longer there (see index --forget)" * gone
             remark += f", and of {text.some([a.holder for a in more], 2)}" if more else ""
             how = "recorded" if sure else f"recorded as {secrets.in_text(adapter.base or '')}"
-            what = f"{'base' if sure else 'may be the base'} of the adapter {adapter.holder}"
+            where = adapter.path if adapter.holder == run.path else adapter.holder
+            what = f"{'base' if sure else 'may be the base'} of the adapter {where}"
             yield Need(f"{what} ({how}){remark}", guess=not firm)
 
 

@@ -7,6 +7,7 @@ it could mean is kept, and a base is named only where one reading stands out.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from ckptctl import text
@@ -33,8 +34,11 @@ class _Match(NamedTuple):
 
 def resolve(adapter: Adapter, places: Places, adapter_runs: Collection[str]) -> Base:
     given, holder = spelling.parse(adapter.base or ""), places.real(adapter.holder)
-    if not given.names:
+    if given.hub and not given.names:
         return Base(hub=given.hub)
+    if not given.names:  # `.` or `..`: the job ran in its base, and may have saved there too
+        above = islice(text.ancestry(places.real(adapter.path)), 1, 4)
+        return Base(possible=tuple(path for path in above if places.holds_model(path)))
     expected = _expected(adapter, given, places)
     matches = _matches(holder, given, places, expected)
     matches = [m for m in matches if m.path != places.real(adapter.path)]
@@ -93,13 +97,14 @@ def _standing_out(
     if len(best) != 1:
         return None
     match, whole = best[0], best[0].tail == len(given.names)
-    if match.anchored and (whole or match.tail > 1 or match.there):
-        return match
-    if whole and given.exact:
+    if whole and (match.anchored or given.exact):
         return match
     distinct = not given.hub and not all(map(spelling.is_common, given.names[-match.tail :]))
-    seen = match.there or places.removal(match.path)
-    return match if distinct and seen and match.tail > 1 else None
+    seen = bool(match.there or places.removal(match.path))
+    if match.tail == 1:
+        return match if match.anchored and match.there else None
+    # That `output` here has no such step is no sign that it is the `output` of another machine.
+    return match if match.anchored + distinct + seen >= 2 else None
 
 
 def _expected(adapter: Adapter, given: Spelling, places: Places) -> str | None:

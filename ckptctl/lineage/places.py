@@ -88,6 +88,15 @@ class Places:
         is_save = self.spot(path).save is not None and bool(listing.files)
         return is_save and "config.json" not in listing.files and not self.removal(path)
 
+    def linked_from(self, path: str) -> list[str]:
+        """The directories that a model's files are symbolic links into."""
+        with suppress(StorageError):
+            if (storage := self.storage(path)) and self.exists(path):
+                listing = storage.list(path)
+                targets = (to for name, to in listing.links.items() if name in listing.files)
+                return sorted({target.rpartition("/")[0] for target in targets} - {path})
+        return []
+
     def _endings(self, names: tuple[str, ...]) -> list[str]:
         """The paths through a known run or model that end with the most of these names.
 

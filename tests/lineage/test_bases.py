@@ -238,6 +238,30 @@ def test_only_a_known_loss_is_an_error(share):
     assert missing(share, code=0) == []
 
 
+def test_a_common_name_from_another_machine_is_no_known_loss(share):
+    pretrain(share / "output")
+    adapter(share / "downloaded", "/home/bob/output/checkpoint-999")
+    assert missing(share, code=0) == []
+    assert parents(share / "downloaded") == [("/home/bob/output/checkpoint-999", None)]
+    adapter(share / "moved", "/old/pretrain/checkpoint-100")
+    assert f"{share}/moved" in missing(share)[0]["message"]
+
+
+@pytest.mark.parametrize("base", [".", ".."])
+def test_a_job_may_have_run_in_its_base(share, base):
+    tuned = adapter(share / BASE / "tuned", base)
+    assert [*kept(share)] == ["pretrain@200"]
+    assert f"may be the base of the adapter {tuned}" in kept(share)["pretrain@200"]
+
+
+def test_a_base_made_of_links_keeps_the_save_that_they_lead_to(share, tmp_path):
+    (tmp_path / "start").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / "start" / name).symlink_to(share / BASE / name)
+    adapter(share / "tuned", tmp_path / "start")
+    assert [*kept(share, "--include-doubtful")] == ["pretrain@200"]
+
+
 def test_on_an_object_store(share):
     store = MemoryStore(share.parent.name)
     adapter(copy(share, "lora") / "lora/checkpoint-40", f"/scratch/job/{BASE}")
