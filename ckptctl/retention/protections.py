@@ -244,6 +244,8 @@ def _of_save(
         yield Protection(subject, save.hold)
     elif save.hold and not allowed.doubtful and save.presence != "pruned":
         yield Protection(subject, f"{save.hold} (see --include-doubtful)")
+    if save.like_export and save.weights_whole and not allowed.doubtful:
+        yield Protection(subject, "it may be an exported model (see --include-doubtful)", _LEAVING)
     yield from _not_opted_in(subject, save.opt_in, allowed)
     if save.outside:
         yield Protection(subject, "belongs to another directory", _LEAVING)

@@ -115,10 +115,12 @@ def in_run(
     models = search.models()
     ends = _final(formats[0], site.path, search.unread) if any(s.whole for s in saves) else []
     final = [search.unread.pop(path) for path in ends]
+    bundles = {f"{model.path}/variables" for model in models if model.kind == "SavedModel"}
     runs = [
         path
         for path in possible_runs
-        if any(file.startswith(f"{path}/") for file in search.unread)
+        if path not in bundles
+        and any(file.startswith(f"{path}/") for file in search.unread)
         and _detect(tree, path, options)
     ]
     return search.result()._replace(

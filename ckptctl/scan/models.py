@@ -23,7 +23,8 @@ _WEIGHTS = re.compile(
 )
 _INDEX = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
 _VARIABLES = re.compile(r"variables\.(index|data-\d{5}-of-\d{5})")
-_LIKE_A_SAVE = re.compile(r"(?i)((checkpoint|ckpt|(global_)?step|iter|epoch)s?[-_=]?)?\d+")
+# A bare number of ten digits is a time, as exporters name their versions.
+_LIKE_A_SAVE = re.compile(r"(?i)(checkpoint|ckpt|(global_)?step|iter|epoch)s?[-_=]?\d+|\d{1,9}")
 
 
 class Model(NamedTuple):

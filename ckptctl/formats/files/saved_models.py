@@ -20,6 +20,7 @@ GRAPH, _VARIABLES = "saved_model.pb", "variables/variables"
 _INDEX = f"{_VARIABLES}.index"
 _SHARD = re.compile(rf"{_VARIABLES}\.data-[0-9]{{5}}-of-([0-9]{{5}})")
 _KERAS = "keras_metadata.pb"
+_FOR_USE = re.compile(r"(?i)(?<![a-z])(export|serv(ing|ed?\b)|release|deploy)")
 
 
 class Work(NamedTuple):
@@ -70,6 +71,8 @@ def add(save: FileSave, tree: Tree, parent: Listing, name: str) -> None:
     save.user_files += found.user_files
     save.problem = save.problem or folder.problem
     save.weights_harmed |= folder.weights_harmed
+    # A job's saves and its exports have the same files, so only a name can tell.
+    save.like_export |= bool(_FOR_USE.search(f"{text.name(parent.path)}/{name}"))
     if folder.own and not folder.has_model:
         folder.keep("nothing shows that TensorFlow wrote its files", guess=True)
     if folder.hold:

@@ -112,6 +112,7 @@ class HuggingFace(StepFormat):
         folder.claim([*names.own(folder.names), *engines], names.STATE)
         folder.opt_in = on_deepspeed.FORMAT if engines else None
         staging.mark_upload(folder)
+        folder.like_export = all(pretrained.role(n) or n == "README.md" for n in folder.own)
         if names.INCOMPLETE in folder.names:
             folder.fail(names.INCOMPLETE, "says that the save did not finish", unfinished=True)
         folder.need_marker(names.STATE)

@@ -30,6 +30,7 @@ class FileSave:
     unjudged: str | None = None
     hold: str | None = None
     hold_is_guess: bool = False
+    like_export: bool = False
     barred: str | None = None  # why a resume must pass it over
     last_resort: bool = False
     repeats: bool = False  # as in `Checkpoint`, like the next
@@ -93,6 +94,7 @@ class FileSave:
             weights_only=self.weights_only,
             unjudged=self.unjudged,
             hold_is_guess=self.hold_is_guess,
+            like_export=self.like_export,
             has_model=has_model,
             no_optimizer=self.no_optimizer,
             job=self.job,

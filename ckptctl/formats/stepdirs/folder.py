@@ -68,6 +68,7 @@ class Folder:
         self.scopes: set[str] = set()
         self.hold: str | None = None
         self.hold_is_guess = False
+        self.like_export = False
         self.barred: str | None = None
         self.cut = False
         self.job: int | None = None
@@ -249,6 +250,7 @@ class Folder:
             weights_only=self.weights_only,
             unjudged=self.unjudged,
             hold_is_guess=self.hold_is_guess,
+            like_export=self.like_export,
             has_model=self.has_model,
             no_optimizer=self.optimizer is False,
             also_checked=tuple(self.file(name) for name in sorted({*self.also_checked})),
