@@ -50,7 +50,7 @@ def _edge(child: str, trails: Mapping[str, Trail], forks: list[_Fork]) -> Iterat
     if len({fork.parent for fork in forks}) == 1:
         steps = tuple(fork.step for fork in forks)
         step, steps = (None, steps) if steps[1:] else (steps[0], ())
-        note = "resumed: it has the parent's history up to there"
+        note = "resumed from it, by their shared history"
         yield Edge(forks[0].parent, child, step, "recorded", note=note, steps=steps)
 
 

@@ -36,6 +36,12 @@ def evidence(edge: Edge) -> str:
     return ", ".join(filter(None, [kinds, _doubt(edge), _FATES.get(edge.state)]))
 
 
+def detail(edge: Edge) -> str:
+    """What was seen, less what `evidence` says."""
+    said = f"the {_NAMES[edge.evidence]}" if edge.evidence in _NAMES else ""
+    return edge.note.removeprefix(said).lstrip(",;: ")
+
+
 def source(edge: Edge, parent: Node) -> str:
     """Which of the parent's checkpoints it is. Empty where the parent has only one."""
     if edge.final_model:
@@ -82,6 +88,12 @@ def confirmation(lineage: Lineage) -> str | None:
         parent = edge.parent if step is None else f"{edge.parent}@{step}"
         return f"ckptctl lineage link {text.quote(edge.child)} {text.quote(parent)}"
     return None
+
+
+def legend(lineage: Lineage) -> str:
+    if not any(edge.guess and edge.margin for edge in lineage.edges):
+        return ""
+    return " At margin 2, the next nearest save is twice as far."
 
 
 def census(lineage: Lineage) -> str:

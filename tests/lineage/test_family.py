@@ -1,12 +1,15 @@
 """Models outside runs, and the drawings of a whole folder."""
 
 import json
+import os
 import shutil
 
 import pytest
 
 from tests.lineage.family import FAMILY, adapter, copy, kept, pretrain
 from tests.support import FIXTURES, cli, cli_json, tree
+
+SAVED_MODELS = FIXTURES / "files-runs/saved-models"
 
 
 def test_a_new_user_gets_the_whole_family(tmp_path):
@@ -21,7 +24,8 @@ def test_a_new_user_gets_the_whole_family(tmp_path):
     assert len(content["members"]) == len(truth)
 
     lines = [" ".join(line.split()) for line in cli("lineage", "show", FAMILY).stdout.splitlines()]
-    assert "├─ lora step 40 step 200 recorded" in lines
+    assert "├─ lora step 40 step 200 recorded: the adapter's base" in lines
+    assert "└─ export-bf16 exported model step 350 same weights: cast to bfloat16" in lines
     assert any(line.startswith("├? tune-a") and "a guess, margin" in line for line in lines)
     assert "No known relatives: same-seed, unrelated" in lines
     assert cli("lineage", "show", FAMILY, "--format", "dot").stdout.count("style=dashed") == 2
@@ -61,7 +65,7 @@ def exports(tmp_path):
     sharded = next((FIXTURES / "torch-runs/hf-sharded").glob("checkpoint-*"))
     state = shutil.ignore_patterns("*.pt", "*.pth", "train*")
     shutil.copytree(sharded, top / "sharded", ignore=state)
-    shutil.copytree(next(FIXTURES.glob("files-runs/**/saved_model.pb")).parent, top / "served")
+    shutil.copytree(SAVED_MODELS / "epoch_1", top / "served")
     adapter(top / "tuned", "gpt2")
     return top
 
@@ -88,6 +92,51 @@ def test_exports_are_known_and_never_deleted(exports):
     before = {path: data for path, data in tree(exports).items() if "checkpoint-" not in path}
     cli("prune", exports, "--keep-last", 1, "--formats", "all", "--leftovers", "--apply")
     assert before.items() <= tree(exports).items()
+
+
+def test_an_export_that_is_named_like_a_trainers_save_stays(tmp_path):
+    run = pretrain(tmp_path / "run")
+    export = shutil.copytree(FAMILY / "export-bf16", run / "checkpoint-170")
+    torn = shutil.copytree(export, run / "checkpoint-180") / "model.safetensors"
+    torn.write_bytes(torn.read_bytes()[:-100])
+    for path in run.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    before, old = tree(export), ("--grace", "0s")
+    assert kept(run, *old) == {"run@170": "it may be an exported model (see --include-doubtful)"}
+    assert kept(run, *old, "--include-doubtful") == {}
+    shutil.rmtree(torn.parent)
+    cli("repair", run, "--to", 150, "--stopped", "--apply")
+    cli("empty-trash", run)
+    (left,) = [path.parent for path in run.glob(".ckptctl/trash/*/*/model.safetensors")]
+    assert tree(left) == before
+    left.rename(export)
+    cli("archive", run, "--whole-run", "--stopped", *old, "--to", tmp_path / "cold", "--apply")
+    assert [*run.glob("checkpoint-*")] == [export]
+
+
+@pytest.mark.parametrize(
+    ("names", "stay"), [("export/step_{}", 2), ("m/serving_epoch{}", 2), ("observed/epoch_{}", 0)]
+)
+def test_numbered_saved_models_stay_if_a_name_says_that_they_are_exports(tmp_path, names, stay):
+    for n in (1, 2, 3):
+        saved = shutil.copytree(SAVED_MODELS / f"epoch_{n}", tmp_path / names.format(n))
+    assert len(kept(saved.parent)) == stay
+
+
+def test_a_served_version_is_a_model_and_no_run(tmp_path):
+    run = pretrain(tmp_path / "run")
+    served = shutil.copytree(SAVED_MODELS / "epoch_1", run / "export/1700000000")
+    for path in served.rglob("*"):
+        path.touch()
+    audit = cli_json("audit", run, "--fail-on", "warning")
+    assert [model["path"] for model in audit["models"]] == [str(served)]
+    assert cli_json("du", run)["kinds"]["unread"] == 0
+    assert "Another run" not in cli("latest", run).stderr
+
+
+def test_a_model_is_not_identified_as_itself(tmp_path):
+    cli("lineage", "scan", copy(tmp_path, "export-bf16"))
+    assert "No other indexed save" in cli("lineage", "identify", tmp_path / "export-bf16").stdout
 
 
 def test_an_export_is_no_proof_that_nothing_was_saved(exports):

@@ -68,6 +68,7 @@ class Families(NamedTuple):
     alone: Sequence[str]  # the models that are in no family. The page lists the runs elsewhere
     more: int
     confirm: str | None
+    legend: str
     command: str
 
 
@@ -82,7 +83,8 @@ def _rows(lineage: Lineage) -> Iterator[Row]:
         lines = ["gap" if last else "stem" for last in lasts[:-1][-_DEEPEST:]]
         lines.append("twig" if lasts[-1] else "twig stem")
         source = lineage_words.source(edge, lineage.nodes[edge.parent])
-        yield Row(path, lines, summary, source, lineage_words.evidence(edge), edge.note, edge.guess)
+        why = lineage_words.evidence(edge), lineage_words.detail(edge)
+        yield Row(path, lines, summary, source, *why, edge.guess)
 
 
 def draw_all(lineage: Lineage) -> Families | None:
@@ -95,6 +97,7 @@ def draw_all(lineage: Lineage) -> Families | None:
         alone[:_MOST_ALONE],
         more=len(rows[_MOST_ROWS:]) + len(alone[_MOST_ALONE:]),
         confirm=lineage_words.confirmation(lineage),
+        legend=lineage_words.legend(lineage),
         command=f"ckptctl lineage show {text.quote(lineage.run)} --all",
     )
 
@@ -126,7 +129,9 @@ def _forest(lineage: Lineage, edges: Sequence[Edge]) -> list[Branch]:
 
     def branch(path: str, edge: Edge | None = None) -> Branch:
         children = [branch(own.child, own) for own in below.pop(path, [])]
-        how = (_label(lineage, edge), edge.note, edge.guess) if edge else ("", "", False)
+        how = ("", "", False)
+        if edge:
+            how = _label(lineage, edge), lineage_words.detail(edge), edge.guess
         summary = lineage_words.summary(lineage.nodes[path])
         return Branch(path, path == lineage.run, summary, *how, children)
 

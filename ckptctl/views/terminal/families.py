@@ -25,8 +25,10 @@ def _rows(lineage: Lineage, show_all: bool) -> Iterator[Sequence[Piece]]:
         stems = "".join("   " if last else "│  " for last in lasts[:-1][-_DEEPEST:])
         twig = ("└" if lasts[-1] else "├") + ("? " if edge.guess else "─ ")
         why = lineage_words.evidence(edge)
-        if edge.note and (show_all or lineage.nodes[edge.parent].kind in ("hub", "path")):
-            why += f": {edge.note}"
+        # These two say little alone: the weights may be a cast, or a few frozen layers.
+        telling = edge.evidence in ("recorded", "weights") and not edge.guess
+        if (show_all or telling) and (detail := lineage_words.detail(edge)):
+            why += f": {detail}"
         yield (
             (stems + twig + name, "yellow" if edge.guess else ""),
             (what, "dim"),
@@ -56,7 +58,8 @@ def show(lineage: Lineage, show_all: bool) -> None:
         screen.item(["No known relatives: "], text.some(alone, len(alone) if show_all else _ALONE))
     if command := lineage_words.confirmation(lineage):
         screen.line()
-        screen.line(("? marks a guess.", "yellow"), " To confirm or correct one:")
+        legend = lineage_words.legend(lineage)
+        screen.line(("? marks a guess.", "yellow"), legend, " To confirm or correct one:")
         screen.line((f"  {command}", "cyan"))
     if lineage.checked in ("state", "files"):
         screen.line()

@@ -38,7 +38,8 @@ def _tree(screen: Screen, lineage: Lineage, edges: Sequence[Edge], up: bool, lim
                 "yellow" if edge.guess or edge.pruned else "green",
             ),
         )
-        for remark in filter(None, (edge.note, lineage_words.summary(lineage.nodes[far]))):
+        remarks = lineage_words.detail(edge), lineage_words.summary(lineage.nodes[far])
+        for remark in filter(None, remarks):
             screen.line((f"{inner}{'│' if far in below else ' '} {remark}", "dim"))
         stack += branches(far, inner)
         shown += 1
@@ -123,6 +124,10 @@ def show_identity(result: Identity) -> None:
         screen.line(f"No indexed run holds or held {result.path}.")
         return screen.next("ckptctl lineage scan FOLDER_OF_RUNS")
     by_weights = any(match.evidence == "weights" for match in result.matches)
+    others = [match for match in result.matches if match.path != result.path]
+    if by_weights and not others:
+        screen.line(f"No other indexed save or model has the weights of {result.path}.")
+        return screen.next("ckptctl lineage scan FOLDER_OF_RUNS")
     rows: list[Sequence[Piece]] = [("run", "step", "save", "at its last scan", "evidence")]
     for match in result.matches:
         status = words.REMOVED_BY.get(match.status, match.status)
@@ -134,8 +139,5 @@ def show_identity(result: Identity) -> None:
         rows.append(((match.run, "bold"), step, name, state, how))
     screen.line(f"{result.path} has the same {'weights' if by_weights else 'content'} as:")
     screen.table([row if by_weights else row[:-1] for row in rows], right=(1,))
-    others = [match for match in result.matches if match.path != result.path]
     if by_weights and len({(m.run, m.step) for m in others}) > len({m.run for m in others}):
         screen.line(("Equal weights in several saves prove the run and not the step.", "dim"))
-    if by_weights and not others:
-        screen.next(f"ckptctl lineage show {text.quote(result.matches[0].run)}")
