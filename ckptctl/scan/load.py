@@ -45,6 +45,7 @@ class Scan:
     damage: Mapping[str, Sequence[Damage]] = field(default_factory=dict)  # recorded, not yet judged
     cuts: Cuts = field(default_factory=dict)  # the saves that repairs have abandoned
     taken_up: frozenset[str] = frozenset()  # recorded as cut off, yet the job goes on from them
+    resume_only: bool = False  # older saves may have been taken on trust
     # Shared by the copies of one scan, so that several plans read each sample once.
     samples: dict[str, Sample] = field(default_factory=dict, compare=False)
 
@@ -141,7 +142,9 @@ def scan(found: Found, options: Options) -> Scan:
         around = homes.around(tree, site, options)
     except StorageError as problem:
         error = error or str(problem)
-    result = Scan(site, run, options.depth, kept, error, around=around)
+    result = Scan(
+        site, run, options.depth, kept, error, around=around, resume_only=options.resume_only
+    )
     held, taken_up = cuts.judge(tree.storage, run, cuts.recorded(result.homes, site.format))
     if held and any(save.path in held for c in run.checkpoints for save in c.saves):
         run = load({path: Cut(c.entry.timestamp, c.target) for path, c in held.items()}, past)

@@ -54,8 +54,7 @@ def check_until_usable(
         scan = nan_search.these(storage, scan, [position])
         if not scan.run.checkpoints[position].diverged:
             continue
-        # A short cut has not listed the older saves, and gives way to the full path.
-        if pick is _trainers_pick or any(s.skimmed for c in scan.run.checkpoints for s in c.saves):
+        if scan.resume_only:  # it has not looked at the older saves, and gives way to a full scan
             return scan, None
         if depth is Depth.data:
             scan = nan_search.everything(storage, scan)
@@ -97,7 +96,7 @@ def shortcut(session: Session, found: Found) -> tuple[Scan, int | None] | None:
             return None
         if corruption.may_be_recorded(found, options, run.checkpoints[-1].saves):
             return None
-        scan = Scan(site, tiers.marked(run, tree, ask=False), options.depth)
+        scan = Scan(site, tiers.marked(run, tree, ask=False), options.depth, resume_only=True)
         scan, position = check_until_usable(
             session, tree.storage, scan, options.depth, _trainers_pick
         )
@@ -123,10 +122,16 @@ def look_around(
 def resolve(
     session: Session, found: Found, depth: Depth, pick: Pick = resume.latest
 ) -> tuple[Scan, int | None]:
-    def once(found: Found) -> tuple[Scan, int | None]:
-        scan = load.scan(found, replace(session.options, depth=depth))
+    def look(found: Found, resume_only: bool) -> tuple[Scan, int | None]:
+        scan = load.scan(found, replace(session.options, depth=depth, resume_only=resume_only))
         scan = look_around(session, found, scan, quick=True)
         return check_until_usable(session, found.tree.storage, scan, depth, pick)
+
+    def once(found: Found) -> tuple[Scan, int | None]:
+        scan, position = look(found, session.options.resume_only)
+        if scan.resume_only and divergence.found(scan.run):
+            return look(found, resume_only=False)
+        return scan, position
 
     return checks.retry_if_files_vanish(found, session.options, once)
 

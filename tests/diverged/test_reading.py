@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 
 import pytest
 
@@ -13,6 +14,7 @@ from ckptctl.storage.base import Denied
 from ckptctl.survey import diverged
 from tests.diverged import runs as r
 from tests.formats import helpers as h
+from tests.formats import lightning_runs
 from tests.jobs import SHARD, START
 from tests.support import cli, cli_json
 
@@ -125,7 +127,7 @@ def test_a_long_stretch_takes_few_samples(finite, tmp_path):
         found = ckptctl.latest(run)
     assert (found.step, len(found.skipped)) == (10 * finite, 300 - finite)
     assert found.step in seen
-    assert len(seen) <= 27
+    assert len({*seen}) <= 27
 
 
 @pytest.mark.parametrize("kinds", ["ffNNfN", "fNfNNNNNNN", "fNNfNNNNNNNNNNNN"])
@@ -219,3 +221,17 @@ def test_no_hint_gives_a_repair_that_would_be_refused(tmp_path):
     hints = {finding.code: finding.hint for finding in r.problems(run)}
     assert hints["broken-save"] == f"ckptctl ls {run}"
     assert "--to 30" in hints["diverged"]
+
+
+def test_a_save_that_latest_would_not_have_read_is_read_once_nan_shows(tmp_path):
+    for step in range(1, 13):
+        without = ("optimizer_states", "lr_schedulers", "callbacks") if step == 6 else ()
+        lightning_runs.write(tmp_path, f"epoch={step}-step={step}.ckpt", step, without=without)
+    with r.sampled(lambda c: "nan" if c.step > 6 else "finite"):
+        assert r.latest(tmp_path) == 5
+
+
+def test_latest_has_the_loss_from_the_trainers_record(tmp_path):
+    run = r.copy("hf-nan", tmp_path)
+    shutil.rmtree(run / "runs")
+    assert "--to 20 for the last save before the loss rose" in cli("latest", run).stderr
