@@ -130,7 +130,8 @@ def require_not_retired(scan: Scan) -> None:
     if not (point := retired(scan)):
         return
     root, step = scan.run.path, point.what.step
-    here = [c.step for c in scan.run.checkpoints if c.consistent and c.step is not None]
+    usable = (c for c in scan.run.checkpoints if c.consistent and not c.diverged)
+    here = [c.step for c in usable if c.step is not None]
     repair = f"ckptctl repair {text.quote(root)} --to"
     instead = f". To go on from step {here[-1]} instead: {repair} {here[-1]}" if here else ""
     raise Retired(

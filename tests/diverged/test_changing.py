@@ -1,5 +1,6 @@
 """Every change keeps the last finite saves, and `repair` goes back to one."""
 
+import shutil
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from tests.diverged import runs as r
 from tests.files import helpers as files
 from tests.formats import helpers as h
 from tests.formats.trainers import SPECIMENS
-from tests.jobs import START, write_state
+from tests.jobs import SHARD, START, write_state
 from tests.support import cli, cli_json, tree
 
 ONE = ("--keep-last", 1)
@@ -296,3 +297,21 @@ def test_nan_that_only_verify_sees_is_known_to_every_command_until_a_clean_verif
 def test_verify_records_no_nan_that_every_command_sees(tmp_path):
     cli("verify", r.made(tmp_path, "fN"), code=1)
     assert not (tmp_path / ".ckptctl").exists()
+
+
+def test_a_nan_save_is_no_stand_in_for_one_that_only_the_index_knows_corrupt(tmp_path):
+    run = r.made(tmp_path, "ffffNf")
+    data = bytearray((shard := run / f"ckpt-60{SHARD}").read_bytes())
+    data[len(data) // 2] ^= 1
+    h.rewrite(shard, bytes(data))
+    cli("verify", run, code=1)
+    shutil.rmtree(run / ".ckptctl")
+    assert r.removed(run, *ONE, "--include-diverged") == [10, 50]
+
+
+def test_a_run_that_was_archived_whole_is_not_told_to_go_on_from_nan(tmp_path):
+    run = r.made(tmp_path / "run", "ffN")
+    cli("pin", run, 30)
+    said = cli("archive", run, "--whole-run", "--to", tmp_path / "cold", *r.NOW).stdout
+    assert (r.present(run), "latest:" in said) == ([30], False)
+    assert "--to 30" not in cli("latest", run, code=4).stderr

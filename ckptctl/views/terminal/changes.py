@@ -66,10 +66,11 @@ def _detail(screen: Screen, run: RunPrune, verbs: Verbs, show_all: bool) -> None
         ]
         screen.line(("  oldest  ", "dim"), *pieces, ("  newest", "dim"))
         screen.line()
-    by_reason: dict[str, list[int | None]] = {"latest": []} if run.keep else {}
+    by_reason: dict[str, list[int | None]] = {"latest": []}  # it comes first
     for kept in reversed(run.keep):
         for reason in kept.reasons:
             by_reason.setdefault(reason, []).insert(0, kept.step)
+    by_reason = {reason: steps for reason, steps in by_reason.items() if steps}
     shown = [*by_reason.items()][: None if show_all else _REASONS]
     staying, going = [kept.step for kept in run.keep], [item.step for item in run.remove]
     for reason, steps in shown:
