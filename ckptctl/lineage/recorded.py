@@ -180,7 +180,7 @@ class Recorded:
             if base.sure:
                 spot = self.places.spot(base.sure)
                 if not base.sure.endswith(f"/{given.strip('./')}"):
-                    note += f", recorded as {given}"
+                    note += f", given as {given}"
                 final = spot.final_model
                 yield Edge(spot.node, child, spot.step, "recorded", note=note, final_model=final)
                 continue

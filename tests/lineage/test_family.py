@@ -107,9 +107,8 @@ def test_an_export_that_is_named_like_a_trainers_save_stays(tmp_path):
     shutil.rmtree(torn.parent)
     cli("repair", run, "--to", 150, "--stopped", "--apply")
     cli("empty-trash", run)
-    (left,) = [path.parent for path in run.glob(".ckptctl/trash/*/*/model.safetensors")]
-    assert tree(left) == before
-    left.rename(export)
+    (left,) = run.glob(".ckptctl/trash/*/checkpoint-170")
+    assert tree(left.rename(export)) == before
     cli("archive", run, "--whole-run", "--stopped", *old, "--to", tmp_path / "cold", "--apply")
     assert [*run.glob("checkpoint-*")] == [export]
 
