@@ -108,6 +108,25 @@ def test_the_times_of_a_slow_copy_do_not_stand_in(job):
     assert "The log misses 2 saves" in cli("drift", path).stdout
 
 
+@pytest.mark.parametrize("copied", [True, False])
+def test_a_copy_of_a_pruned_run_has_no_stall_at_the_copy(job, tmp_path, copied):
+    steps, later = range(500, 3001, 500), time.time() + 60
+    path = job.saves(*steps, times=[START + step for step in steps])
+    cli("prune", path, "--keep-last", 1, "--stopped", "--apply")
+    path = shutil.copytree(path, tmp_path / "copy")
+    for file in path.glob("checkpoint-*/*") if copied else ():
+        os.utime(file, (later, later))
+    LoggedJob(path).saves(3500, times=[later + 500])
+    assert [stall["after"] for stall in drift(path)["stalls"]] == ([] if copied else [3000])
+
+
+def test_a_file_server_whose_clock_is_ahead_made_no_copy(job):
+    steps = range(500, 3001, 500)
+    path = job.saves(*steps, times=[time.time() - 2900 + step for step in steps])
+    cli("prune", path, "--keep-last", 1, "--stopped", "--apply")
+    assert drift(path)["elapsed_seconds"] == pytest.approx(2500, abs=1)
+
+
 def test_a_short_log_is_better_than_no_times(job):
     run = drift(job.launch(3000, 4000, {3300: 900}).saves(*range(1000, 4001, 1000)))
     assert stalls(run) == [(3300, 900, 0)]
