@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
@@ -20,6 +21,7 @@ from ckptctl.storage.client import conflict
 from ckptctl.storage.keys import Entry
 from ckptctl.storage.objects import ABSENT, ObjectStorage
 from ckptctl.storage.remote_uploads import S3Upload, Target
+from ckptctl.storage.s3_quick import QuickReads
 from ckptctl.storage.threads import WIDTH
 
 COPY_PART = 512 << 20  # one request can copy 5 GB, but may time out on the way
@@ -93,6 +95,7 @@ class S3Storage(ObjectStorage):
         if "session" not in options:
             parsers = fs.session.get_component("response_parser_factory")
             parsers.set_parser_defaults(timestamp_parser=_timestamp)
+        self._quick = QuickReads(fs, self._split(self._url)[0])
         return fs
 
     def _ambiguous(self, key: str) -> bool:
@@ -144,6 +147,11 @@ class S3Storage(ObjectStorage):
             raise OSError("the answer is not a whole S3 listing")
         entries = [_entry(item["Key"], item["Size"], item) for item in page.get("Contents", ())]
         return entries + [Entry(item["Prefix"]) for item in page.get("CommonPrefixes", ())], token
+
+    def _read(self, bucket: str, key: str, start: int, end: int | None) -> bytes:
+        self.open()
+        usual = partial(super()._read, bucket, key, start, end)
+        return self._quick.read(bucket, key, start, end, usual)
 
     def _get(self, bucket: str, key: str, start: int, end: int | None) -> tuple[bytes, str]:
         from s3fs.core import S3_RETRYABLE_ERRORS
