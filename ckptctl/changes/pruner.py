@@ -153,11 +153,12 @@ class Pruner:
 
         # The other fates need what goes to be whole. A budget relies on the first that overruns it.
         sparing = isinstance(self.fate, Removal) and not self.policies.has_budget(found.site.path)
-        if sparing and session.options.depth is Depth.index:
-            scan, plan = attempt(partial(reliance.deferred, storage, memory))
-            if checked := reliance.confirmed(storage, scan, plan):
-                return checked, plan
-        return attempt(None)
+        with reliance.saying_once(session):
+            if sparing and session.options.depth is Depth.index:
+                scan, plan = attempt(partial(reliance.deferred, storage, memory))
+                if checked := reliance.confirmed(storage, scan, plan):
+                    return checked, plan
+            return attempt(None)
 
     def run(self, storage: Storage, site: RunLocation, apply: bool) -> Done:
         session, fate, root = self.session, self.fate, site.path

@@ -7,7 +7,8 @@ If one is not whole, everything is read and the plan is made again.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ckptctl.analysis import divergence
@@ -17,6 +18,7 @@ from ckptctl.model import STRIPPED, Run, Save
 from ckptctl.retention.gate import PrunePlan
 from ckptctl.scan import checks, load
 from ckptctl.scan.load import Result, Scan
+from ckptctl.session import Observer, Session
 from ckptctl.storage import Storage
 
 
@@ -69,3 +71,30 @@ def confirmed(storage: Storage, scan: Scan, plan: PrunePlan) -> Scan | None:
     kept = [s for n in plan.keep for s in scan.run.checkpoints[n].saves if s.path in unread]
     after = checks.indexes(storage, scan, kept)
     return after if after.run is scan.run else None
+
+
+class _Once:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._said = observer, set[str]()
+
+    def start(self, what: str, total: int | None, unit: str) -> None:
+        self._observer.start(what, total, unit)
+
+    def advance(self, amount: int) -> None:
+        self._observer.advance(amount)
+
+    def warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._observer.warn(message)
+
+
+@contextmanager
+def saying_once(session: Session) -> Iterator[None]:
+    """A plan that is made again meets the same things to warn of."""
+    observer = session.observer
+    session.observer = _Once(observer)
+    try:
+        yield
+    finally:
+        session.observer = observer

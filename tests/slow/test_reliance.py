@@ -212,3 +212,10 @@ def test_any_damage_and_rule_give_the_plan_of_a_full_read(seed, tmp_path):
         h.cut(file)
     for rules in chance.sample(RULES, 2):
         as_in_full(tmp_path, **rules)
+
+
+def test_a_plan_that_is_made_again_says_nothing_twice(tmp_path):
+    job = Job(tmp_path).train(2000)
+    h.cut(job.file(1, 1500))
+    shutil.copy(h.RUNS / "verl-ppo/global_step_50/data.pt", tmp_path / "step-9000.pt")
+    assert cli("prune", tmp_path, "--keep-last", 2).stderr.count("perhaps newer") == 1
