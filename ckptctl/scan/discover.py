@@ -266,7 +266,7 @@ def nothing_in(finders: Sequence[Finder]) -> NothingSaved | NoUsableCheckpoint:
                 f"{text.count(len(rest.models), 'exported model')}, which a job may have started "
                 f"from or ended with: {names}. See: ckptctl lineage show {text.quote(finder.path)}."
             )
-        elif others := {*finder.unread}.difference(trashed):
+        elif others := sorted({*finder.unread}.difference(trashed)):
             foreign = True
             lines.append(
                 f"{finder.path} holds no run that ckptctl reads, but there is data in another "
