@@ -60,6 +60,7 @@ class Workers:
                     f"The Dask cluster at {self.cluster} has had no worker for {PATIENCE:g} "
                     "seconds. Start one and run the command again, or leave out --scheduler."
                 )
+        self._deserted = 0.0
         return done
 
     @contextmanager
