@@ -1,4 +1,4 @@
-"""`latest` looks at one file of each older save, and answers as if it had looked at all."""
+"""`latest` looks at a few files of each older save, and answers as if it had looked at all."""
 
 import os
 import random
@@ -54,14 +54,21 @@ def looked_at(run):
     return paths(seen, ".pt")
 
 
-def test_one_file_of_each_older_save(tmp_path):
-    assert len({*looked_at(verl(tmp_path))}) == FILES + 7
+def test_the_marker_the_weights_and_the_state_of_one_rank_of_each_older_save(tmp_path):
+    assert len({*looked_at(verl(tmp_path))}) == FILES + 7 * 3
 
 
 def test_that_is_enough_to_warn_of_a_rollback(tmp_path):
     h.date(verl(tmp_path) / "global_step_3", h.START + 9000)
     assert "step 3 came after 5 steps" in as_in_full(tmp_path)[2]
-    assert len({*looked_at(tmp_path)}) == FILES + 7
+    assert len({*looked_at(tmp_path)}) == FILES + 7 * 3
+
+
+def test_and_of_one_that_was_killed_as_it_saved_an_older_step_again(tmp_path):
+    for file in verl(tmp_path).glob("global_step_3/actor/model*"):
+        os.utime(file, (h.START + 9000, h.START + 9000))
+    said = as_in_full(tmp_path)[2]
+    assert "step 3 came after 5 steps" in said and "parts of two attempts" in said
 
 
 @pytest.mark.parametrize("broken", [1, 2, 5])

@@ -48,7 +48,7 @@ class Folder:
         self._trainer = trainer
         self._files: dict[str, File] = {}
         self._survey(tree)
-        # Its files are taken not to be empty, and to be as old as its marker.
+        # Its files are taken not to be empty, and to be dated by its marker and one of each role.
         self.skimmed = skim and len(self.names) > FEW_FILES
 
         self.own: list[str] = []  # what the trainer wrote, completion marker first
@@ -200,7 +200,10 @@ class Folder:
             return self.timestamp
         names = self.needed or [name for name in self.own if not name.startswith(STRIPPED)]
         if self.skimmed:
-            names = [name for name in self.own[:1] if name in names] or names[:1]
+            # A job that saves the step again may be killed before it comes to the marker.
+            marker = [name for name in self.own[:1] if name in names]
+            firsts = {self._trainer.role(n): n for n in reversed(names) if n not in marker}
+            names = [*marker, *firsts.values()]
         return max((self.file(name).mtime for name in names), default=None)
 
     @property
