@@ -20,6 +20,8 @@ class Scores:
     notes: Sequence[str] = ()
     rounded: bool = False  # so that equal values may hide a better and a worse one
     curves: Sequence[Curve] = ()  # one for each attempt, oldest first
+    rivals: Sequence[Scores] = ()  # the same, if the log's steps are one off the saves' numbers
+    rises: bool = False  # its name or the trainer suggests that higher is better
 
     def of(self, checkpoint: Checkpoint) -> float | None:
         return self.values.get(checkpoint.saves[0].path)

@@ -24,6 +24,7 @@ class Logging:
     table: str | None = None  # the name of a CSV that the trainer logs to, with the same steps
     record = "the trainer's record"  # where `Checkpoint.metrics` come from
     records_all = False  # its logs know nothing more of a save
+    rough = False  # its values may be rounded, or carried over from an earlier save
 
     def axis(self, run: Run, folder: str, tag: str) -> Axis | None:
         """None for a tag whose steps count something else than the saves' numbers do."""
@@ -40,6 +41,10 @@ class Logging:
     def save_steps(self, tree: Tree, run: Run) -> int | None:
         """How many steps apart the job was set to save, where a save records that."""
         return None
+
+    def lags(self, tree: Tree, run: Run, name: str) -> bool:
+        """Whether a save may be recorded and named with an earlier validation's value of this."""
+        return False
 
     def monitor(self, tree: Tree, run: Run) -> str | None:
         """The metric by which the trainer chose its best save, as `--by` takes it."""

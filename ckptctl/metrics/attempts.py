@@ -179,4 +179,4 @@ def _saved_evenly(attempt: Attempt, steps: Sequence[int]) -> bool:
     gaps = [b - a for a, b in pairwise(along)]
     if gaps[1:] and along[-1] == attempt.last and gaps[-1] < gaps[-2]:
         gaps.pop()  # a job's last save comes when it ends
-    return len({*gaps}) == 1 and attempt.last - along[-1] <= gaps[0]
+    return len({*gaps}) == 1 and attempt.last - along[-1] < gaps[0]

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from math import gcd
 from statistics import median
 from typing import NamedTuple
 
 from ckptctl.formats.logs import Axis
 from ckptctl.metrics.tracks import Track
+
+OFFSETS = (-1, 0, 1)  # that a save's number may have from its step in the log
 
 
 class Saved(NamedTuple):
@@ -54,27 +57,26 @@ def companions(own: Sequence[Track], every: Sequence[Track]) -> list[Track]:
     return [track for track in every if track.name in beside and not track.erratic]
 
 
-def offset(axis: Axis, own: Sequence[Track], every: Sequence[Track], saves: Saves) -> int:
-    """A save's number less its step in these tracks. Raises Mismatch."""
+def offsets(axis: Axis, own: Sequence[Track], every: Sequence[Track], saves: Saves) -> list[int]:
+    """What a save's number less its step here may be, the likeliest first. Raises Mismatch."""
     if any(track.erratic for track in own):
         raise Mismatch("has steps that begin again and again")
     if not saves.numbers:
         raise Mismatch("is logged by steps that the saves' names do not give")
-    if not (_ends_with_log(own, every, saves) if axis.sure else _keeps_pace(own, saves)):
+    if (not axis.sure or _lags_far(own, saves)) and not _keeps_pace(own, saves):
         end = max(track.last for track in own)
         raise Mismatch(
             f"is logged up to step {end} and the saves are numbered up to {saves.numbers[-1]}, "
             "so they may count different things"
         )
-    return _from_logs(own, every, saves) if axis.offset is None else axis.offset
+    return _from_logs(own, every, saves) if axis.offset is None else [axis.offset]
 
 
-def _ends_with_log(own: Sequence[Track], every: Sequence[Track], saves: Saves) -> bool:
+def _lags_far(own: Sequence[Track], saves: Saves) -> bool:
     """A script can override a trainer's step. Such a tag lags far behind, though still logged."""
     track = max(own, key=lambda track: track.time)
-    ahead = [t for t in every if t.log is track.log and t.last > 2 * (track.last + track.interval)]
     lately = track.end - track.time <= (track.end - track.start) / max(4, track.steps)
-    return not (ahead and lately and track.steps > 1 and 2 * track.last < saves.numbers[-1])
+    return lately and track.steps > 1 and 2 * max(t.last for t in own) < saves.numbers[-1]
 
 
 def _keeps_pace(own: Sequence[Track], saves: Saves) -> bool:
@@ -96,24 +98,46 @@ def _keeps_pace(own: Sequence[Track], saves: Saves) -> bool:
     return abs(end - saves.numbers[-1]) <= 2 * max(interval, median(saves.gaps))
 
 
-def _from_logs(own: Sequence[Track], every: Sequence[Track], saves: Saves) -> int:
-    """Scripts often log epoch 0 and save it as epoch 1."""
-    hits = [any(n - o in track.at for n in saves.numbers for track in own) for o in (0, 1)]
-    if not all(hits):
-        return int(hits[1])
-    beside = companions(own, every)
-    if saves.numbers[0] == 0 or min(track.first for track in beside) == 1:
-        return 0
-    if len(votes := _by_time(own, saves)) == 1:
-        return votes.pop()
-    newest, ends = saves.numbers[-1], {max(t.last for t in tracks) for tracks in (own, beside)}
-    if max(ends) == newest - 1:
-        return 1
-    if not (saves.named_by_epoch or min(saves.gaps) == 1):
-        return 0  # steps, for which a script has one counter
-    if max(ends) == newest and newest - 1 not in ends and len({*saves.gaps}) == 1:
-        return 0
-    raise Mismatch("may be logged under each save's own number or under the one before")
+def _from_logs(own: Sequence[Track], every: Sequence[Track], saves: Saves) -> list[int]:
+    """Scripts often log epoch 0 and save it as epoch 1, or log epoch 1 and save it as epoch 0."""
+    logged = {step for track in own for step in track.at}
+    hits = [offset for offset in OFFSETS if any(n - offset in logged for n in saves.numbers)]
+    if hits == [-1] and not all(n + 1 in logged for n in saves.numbers):
+        return [0]  # a chance meeting of two schedules
+    if len(hits) <= 1:
+        return hits or [0]
+    beside, votes = companions(own, every), _by_time(own, saves)
+    first, lead = min(t.first for t in beside), saves.numbers[-1] - max(t.last for t in beside)
+    if saves.named_by_epoch or min(saves.gaps) == 1:
+        likely = _by_ends(saves, first, lead)
+    elif saves.numbers[0] == 0 or first == 1:  # steps, for which a script has one counter
+        likely = [0]
+    else:
+        likely = [1] if votes == {1} or (lead == 1 and votes != {0}) else [0]
+    if len(votes) == 1 and votes <= {*likely}:
+        return [*votes]
+    # Times alone overrule nothing: a slow save lies close to the next entry too.
+    likely += sorted(votes - {*likely}) if len(votes) == 1 and lead <= min(votes) else ()
+    return [offset for offset in likely if offset in hits] or [0]
+
+
+def _by_ends(saves: Saves, first: int, lead: int) -> list[int]:
+    """For epochs. `lead`: of the newest save over the log's end, which a kill may shift by one."""
+    oldest = saves.numbers[0]
+    even = len({*saves.gaps}) == 1
+    # Every fifth of the epochs that are counted from 0 is 4, 9, 14, or begins with 0.
+    from_one = even and oldest > 0 and gcd(*saves.numbers) > 1
+    if first == 1 and oldest == 0:
+        return [-1, 0] if lead < 0 else [0]
+    if first == 1:
+        # A job that saves on a better score always saves its first epoch.
+        from_one |= oldest == 1 and lead < -1 and min(saves.gaps) == 1
+        return [0] if lead >= 0 or from_one else [0, -1]
+    if oldest == 0:
+        return [0, lead] if lead in (-1, 1) else [0]
+    if lead == 1:
+        return [1]
+    return [1, 0] if from_one else [0, 1, -1] if lead < 0 else [0, 1]
 
 
 def _by_time(own: Sequence[Track], saves: Saves) -> set[int]:
@@ -121,8 +145,8 @@ def _by_time(own: Sequence[Track], saves: Saves) -> set[int]:
     votes = set()
     for save in saves.present:
         for track in own if save.time is not None else ():
-            entries = [track.at.get(save.number - offset) for offset in (0, 1)]
-            if entries[0] and entries[1] and (length := entries[0].time - entries[1].time) >= 1:
-                apart = (abs((save.time or 0) - entry.time) for entry in entries if entry)
-                votes |= {n for n, seconds in enumerate(apart) if seconds < length / 5}
+            times = {o: e.time for o in OFFSETS if (e := track.at.get(save.number - o))}
+            length = min((a - b for a, b in pairwise(times.values())), default=0)
+            near = (o for o, time in times.items() if abs((save.time or 0) - time) < length / 5)
+            votes.update(near if length >= 1 else ())
     return votes

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ckptctl import text
@@ -16,11 +17,16 @@ from ckptctl.metrics.axes import Mismatch, Saved, Saves
 from ckptctl.metrics.events import TAG_LIMIT, EventReader
 from ckptctl.metrics.places import LogFile, is_numbered
 from ckptctl.metrics.tracks import POINTS, Logged, Track
-from ckptctl.model import Moment, Run
+from ckptctl.model import Checkpoint, Moment, Run
 from ckptctl.scores import Curve, Scores
 from ckptctl.storage import Storage
 
 _MOST_CURVES = 50
+_ONE_OFF = (
+    "Each value may belong to a neighbouring save: nothing shows whether the log and the names "
+    "count from the same number. So keep-best keeps the best of each reading. "
+    "A CSV given to --metrics settles it."
+)
 
 
 class Logs:
@@ -37,12 +43,21 @@ class Logs:
         self._storage, self._run, self._timed, self._vouched = storage, run, timed, vouched
         self._files = sorted(files, key=lambda log: _in_natural_order(log.file.path))
         self._logging = registry.get(run.format).logging
-        numbered = ((c, self._logging.number(c)) for c in run.checkpoints)
+        numbered = ((c, self._number(c)) for c in run.checkpoints)
         self._numbered = [(c, number) for c, number in numbered if number is not None]
-        gone = (moment.step for moment in past if self._numbered)
+        # With several optimizers, each logged step is several of the saves' own.
+        paces = (round(c.step / n) for c, n in self._numbered[::-1] if c.step and c.log_step and n)
+        self._pace = max(1, next(paces, 1))
+        gone = (moment.step // self._pace for moment in past if self._numbered)
         self._numbers = sorted({*(number for _, number in self._numbered), *gone})
         self._tracks: list[Track] | None = None
         self.notes: list[str] = []
+
+    def _number(self, checkpoint: Checkpoint) -> int | None:
+        if checkpoint.log_step is None:
+            return self._logging.number(checkpoint)
+        axis = self._logging.axis(self._run, "", "")
+        return checkpoint.log_step + ((axis and axis.offset) or 0)
 
     @property
     def directory(self) -> str:
@@ -63,7 +78,7 @@ class Logs:
         return self._tracks
 
     def _read(self, order: int, asked: Callable[[str], bool]) -> list[Track]:
-        log, steps = self._files[order], {n - offset for n in self._numbers for offset in (0, 1)}
+        log, steps = self._files[order], {n - o for n in self._numbers for o in axes.OFFSETS}
         if not self._timed:
             scalars = tables.scalars(self._storage, log.file, order)
             return tracks.summarize(log, scalars, steps, asked)
@@ -100,20 +115,27 @@ class Logs:
     def counts_saves(self, track: Track) -> bool:
         return self._logging.axis(self._run, track.log.folder, track.tag) is not None
 
-    def _matcher(self, own: Sequence[Track], every: Sequence[Track]) -> Matcher:
-        """Raises Mismatch."""
+    def _matchers(self, own: Sequence[Track], every: Sequence[Track]) -> list[Matcher]:
+        """One for each reading of the steps, the likeliest first. Raises Mismatch."""
         kinds = {(track.log.folder, track.tag): None for track in every}
         by_tag = {kind: self._logging.axis(self._run, *kind) for kind in kinds}
         if (axis := by_tag[own[0].log.folder, own[0].tag]) is None:
             raise Mismatch("is logged by batches or samples, which the saves' numbers do not count")
-        offset = axes.offset(axis, own, every, self._saves)
+        offsets = axes.offsets(axis, own, every, self._saves)
         beside = [track for track in every if by_tag[track.log.folder, track.tag] == axis]
         beside = beside if axis.sure else axes.companions(own, beside)
-        return Matcher(attempts.group(own, beside), self._saves, offset, self._vouched)
+        grouped = attempts.group(own, beside)
+        return [Matcher(grouped, self._saves, offset, self._vouched) for offset in offsets]
 
     def scores(self, own: Sequence[Track], every: Sequence[Track]) -> Scores:
         """`own`: the tracks of one metric, among `every`. Raises Mismatch."""
-        matcher, tag = self._matcher(own, every), own[0].tag
+        matchers = self._matchers(own, every)
+        found, *rivals = (self._scores(matcher, own, every) for matcher in matchers)
+        notes = [*self.notes, *([_ONE_OFF] if rivals else ())]
+        return replace(found, notes=notes, curves=self._curves(matchers[0]), rivals=rivals)
+
+    def _scores(self, matcher: Matcher, own: Sequence[Track], every: Sequence[Track]) -> Scores:
+        tag = own[0].tag
         deaths = [(t.nan_since, t.end) for t in every if t.nan_since and _shows_divergence(t)]
         deaths = [
             (since, next((a.end for a in matcher.attempts if a.start <= since <= a.end), end))
@@ -127,17 +149,14 @@ class Logs:
                 values[save.path] = math.nan if dead else self._logging.value(tag, found.value)
             elif found:
                 doubts[save.path] = found
-        name = own[0].name
-        return Scores(
-            name, self._source(own), values, doubts, self.notes, curves=self._curves(matcher)
-        )
+        return Scores(own[0].name, self._source(own), values, doubts)
 
     def _curves(self, matcher: Matcher) -> list[Curve]:
         longest = [_longest(a.own) for a in matcher.attempts if a.own][-_MOST_CURVES:]
         most = POINTS * 2 // max(2, len(longest))
         return [
             tuple(
-                (step + matcher.offset, self._logging.value(track.tag, value))
+                ((step + matcher.offset) * self._pace, self._logging.value(track.tag, value))
                 for step, _, value in tracks.thinned(track.points, most)
             )
             for track in longest

@@ -24,6 +24,7 @@ from ckptctl.scores import Scores
 from ckptctl.storage import Tree
 
 _LOSSES = ("val_loss", "train_loss", "loss", "total_loss")
+_LAGS = "the trainer saves before it validates, and records the value from the time before"
 
 
 class _Metric(NamedTuple):
@@ -74,7 +75,8 @@ class RunLogs:
 
     def _recorded(self) -> list[_Metric]:
         rows = {c.saves[0].path: c.metrics for c in self._run.checkpoints}
-        return self._of_saves(rows, self._logging.record, self._logging.after_divergence(self._run))
+        dead = self._logging.after_divergence(self._run)
+        return self._of_saves(rows, self._logging.record, dead, self._logging.rough)
 
     def _in_names(self) -> list[_Metric]:
         rows = {c.saves[0].path: self._logging.in_name(c) for c in self._run.checkpoints}
@@ -85,7 +87,7 @@ class RunLogs:
         rows: Mapping[str, Mapping[str, float]],
         source: str,
         dead: Sequence[str],
-        rounded: bool = False,
+        rounded: bool,
     ) -> list[_Metric]:
         def scores(name: str) -> Scores:
             tag = self._logging.tag(name)
@@ -93,6 +95,8 @@ class RunLogs:
                 p: self._logging.value(tag, row[name]) for p, row in rows.items() if name in row
             }
             values |= {path: math.nan for path in dead if path in values}
+            if "val" in names.key(name) and self._logging.lags(self._tree, self._run, name):
+                return Scores(name, source, {}, dict.fromkeys(values, _LAGS))
             return Scores(name, source, values, rounded=rounded)
 
         tags = {name: self._logging.tag(name) for row in rows.values() for name in row}

@@ -13,7 +13,12 @@ _SPLITS = {
     "test": "test",
 }
 _SAME = {**_SPLITS, "acc": "accuracy", "ppl": "perplexity", "losses": "loss"}
-_BETTER_HIGH = frozenset({"accuracy", "f1", "auc", "auroc", "bleu", "reward", "map", "iou", "miou"})
+_BETTER_HIGH = re.compile(
+    r"(acc(uracy)?|f1|auc|auroc|auprc|(sacre)?bleu|rouge(l|lsum)?|meteor|rewards?|returns?|m?ap"
+    r"|m?iou|dice|precision|recall|psnr|ssim|ndcg|mrr|match|success|correlation|pearsonr?"
+    r"|spearmanr?|r2|score)\d*"
+)
+_BETTER_LOW = frozenset({"loss", "error", "err", "fid", "brier"})
 
 Key = tuple[str, ...]
 
@@ -48,7 +53,7 @@ def is_loss(words: Key) -> bool:
 
 
 def is_better_high(name: str) -> bool:
-    return "loss" not in key(name) and not _BETTER_HIGH.isdisjoint(key(name))
+    return _BETTER_LOW.isdisjoint(key(name)) and any(map(_BETTER_HIGH.fullmatch, key(name)))
 
 
 def nearest_first(name: str, choices: Iterable[str]) -> list[str]:

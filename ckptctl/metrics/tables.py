@@ -20,8 +20,9 @@ _STEP = "step"
 def scalars(storage: Storage, file: File, order: int) -> Iterator[Scalar]:
     """It has no times. In their place, numbers that rise by line and by the file's `order`."""
     content = userfiles.read_text(storage, file.path, "metrics file", LIMIT)
-    table = csvfile.read(content, file.path, lambda cells: _STEP in cells)
-    header, marks = table.header.cells, {"," if table.decimal_commas else "."}
+    table = csvfile.read(content, file.path, lambda cells: _STEP in map(str.lower, cells))
+    header = [_STEP if cell.lower() == _STEP else cell for cell in table.header.cells]
+    marks = {"," if table.decimal_commas else "."}
     if _STEP not in header:
         return
     latest: dict[str, float] = {}

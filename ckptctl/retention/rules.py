@@ -102,8 +102,7 @@ def apply(policy: Policy, view: Candidates, scores: Scores | None) -> Kept:
         yield from _size(view, units.size(policy.keep_size, "keep-size"))
     if policy.keep_best:
         assert scores is not None
-        yield from _unscored(view, policy.metric[0], scores)
-        yield from best(view, policy.keep_best, *policy.metric, scores)
+        yield from _keep_best(view, policy.keep_best, policy, scores)
 
 
 Choose = Callable[[dict[int, Checkpoint]], Sequence[int]]
@@ -221,6 +220,21 @@ def _unscored(view: Candidates, metric: str, scores: Scores) -> Kept:
     for n, reason in _lacking(view, "keep-best", metric, lambda c: _score(scores, c) is None):
         doubt = scores.doubt(view.judged[n])
         yield n, f"its {metric} is in doubt, as {doubt}" if doubt else reason
+
+
+def _keep_best(view: Candidates, count: int, policy: Policy, scores: Scores) -> Kept:
+    name, highest = policy.metric
+
+    def by(reading: Scores) -> Kept:
+        yield from _unscored(view, name, reading)
+        yield from best(view, count, name, highest, reading)
+        if scores.rises and policy.by == name:  # with no `:min` or `:max`
+            for n, _ in best(view, count, name, True, reading):
+                yield n, f"its {name} is the highest, which may be best"
+
+    yield from (kept := [*by(scores)])
+    others = {n for rival in scores.rivals for n, _ in by(rival)} - {n for n, _ in kept}
+    yield from ((n, f"it may be the best by {name}, if the log is one off") for n in sorted(others))
 
 
 def best(view: Candidates, count: int, metric: str, highest: bool, scores: Scores) -> Kept:

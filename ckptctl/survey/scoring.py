@@ -32,7 +32,18 @@ def scores(
     curves: bool = False,
 ) -> Scores:
     """`path`: where the user says that the values are."""
-    logs = RunLogs(Tree(storage), scan.run, session.options, scan.history)
+    tree = Tree(storage)
+    found = _found(session, tree, scan, name, path, curves)
+    monitor = registry.get(scan.run.format).logging.monitor(tree, scan.run) or ""
+    monitored, _, end = monitor.rpartition(":")
+    by_trainer = end == "max" and names.key(monitored) == names.key(found.name)
+    return replace(found, rises=by_trainer or names.is_better_high(found.name))
+
+
+def _found(
+    session: Session, tree: Tree, scan: Scan, name: str, path: str | None, curves: bool
+) -> Scores:
+    logs = RunLogs(tree, scan.run, session.options, scan.history)
     if path:
         theirs, location = session.open(path)
         kind = theirs.kind(location)
@@ -57,16 +68,26 @@ def _from_file(session: Session, scan: Scan, name: str, path: str) -> Scores:
         for c in scan.run.checkpoints
         if c.step is not None and c.step in by_step
     }
-    return Scores(name, text.printable(path), values)
+    notes = []
+    if not values and text.name(path) == logging.table:
+        directory = text.quote(path.rpartition("/")[0] or ".")
+        notes += [f"To read it by the trainer's steps, name its directory: --metrics {directory}"]
+    return Scores(name, text.printable(path), values, notes=notes)
 
 
 def origin(found: Scores, policy: Policy) -> str:
     """For the plan."""
-    name, highest = policy.metric
+    highest = policy.metric[1]
     said = f"{text.printable(found.name)} is from {found.source}."
-    if policy.by == name and names.is_better_high(found.name):
-        return f"{said} The LOWEST wins: for the highest, write {text.quote(f'{name}:max')}"
-    return f"{said} The {'highest' if highest else 'lowest'} wins."
+    wins = _which_end(found, policy) or f"The {'highest' if highest else 'lowest'} wins."
+    return f"{said} {wins}"
+
+
+def _which_end(found: Scores, policy: Policy) -> str | None:
+    if not found.rises or policy.by != (name := policy.metric[0]):
+        return None
+    choices = " or ".join(text.quote(f"{name}:{end}") for end in ("max", "min"))
+    return f"Higher may be better, so keep-best keeps both ends. To choose, write {choices}"
 
 
 class Ranking(NamedTuple):
@@ -106,7 +127,8 @@ class Ranker:
             session.failures.append(Failure.of(run.path, error))
             return None
         self._ranked.append(run.path)
-        for note in (*found.notes, *_doubts(survey, found)):
+        unsaid = filter(None, [_which_end(found, self._policy)])
+        for note in (*found.notes, *_doubts(survey, found), *unsaid):
             session.observer.warn(note)
         return ranked(session, survey, found, self._policy)
 

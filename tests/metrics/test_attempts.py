@@ -3,14 +3,16 @@
 import os
 import random
 import shutil
+from contextlib import suppress
 
 import pytest
 
 import ckptctl
+from ckptctl.errors import InputError
 from tests import jobs
 from tests.formats import lightning_runs
 from tests.metrics.logs import COPIED, START, as_copied, kept, log, save, values, write_events
-from tests.support import FIXTURES, cli
+from tests.support import FIXTURES, cli, cli_json
 
 
 def restarted(run, second=(0.7, 0.3, 0.5), saved=(3, 4, 5), logs="logs"):
@@ -138,20 +140,87 @@ def test_tensorflows_count_of_saves_is_no_step(times, tmp_path):
         (0, [2, 4, 6], "epoch_{}.pt", 1),
         (0, [2, 3, 4, 5], "epoch_{}.pt", 2),
         (0, [2, 4], "step_{}.pt", 2),
-        (0, [2, 4], "epoch_{}.pt", None),
-        (0, [1, 2, 5], "epoch_{}.pt", None),
+        (1, [0, 1, 2, 3, 4], "epoch_{}.pt", 2),
     ],
 )
 def test_where_a_scripts_log_starts_counting(first, saved, name, value, tmp_path):
     """Six epochs are logged, each with its place in the log as its value."""
     log(save(tmp_path, saved, name=name), range(5 if saved[0] == 0 else 6), first=first)
-    if value is None:
-        assert (
-            "or under the one before"
-            in cli("ls", as_copied(tmp_path), "--by", "val_loss", code=2).stderr
-        )
-    else:
-        assert values(as_copied(tmp_path))[2] == value
+    assert values(as_copied(tmp_path))[2] == value
+
+
+@pytest.mark.parametrize(
+    ("first", "saved", "stay"),
+    [
+        (0, range(1, 9), [4, 8]),
+        (1, range(1, 9), [4, 8]),
+        (0, range(8), [3, 7]),
+        (1, range(8), [0, 3, 4, 7]),  # or there is a save from before training
+        (1, range(2, 8), [3, 4, 7]),  # or the last save is missing
+        (0, range(1, 8), [3, 4, 7]),
+        (1, [1, 3, 5], [3, 5]),
+        (0, range(9), [0, 3, 4, 8]),  # or the log lacks its last line
+        (0, [2, 3, 4, 5], [2, 3, 4, 5]),
+    ],
+)
+def test_the_best_stays_under_each_reading_of_the_log(first, saved, stay, tmp_path):
+    log(save(tmp_path, saved), [8, 7, 6, 1, 5, 4, 3, 2], first=first)
+    plan = cli_json("prune", as_copied(tmp_path), "--keep-best", 1, "--by", "val_loss")["runs"][0]
+    assert [item["step"] for item in plan["keep"]] == stay
+    assert ("a neighbouring save" in plan["notes"][-1]) == (len(saved) < 8 or len(stay) > 2)
+
+
+def test_times_show_that_a_script_logs_from_one_and_saves_from_zero(tmp_path):
+    log(save(tmp_path, range(6)), [8, 7, 1, 6, 5, 4])
+    assert kept(tmp_path) == [2, 5]
+
+
+def test_times_that_the_ends_do_not_bear_out_keep_both_readings(tmp_path):
+    log(save(tmp_path, [1, 2, 3, 4, 5], at=100), [8, 7, 1, 6, 5, 4, 4, 4])
+    assert kept(tmp_path) == [2, 3, 5]
+
+
+def test_a_fresh_start_that_may_have_saved_only_on_a_better_score(tmp_path):
+    log(save(tmp_path, [1, 2, 3, 4]), [6, 5, 4, 1, 2])
+    log(save(tmp_path, [1], at=1000), [3, 7, 8, 9, 9], at=1000)
+    assert not any(values(as_copied(tmp_path)).values())
+
+
+def test_a_second_and_shorter_fit_of_keras(tmp_path):
+    for at, losses in ((0, [6, 5, 1, 4, 3, 7]), (1000, [8, 2, 9])):
+        rows = [
+            row
+            for n, loss in enumerate(losses)
+            for row in (
+                ("evaluation_loss_vs_iterations", 50 * n, at + 100 * n + 99, loss),
+                ("epoch_loss", n, at + 100 * n + 100, loss),
+            )
+        ]
+        write_events(tmp_path / "validation", rows)
+        for n in range(len(losses)):
+            weights = FIXTURES / "event-runs/keras/epoch-01.weights.h5"
+            copy = shutil.copy(weights, tmp_path / f"epoch-0{n + 1}.weights.h5")
+            os.utime(copy, (START + at + 100 * n + 102,) * 2)
+    assert [*values(tmp_path).values()] == [8, 2, 9, 4, 3, 7]
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "stepped", "processed", "logged"),
+    [(2, 0, 1, -1), (1, -1, 0, -1), (1, 0, 0, 0)],
+    ids=["two optimizers", "within an epoch", "within an accumulation"],
+)
+def test_a_lightning_save_says_where_its_log_stood(
+    optimizers, stepped, processed, logged, tmp_path
+):
+    losses = dict(zip(range(4, 25, 4), [9, 8, 1, 7, 6, 5], strict=True))
+    for batches in losses:
+        loop = {
+            "epoch_loop.state_dict": {"_batches_that_stepped": batches + stepped},
+            "epoch_progress": {"total": {"started": 1, "processed": processed}},
+        }
+        lightning_runs.series(tmp_path, batches * optimizers, loops={"fit_loop": loop})
+    write_events(tmp_path, [("val_loss", n + logged, n, loss) for n, loss in losses.items()])
+    assert kept(as_copied(tmp_path)) == [12 * optimizers, 24 * optimizers]
 
 
 @pytest.mark.parametrize("offset", [0, 1])
@@ -167,9 +236,10 @@ def test_steps_that_begin_again_in_each_epoch(tmp_path):
     assert "begin again" in cli("ls", as_copied(tmp_path), "--by", "loss", code=2).stderr
 
 
-def test_a_script_that_makes_lightning_log_by_epochs(tmp_path):
+@pytest.mark.parametrize("others", [20, 0])
+def test_a_script_that_makes_lightning_log_by_epochs(others, tmp_path):
     lightning_runs.series(tmp_path, 4, 8, 12, 16, 20)
-    rows = [("train_loss", n, n, 1) for n in range(20)]
+    rows = [("train_loss", n, n, 1) for n in range(others)]
     rows += [("val_loss", n, 4 * n + 3.5, 1) for n in range(5)]
     write_events(tmp_path, sorted(rows, key=lambda row: row[2]))
     said = cli("ls", as_copied(tmp_path), "--by", "val_loss", code=2).stderr
@@ -210,3 +280,31 @@ def test_no_life_of_a_job_gives_a_save_a_wrong_value(tmp_path):
             assert all(row.metric in (truth[row.step], *allowed) for row in rows), (seed, copied)
             scored += copied * sum(row.metric is not None for row in rows) / len(rows)
     assert scored > 0.75 * (seed + 1)
+
+
+def test_no_way_to_count_and_save_loses_the_best(tmp_path):
+    removed = 0
+    for seed in range(int(os.environ.get("EXAMPLES", 20))):
+        rng, run, truth, clock = random.Random(seed), tmp_path / str(seed), {}, 0
+        logs_from, saves_from = rng.choice([0, 1]), rng.choice([0, 1])
+        every, phase = rng.choice([1, 1, 2, 3, "better"]), rng.choice([0, 1])
+        for _ in range(rng.randint(1, 2)):
+            start, rows, opened = max(truth, default=-1) + 1, [], (clock := clock + 9000)
+            end = start + rng.randint(6, 12)
+            for epoch in range(start, end):
+                clock, loss = clock + 100, rng.randint(1, 10**6)
+                rows.append(("val_loss", epoch + logs_from, clock, loss))
+                better = loss < min(truth.values(), default=10**7)
+                due = better if every == "better" else (epoch + phase) % every == 0
+                if due and (epoch < end - 1 or rng.random() < 0.7):
+                    truth[epoch] = loss
+                    save(run, [epoch + saves_from], at=clock - 100)
+            write_events(run, rows, opened)
+        for copied in (False, True):
+            with suppress(InputError):
+                policy = ckptctl.Policy(keep_best=1, by="val_loss")
+                plan = ckptctl.prune(as_copied(run) if copied else run, policy).to_json()
+                gone = [item["step"] - saves_from for item in plan["runs"][0]["remove"]]
+                assert min(truth, key=truth.get) not in gone, (seed, copied)
+                removed += len(gone)
+    assert removed > 4 * (seed + 1)

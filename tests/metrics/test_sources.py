@@ -50,6 +50,7 @@ def test_lightning_logs_the_step_before_its_saves(source, runs):
     [
         (lambda text: "\ufeff" + text.replace("\n", "\r\n"), 0.625),
         (lambda text: text.replace(",", ";").replace(".", ","), 0.625),
+        (str.upper, 0.625),
         (lambda text: text[:-1], 0.625),
         (lambda text: text[:-2], None),
         (lambda text: text[:-4], None),
@@ -60,6 +61,13 @@ def test_lightnings_table_as_it_is_saved_or_cut(change, last, runs):
     content = "epoch,step,val_loss\n0,1,0.75\n1,2,\n1,3,0.25\n2,5,0.5\n3,7,0.625\n"
     (runs / LAUNCH / "metrics.csv").write_bytes(change(content).encode())
     assert values(runs / LAUNCH) == {2: 0.75, 4: 0.25, 6: 0.5, 8: last}
+
+
+def test_lightnings_table_named_as_a_file_scores_nothing_and_says_what_to_do(runs):
+    result = cli(
+        "ls", runs / LAUNCH, "--by", "val_loss", "--metrics", runs / LAUNCH / "metrics.csv"
+    )
+    assert f"--metrics {runs / LAUNCH}" in result.stderr and " best\n" not in result.stdout
 
 
 def test_a_script_that_saves_epochs_from_one_and_logs_them_from_zero(runs):
@@ -187,11 +195,49 @@ def test_damage_is_said_and_the_save_whose_value_it_took_stays(tmp_path):
     assert [k["step"] for k in plan["keep"]] == [2, 3, 4] and "is corrupt in 1" in plan["notes"][1]
 
 
-def test_a_lowest_accuracy_is_pointed_out(tmp_path):
-    log(save(tmp_path, [1, 2]), [0.5, 0.6], "val_acc")
+def test_a_metric_that_may_rise_keeps_both_ends_until_one_is_named(tmp_path):
+    log(save(tmp_path, range(1, 5)), [0.5, 0.9, 0.6, 0.7], "val_acc")
+    assert kept(tmp_path, "val_acc") == [1, 2, 4]
+    assert kept(tmp_path, "val_acc:min") == [1, 4]
+    assert "write val_acc:max" in cli("ls", tmp_path, "--by", "val_acc").stderr
     command = ("prune", tmp_path, "--keep-best", 1, "--by")
     assert "write val_accuracy:max" in cli(*command, "val_accuracy").stdout
     assert "write" not in cli(*command, "val_accuracy:min").stdout
+
+
+def monitored(run, scores, label=""):
+    """A ModelCheckpoint that keeps every save and monitors `val_q`, with its `label`."""
+    top = {}
+    for step, score in scores.items():
+        top[name := f"s{step}.ckpt"] = score
+        mode = "max" if "max" in label else "min"
+        [state] = lightning_runs.callback(top=top, dirpath=str(run), mode=mode).values()
+        callbacks = {f"ModelCheckpoint{{{label}}}": {**state, "monitor": "val_q"}}
+        lightning_runs.write(run, name, step, callbacks=callbacks)
+    return as_copied(run)
+
+
+def test_the_trainer_may_show_that_a_metric_rises(tmp_path):
+    monitored(tmp_path, {1: 1.0, 2: 9.0, 3: 8.0, 4: 2.0, 5: 3.0}, "'mode': 'max'")
+    plan = cli_json("prune", tmp_path, "--keep-best", 2, "--by", "val_q")["runs"][0]
+    assert not plan["remove"]
+
+
+@pytest.mark.parametrize(
+    "label", ["'every_n_train_steps': 2", "'train_time_interval': datetime.timedelta(seconds=9)"]
+)
+def test_a_callback_that_saves_by_steps_records_the_validation_before(label, tmp_path):
+    monitored(tmp_path, {4: 9.0, 6: 1.0, 8: 8.0, 10: 7.0}, label)
+    assert kept(tmp_path, "val_q") == [4, 6, 8, 10]
+    assert "saves before it validates" in cli("ls", tmp_path, "--by", "val_q").stderr
+    write_events(tmp_path, [("val_q", 2 * n + 1, n, q) for n, q in enumerate([9, 1, 8, 7, 6])])
+    assert values(as_copied(tmp_path), "val_q") == {4: 1, 6: 8, 8: 7, 10: 6}
+
+
+def test_single_files_that_tie_by_their_rounded_names_all_stay(tmp_path):
+    for epoch, loss in enumerate(["0.30", "0.20", "0.20", "0.40"], 1):
+        save(tmp_path, [epoch], name=f"epoch_{{}}_val_loss_{loss}.pt")
+    assert kept(tmp_path) == [2, 3, 4]
 
 
 def test_on_a_store(store, runs):

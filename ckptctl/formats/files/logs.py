@@ -16,6 +16,7 @@ def _reading(checkpoint: Checkpoint) -> names.Reading | None:
 
 class FilesLogging(MaybeKeras):
     record = "the saves' names and contents"
+    rough = True
 
     def counts_epochs(self, run: Run) -> bool:
         readings = [r for r in map(_reading, run.checkpoints) if r and r.digits]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ckptctl.formats.lightning import names, records
 from ckptctl.formats.logs import ByTrainer
@@ -12,6 +12,13 @@ from ckptctl.model import Checkpoint, Run
 from ckptctl.storage import Tree
 
 _EVERY = re.compile(r"'every_n_train_steps': ([1-9][0-9]{0,17})\b")  # in a callback's key
+
+
+def _newest_callbacks(tree: Tree, checkpoints: Sequence[Checkpoint]) -> list[records.Callback]:
+    saves = (c.saves[0] for c in reversed(checkpoints) if c.consistent)
+    newest = next((save for save in saves if not save.unjudged), None)
+    record = records.read(tree, newest.files[0], "").record if newest else None
+    return [*record.callbacks.values()] if record else []
 
 
 class LightningLogging(ByTrainer):
@@ -28,11 +35,12 @@ class LightningLogging(ByTrainer):
         keys = [key for key, own in record.callbacks.items() if not own.monitor] if record else []
         return min((int(every) for key in keys for every in _EVERY.findall(key)), default=None)
 
+    def lags(self, tree: Tree, run: Run, name: str) -> bool:
+        callbacks = _newest_callbacks(tree, run.checkpoints)
+        return any(c.mid_epoch for c in [c for c in callbacks if c.monitor == name] or callbacks)
+
     def monitor(self, tree: Tree, run: Run) -> str | None:
-        saves = (c.saves[0] for c in reversed(run.checkpoints) if c.consistent and c.metrics)
-        newest = next((save for save in saves if not save.unjudged), None)
-        record = records.read(tree, newest.files[0], "").record if newest else None
-        for callback in record.callbacks.values() if record else ():
+        for callback in _newest_callbacks(tree, [c for c in run.checkpoints if c.metrics]):
             if callback.monitor and callback.monitor not in ("step", "epoch"):
                 return f"{callback.monitor}:{'max' if callback.highest else 'min'}"
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ _MOST_LISTED = 100_000
 _MOST_SCORES = 32  # each is a read of its own, and `save_top_k=-1` lists every save in every save
 _MOST_SETTINGS = 1000
 _LONGEST_TEXT = 4096
+_MID_EPOCH = re.compile(r"'every_n_train_steps': [1-9]|'train_time_interval': datetime")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Callback:
     scores: Mapping[str, float]  # of some of `top`
     best_score: float | None
     worst_score: float | None
+    mid_epoch: bool = False  # it saves by steps or by time, and so before that step's validation
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Record:
     model: int | None = None  # equal for equal names and shapes
     weights: int | None = None  # equal for equal checksums
     settings: Mapping[str, object] = field(default_factory=dict)  # the plain hyperparameters
+    log_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,18 @@ def _record(content: TorchFile, top: Mapping[Any, object], name: str) -> Record:
         model=hash(tuple((key, tensor.shape) for key, tensor in tensors.items())),
         weights=hash(sums) if any(sums) else None,
         settings={k: v for k, v in settings if _text(k) and _is_plain(v)},
+        log_step=_log_step(_mapping(_mapping(top.get("loops")).get("fit_loop"))),
     )
+
+
+def _log_step(loop: Mapping[Any, object]) -> int | None:
+    """Loggers count the batches that stepped, and `global_step` each step of each optimizer."""
+    stepped = _count(_mapping(loop.get("epoch_loop.state_dict")).get("_batches_that_stepped"))
+    epochs = _mapping(_mapping(loop.get("epoch_progress")).get("total"))
+    started, processed = _count(epochs.get("started")), _count(epochs.get("processed"))
+    if stepped is None or started is None or processed is None:
+        return None
+    return stepped - (processed >= started)  # at an epoch's end, its last batch has been counted
 
 
 def _callbacks(
@@ -175,6 +190,7 @@ def _callback(content: TorchFile, label: str, state: Mapping[Any, object], own: 
         scores={name: value for name in wanted if (value := score(top[name])) is not None},
         best_score=score(state.get("best_model_score")),
         worst_score=score(state.get("kth_value")),
+        mid_epoch=bool(_MID_EPOCH.search(label)),
     )
 
 

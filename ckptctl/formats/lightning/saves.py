@@ -39,7 +39,7 @@ class Ckpt(FileSave):
         return self.earlier_time if names.is_copy(self.relative) else super().time
 
     def checkpoint(self, damage: bool = True) -> Checkpoint:
-        made = super().checkpoint(damage)
+        made = replace(super().checkpoint(damage), log_step=self.record and self.record.log_step)
         if names.is_copy(self.relative):
             return replace(made, saves=(made.saves[0]._replace(by_repair=True),))
         return made
