@@ -11,9 +11,12 @@ from ckptctl.containers.reading import Damage, Opened, Reader
 
 _PAGE = 16 << 10
 _SMALL = 8 * _PAGE
-_SPREAD = 9
+_SPREAD = 14
 # The optimizer's slots come last. Under a frozen base, they and the head are all that turns NaN.
-_FROM_END = [1024 << n for n in range(7)]
+_TAIL = 64 << 10
+# The NaNs that processors make: in float32, in float16 or bfloat16, and in float64.
+_NANS = "0000c07f 0000c0ff ffffff7f 007e 00fe c07f c0ff ff7f 000000000000f87f 000000000000f8ff"
+_RUN = 32  # bytes
 
 
 class _Paged(Reader):
@@ -40,9 +43,18 @@ def find(opened: Opened, quick: bool) -> list[Array]:
         start = zips.data_start(reader, member)
         end = min(start + member.packed, end)
     if quick and end - start > _SMALL:
-        # A walk takes a read or two for each layer. Nearly all of such a file is values.
-        size = end - start
-        places = [size * n // _SPREAD for n in range(_SPREAD)] + [size - n for n in _FROM_END]
-        aligned = (start + at - at % arrays.ROUGH_WIDTH for at in places)
-        return [arrays.rough("", 1024, opened.fetch, at) for at in aligned]
+        return _roughly(opened, start, end)
     return hdf5_values.floats(_Paged(opened, end), start, opened.fetch)
+
+
+def _roughly(opened: Opened, start: int, end: int) -> list[Array]:
+    """A walk takes a read or two for each layer. Nearly all of a large file is values."""
+    # Beside a large embedding, the other layers are too small to be hit by chance.
+    for at, stop in ((0, opened.held), (end - _TAIL, end)):
+        raw = opened.fetch(at, stop)
+        for nan in map(bytes.fromhex, _NANS.split()):
+            if (found := raw.find(nan * (_RUN // len(nan)))) >= 0:
+                return [arrays.rough("", _RUN, opened.fetch, at + found)]
+    places = ((end - _TAIL - start) * n // _SPREAD for n in range(1, _SPREAD + 1))
+    aligned = (start + at - at % arrays.ROUGH_WIDTH for at in places)
+    return [arrays.rough("", 1024, opened.fetch, at) for at in aligned]

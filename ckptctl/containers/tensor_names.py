@@ -8,7 +8,7 @@ _LONGEST = 300
 _PARAMETER = re.compile(
     r"_?(?:(?:\w*proj|recurrent|depthwise|pointwise|output|lora)_)?(?:weights?|kernel|bias(?:es)?)"
     r"(?:_(?:[ih][hr](?:_l[0-9]+)?(?:_reverse)?|[abgv]|orig|[0-9]+))?"
-    r"|gamma|beta|w[0-9]*|lora_\w+"
+    r"|gamma|beta|w[0-9]*|lora_\w+|vera_lambda_[bd]"
 )
 _STATE = re.compile(
     r"optim(?:i[sz]er|[._0-9]|[gd]\.)|opt_state|param_groups|exp_avg|(?:^|\.)state\.[0-9]+\."
@@ -50,9 +50,9 @@ def is_flat(name: str) -> bool:
     return bool(_FLAT.search(name))
 
 
-def is_table(name: str) -> bool:
-    """Whether it is named like an embedding, of which a step changes only some rows."""
-    return bool(_TABLE.search(name.lower()))
+def has_table(name: str) -> bool:
+    """Whether it is or may hold an embedding, of which a step changes only some rows."""
+    return is_flat(name) or bool(_TABLE.search(name.lower()))
 
 
 def is_slot(name: str) -> bool:

@@ -11,6 +11,8 @@ from ckptctl.containers.reading import Opened, Reader
 _FIRST_BYTES = 2 << 10  # a member's header and its first values take one read
 _SHORT_PICKLE = 10 << 10  # about 70 tensors, which take 5 ms to walk
 _FLOATS = re.compile(rb"(?:Float|Half|BFloat16|Double)Storage")
+# A key that names an adapter, and the next string of digits, which is its storage's name.
+_ADAPTER = re.compile(rb"(?:lora|adapter).{1,160}?X.\0\0\0([0-9]+)", re.DOTALL)
 
 
 class Content:
@@ -46,8 +48,10 @@ def roughly(opened: Opened) -> list[Array]:
     members = zips.outer_members(Reader(opened, file.path, file.size), 0, file.size)
     if any(m.name.endswith(b"/byteorder") and m.size == len("big") for m in members):
         return []
+    # Beside a frozen base they are all that turns NaN, and their size may not stand out.
+    names = dict.fromkeys(_ADAPTER.findall(head), "adapter")
     return [
-        arrays.rough("", m.size, Content(opened, m).fetch)
+        arrays.rough(names.get(m.name.rpartition(b"/")[2], ""), m.size, Content(opened, m).fetch)
         for m in arrays.few(members)
         if m.method == zips.STORED and m.size >= 64 and b"/data/" in m.name
     ]

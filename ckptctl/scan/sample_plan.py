@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
@@ -58,7 +59,9 @@ def _by_kind(found: Iterable[Array]) -> Iterator[Array]:
     Where most of a model is frozen, what is trained is in its last layers, or small, or named so.
     """
     kinds: dict[tuple[str, int], list[Array]] = {}
+    nameless: deque[Array] = deque(maxlen=2)  # the last, which an optimizer would have saved
     for array in found:
+        nameless += () if array.name else (array,)
         kinds.setdefault((_NUMBERS.sub("", array.name), array.size), []).append(array)
     for kind in kinds.values():
         kind.sort(key=lambda array: [*map(int, _NUMBERS.findall(array.name))])
@@ -70,7 +73,7 @@ def _by_kind(found: Iterable[Array]) -> Iterator[Array]:
     firsts = (
         [kind[0] for kind in order] for order in (by_size, tuned, listed[::-1], by_size[::-1])
     )
-    leading = [*_in_turn(chain.from_iterable(ends), *firsts)]
+    leading = [*_in_turn(chain(nameless, *ends), *firsts)]
     return _in_turn(chain(leading, _in_turn(*by_size)))
 
 
@@ -86,10 +89,19 @@ def tensors(found: Sequence[Array], count: int) -> list[Array]:
     return [*islice(_in_turn(*[matrices] * 5, vectors, state[-2:]), count)]
 
 
-def alike(found: Sequence[Array], suspect: Array, count: int) -> list[Array]:
+def to_judge(found: Sequence[Array], suspect: Array | None, count: int) -> list[Array]:
+    """What may be weights, starting with those that the screen's suspect points to."""
+    alike = _alike(found, suspect, count) if suspect else ()
+    return [a for a in _in_turn(chain(alike, tensors(found, count))) if a.weight is not False]
+
+
+def _alike(found: Sequence[Array], suspect: Array, count: int) -> list[Array]:
     """The weights that a rough tensor may be, or of which it may be a slot."""
+    if suspect.name:  # a rough size may be only near the true one
+        suspect = next((array for array in found if array.name == suspect.name), suspect)
     sizes = {suspect.size * suspect.width // width for width in (suspect.width, 2, 4)}
-    same = [a for a in found if a.weight and (a.size in sizes or a.name == suspect.name)]
+    same = [a for a in found if a.weight and a.size in sizes]
+    same.sort(key=lambda array: array.name != suspect.name)
     return [same[at] for at in islice(ends_first(len(same)), count)]
 
 

@@ -76,8 +76,7 @@ def _look(
         found, fault = _find(storage, format, checkpoint, files, quick=False)
     if not any(map(may_be_weight, found)):
         return None, fault or str(NoFloats())
-    alike = sample_plan.alike(found, suspect, count) if suspect else ()
-    return _dead_matrix(alike) or _judge(found, count), fault
+    return _judge(found, sample_plan.to_judge(found, suspect, count)), fault
 
 
 def middle_rank(ranks: Sequence[int]) -> int:
@@ -134,14 +133,14 @@ def _affordable(waiting: deque[Window], reads: int) -> list[Window]:
 
 def _is_nan(array: Array) -> bool:
     """Mostly, or in a table, in more rows than a few odd ones."""
-    table = len(array.shape) > 1 and array.weight and tensor_names.is_table(array.name)
+    table = is_named_matrix(array) and array.dtype != ROUGH and tensor_names.has_table(array.name)
     values: list[float] = []
     for done, window in enumerate(sample_plan.windows(array), 1):
         values += window.read()
         if done == 3 and _share(values) in ((1,) if table else (0, 1)):
             break
-    share = _share(values)
-    return share > 0.5 or bool(table and share >= _SOME and share * array.shape[0] >= 2)
+    share, rows = _share(values), max(array.shape[:1], default=1)
+    return share > 0.5 or (table and share >= _SOME and share * rows >= 2)
 
 
 def _dead_matrix(found: Iterable[Array]) -> Array | None:
@@ -149,14 +148,14 @@ def _dead_matrix(found: Iterable[Array]) -> Array | None:
     return next((a for a in found if is_named_matrix(a) and _is_nan(a)), None)
 
 
-def _judge(found: Sequence[Array], count: int) -> Array | None:
+def _judge(found: Sequence[Array], plan: Sequence[Array]) -> Array | None:
     """A tensor which shows that the weights are NaN, if they are."""
-    plan = [array for array in sample_plan.tensors(found, count) if array.weight is not False]
     if dead := _dead_matrix(plan):
         return dead
     others = [array for array in plan if not is_named_matrix(array)]
     spoiled = [*filter(_is_nan, others)]
-    if len(vectors := [array for array in spoiled if array.weight]) > 1:
+    vectors = [array for array in spoiled if array.weight]
+    if len({array.name for array in vectors}) > 1:  # each rank may hold the same one
         return vectors[0]
     # With no telling name it may be a buffer, unless the optimizer's state for it is NaN too.
     slots = {slot.shape: slot for slot in sample_plan.slots(found)}

@@ -12,7 +12,7 @@ from ckptctl.scan import checks, sampling
 from ckptctl.session import Session
 from ckptctl.storage import LocalStorage
 from tests.containers import saves
-from tests.containers.saves import filled, layers, nan, nan_rows
+from tests.containers.saves import Values, filled, layers, nan, nan_rows
 from tests.support import FIXTURES, need, shared
 
 every_kind = pytest.mark.parametrize("kind", saves.KINDS)
@@ -46,6 +46,7 @@ def of_files(*paths, storage=None, **options):
 
 MODEL = layers(2)
 SLOT = "optimizer.state.0.exp_avg"
+PAST_A_TABLE, PADDED = filled(6000).raw + nan(3000).raw, filled(8900).raw + nan(100).raw
 CASES = {
     "all of it": ("nan", {name: nan(*one.shape) for name, one in MODEL.items()}),
     "an adapter": ("nan", MODEL | {"layers.1.attention.lora_A.weight": nan(2, 32)}),
@@ -55,6 +56,8 @@ CASES = {
     "only vectors": ("nan", {"a": nan(3), "b": nan(3), "c": filled(3)}),
     "nameless matrices": ("nan", {"a": nan(8, 8), "b": nan(8, 8), "c": filled(80, 80)}),
     "a flat parameter": ("nan", {"_flat_param": nan(900), "0._flat_param": filled(900)}),
+    "a flat one past its table": ("nan", {"_flat_param": Values((9000,), PAST_A_TABLE)}),
+    "a flat one's padding": ("finite", {"_flat_param": Values((9000,), PADDED)}),
     "one with its slot": ("nan", MODEL | {"soft": nan(4, 32), SLOT: nan(4, 32)}),
     "all but the first rows": ("nan", {"fc.weight": nan_rows(400, 64, range(100, 400))}),
     "touched rows": ("nan", {"embed.weight": nan_rows(400, 64, range(280, 400))}),
@@ -92,6 +95,7 @@ def test_verdict(case, kind, tmp_path):
         (True, "model/optimizer/_trainable_variables/3"),
         (True, "layers/dense_1/vars/0"),
         (True, "optimizer_state_dict.fp32_flat_groups.0"),
+        (True, "base_model.model.layers.0.q_proj.vera_lambda_b"),
         (False, "dense/kernel/.OPTIMIZER_SLOT/optimizer/m"),
         (False, "dense/kernel/Adam_1"),
         (False, "dense/kernel/v"),
@@ -170,6 +174,28 @@ def test_a_large_model_that_is_mostly_frozen(kind, state, extra, tmp_path):
     assert newest(saves.write(tmp_path, kind(LARGE | extra))).state == state
 
 
+TOWERS = {f"tower.{n}.weight": filled(4, 4 + n) for n in range(70)}
+
+
+def test_an_adapter_is_found_among_storages_of_many_sizes(tmp_path):
+    tensors = {"tower.0.lora_A.weight": nan(3, 49)} | TOWERS | layers(20, width=40)
+    assert newest(saves.write(tmp_path, saves.torch(tensors))).state == "nan"
+
+
+@pytest.mark.parametrize("kind", [saves.torch, saves.dcp])
+def test_a_slot_leads_to_the_vectors_that_were_trained(kind, tmp_path):
+    frozen = {f"tower.{n}.bias": filled(100 + 9 * n) for n in range(120)}
+    tensors = {f"{name}.weight": nan(704) for name in "ab"} | frozen | TOWERS | {SLOT: nan(704)}
+    assert newest(saves.write(tmp_path, kind(tensors))).state == "nan"
+
+
+def test_one_vector_on_every_rank_is_still_one(tmp_path):
+    for rank in range(2):
+        saves.write(tmp_path, saves.bundle(CASES["one vector"][1], f"rank-{rank}/"))
+    assert len(run_at(tmp_path).checkpoints[0].saves) == 2
+    assert newest(tmp_path).state == newest(tmp_path, thorough=True).state == "finite"
+
+
 def test_only_a_thorough_sample_finds_any_one_layer(tmp_path):
     tensors = layers(40, width=64) | {"layers.13.mlp.weight": nan(128, 64)}
     saves.write(tmp_path, saves.safetensors(tensors))
@@ -185,7 +211,7 @@ def test_metadata_too_long_to_walk_is_judged_by_names(tmp_path, monkeypatch):
         assert newest(run).state == state
 
 
-POSITION = {"position": saves.Values((1,), bytes(8))}
+POSITION = {"position": Values((1,), bytes(8))}
 
 
 @pytest.mark.parametrize(("state", "model"), [("nan", CASES["all of it"][1]), ("finite", MODEL)])
@@ -261,7 +287,7 @@ def test_real_runs_that_diverged():
 
 
 def test_a_block_shorter_than_its_metadata_says_cannot_be_sampled(tmp_path):
-    files = saves.dcp({"w": saves.Values((99, 99), bytes(15))})
+    files = saves.dcp({"w": Values((99, 99), bytes(15))})
     state, reason, _ = of_files(*(saves.write(tmp_path, files) / name for name in files))
     assert state == "unknown" and "not as its metadata says" in reason
 
@@ -290,3 +316,14 @@ def test_a_large_hdf5_file_is_not_walked_unless_it_shows_nan(tmp_path):
         storage = Counting()
         assert of_files(tmp_path / "a.h5", storage=storage).state == state
         assert state == "nan" or len(storage.reads) <= sampling.MOST_READS
+
+
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", "<f8"])
+def test_a_small_layer_beside_a_large_embedding_in_hdf5(dtype, tmp_path):
+    need("h5py")
+    import h5py
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("layers/embedding/vars/0", (9000, 16), dtype, [0.5] * 144_000)
+        file.create_dataset("layers/dense/vars/0", (16, 1), dtype, [math.nan] * 16)
+    assert of_files(tmp_path / "a.h5").state == "nan"
