@@ -8,10 +8,12 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -47,13 +49,14 @@ try:
     runpy.run_module("ckptctl", run_name="__main__")
 except SystemExit as end:
     assert not end.code and reads
-print(json.dumps([time.process_time() - spent, spent, len(reads), sum(reads)]))
+print(json.dumps([time.process_time() - spent, spent, len(reads), sum(reads)]), flush=True)
 """
 _NAMES = {"safetensors": "safetensors", "torch": "torch zip", "dcp": "DCP", "bundle": "TensorFlow"}
+_BUFFER = {"queue": saves.nan(200, 200)}
 
 
 def layouts() -> Iterator[tuple[str, Mapping[str, bytes]]]:
-    for count, width in ((150, 128), (1500, 32), (100_000, 8)):
+    for count, width in ((150, 128), (1500, 32), (20_000, 8)):
         model = saves.layers(-(-count // 3), width)
         for kind in saves.KINDS:
             yield f"{_NAMES[kind.__name__]}, {count:,} tensors", kind(model)
@@ -61,6 +64,18 @@ def layouts() -> Iterator[tuple[str, Mapping[str, bytes]]]:
     ranks = (saves.bundle(model, f"rank-{rank:03}/") for rank in range(256))
     yield "TensorFlow, 256 ranks", {name: raw for one in ranks for name, raw in one.items()}
     yield "DCP, 256 ranks", saves.dcp(saves.layers(256, 64), ranks=256)
+    # These two pass the limits, as the page says.
+    model = saves.layers(500, 32)
+    yield "torch before 1.6, 1,500 tensors", _old_torch(model)
+    yield "torch zip, 1,500 tensors and a NaN buffer", saves.torch(model | _BUFFER)
+
+
+def _old_torch(tensors: Mapping[str, saves.Values]) -> dict[str, bytes]:
+    value = {name: saves.tensor(key, one.shape) for key, (name, one) in enumerate(tensors.items())}
+    head = [pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {})]
+    head += saves.pickled(value), saves.pickled([*map(str, range(len(value)))])
+    data = [(len(raw) // 4).to_bytes(8, "little") + raw for _, raw in tensors.values()]
+    return {"checkpoint_1.pt": b"".join(head + data)}
 
 
 def main() -> None:
@@ -73,7 +88,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             command = [sys.executable, "-c", _TIMED, saves.write(Path(scratch, "run"), files)]
             env = os.environ | {"CKPTCTL_DB": f"{scratch}/index.db"}
-            outputs = (subprocess.check_output(command, env=env) for _ in range(repeat))
+            run = partial(subprocess.check_output, command, env=env, stderr=subprocess.STDOUT)
+            outputs = (run() for _ in range(repeat))
             rows = [json.loads(output.splitlines()[-1]) for output in outputs]
         rest, spent, reads, size = map(median, zip(*rows, strict=True))
         print(
