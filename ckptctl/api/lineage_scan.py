@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 from ckptctl.errors import NothingSaved, NoUsableCheckpoint
 from ckptctl.lineage import graph, indexed_runs, sampling
 from ckptctl.lineage.graph import Edge
+from ckptctl.lineage.recorded import Recorded
 from ckptctl.lineage.sampling import Skipped
 from ckptctl.lineage.weights import relate
 from ckptctl.session import Failure, Paths, Session, Settings
@@ -70,6 +72,15 @@ def _sample(session: Session, paths: Paths) -> sampling.Sampled:
     return done
 
 
+def _written(session: Session, runs: Iterable[str]) -> list[Edge]:
+    """What was linked or recorded takes the place of a guess, here as in `show`."""
+    links, recorded = indexed_runs.declared(session.index()), Recorded(session)
+    return [
+        *(Edge(link.parent, link.child, link.step, "declared") for link in links),
+        *(edge for run in runs for edge in recorded.edges(run) if not edge.guess),
+    ]
+
+
 def scan(paths: Paths, **settings: Unpack[Settings]) -> Scanned:
     """Sample the runs and exported models under these paths, and relate all that the index has.
 
@@ -81,14 +92,12 @@ def scan(paths: Paths, **settings: Unpack[Settings]) -> Scanned:
         done = _sample(session, paths)
         session.observer.start("Comparing", None, "run")
         found, seen = relate.afresh(session.index()), {run for run, _ in done.seen}
-        # A link corrects a guess here as it does in `show`.
-        links = indexed_runs.declared(session.index())
-        declared = [Edge(link.parent, link.child, link.step, "declared") for link in links]
-        unplaced = seen.difference(link.child for link in links)
+        written = _written(session, seen)
+        unplaced = seen.difference(edge.child for edge in written)
         edges = [
             edge
-            for edge in graph.merged([*declared, *found.edges])
-            if edge.evidence != "declared" and seen & {edge.parent, edge.child}
+            for edge in graph.merged([*written, *found.edges])
+            if edge.evidence not in graph.WRITTEN and seen & {edge.parent, edge.child}
         ]
         unknown = (Unknown(*one) for one in found.doubts.items() if one[0] in unplaced)
         runs = sum(bool(format) for _, format in done.seen)
