@@ -34,6 +34,14 @@ def test_a_prefix_and_a_new_head_do_not_hide_the_parent(tmp_path):
     assert found(tmp_path) == {TUNED}
 
 
+def test_matrices_match_by_their_order_when_no_name_does(tmp_path):
+    """As when Keras saves the weights under the optimizer in one run and not in the other."""
+    model = pretrain(tmp_path)[300]
+    tune(tmp_path, {f"other.{n}.kernel": model[name] for n, name in enumerate(sorted(model))})
+    run(tmp_path / "stranger", train(new(1, [f"v.{n}.w" for n in range(5)]), 2, 0.05, "web"))
+    assert found(tmp_path) == {TUNED}
+
+
 def test_a_crowd_of_nearer_siblings_does_not_hide_the_parent(tmp_path):
     parent = pretrain(tmp_path)[300]
     for n in range(8):
@@ -66,6 +74,27 @@ def test_a_sibling_does_not_stand_in_for_a_deleted_parent(tmp_path):
     tune(tmp_path, parent, 1, "short", 0.001)
     tune(tmp_path, parent, 2, "fast", 0.02)
     assert found(tmp_path) == set()
+
+
+@pytest.mark.parametrize(("step", "parents"), [(20, set()), (2000, {"lone"})])
+def test_a_lone_save_is_a_parent_only_if_its_job_had_come_far(tmp_path, step, parents):
+    run(tmp_path / "lone", {step: new()})
+    tune(tmp_path, new())
+    assert {edge[1] for edge in found(tmp_path)} == parents
+
+
+def test_a_child_that_leans_past_the_last_save_gives_no_guess(tmp_path):
+    saves = pretrain(tmp_path, 3)
+    ahead = {n: [1.2 * v - 0.2 * u for u, v in zip(saves[200][n], saves[300][n], strict=True)]
+             for n in NAMES}  # fmt: skip
+    tune(tmp_path, ahead, rate=0.04)
+    assert "lies beyond step 300" in doubts(tmp_path)["tune"]
+
+
+def test_a_recorded_parent_leaves_no_doubt(tmp_path):
+    for name in ("pretrain", "branch"):
+        shutil.copytree(FIXTURES / "lineage-runs" / name, tmp_path / name)
+    assert "branch" not in doubts(tmp_path)
 
 
 @pytest.mark.parametrize("saves", [1, 3])

@@ -58,6 +58,13 @@ class Layout:
             [n for n, tensor in enumerate(self.tensors) if tensor.kind == kind]
             for kind in ("matrix", "vector", "change")
         )
+        # For want of names, a matrix is the first, second or third of its shape.
+        self.unnamed: dict[Role, int] = {}
+        shapes: Counter[Shape] = Counter()
+        for n in self.matrices:
+            shape = self.tensors[n].shape
+            self.unnamed[shape, "", shapes[shape]] = n
+            shapes[shape] += 1
 
 
 class Sample:

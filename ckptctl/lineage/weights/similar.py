@@ -23,12 +23,13 @@ _CLEAR, _CLEAR_BY_A_GAP, _THIN = 3.0, 6.0, 1.1
 _RIVAL = 2.0  # times the distance
 _SHORTEST, _LONGEST = 0.4, 6.0  # the way to the child's first save, over that on to its next
 _OFF_THE_SAVE = 0.15  # of the way to another save
+_LONE_SAVE = 4  # its step, over that of the child's first save
 _GENERATIONS = 8
 # Cosines.
 _ONWARD = 0.25
 _ALONGSIDE = 0.8
 _SAME_START = 0.3
-_BETWEEN, _BEFORE, _BEYOND = 0.45, -0.15, -0.35
+_BETWEEN, _BEFORE, _BEYOND = 0.45, -0.15, -0.2
 
 
 class Fit(NamedTuple):
@@ -107,13 +108,17 @@ def _unsupported(scene: Scene, span: range, margin: float) -> str:
         return "may only share its starting point"
     if not scene.last and onward is not None and 0 in scene.child.after_gaps:
         return "its own first saves are gone, and one of them may be the parent"
+    if not scene.last and 0 < (parent.step(0) or 0) < _LONE_SAVE * (scene.child.step(0) or 0):
+        return "may only share its parent"  # a lone save, of a job that had hardly begun
     if not scene.last:
         return "nothing shows which came first" if onward is None else away
     if len(span) > min(max(3, len(parent.saves) // 2), _WIDEST):
         return "is about as far from many of its saves"
     if not parent.after_gaps.isdisjoint(range(span[0], span[-1] + 2)):
         return "" if margin >= _CLEAR_BY_A_GAP else "may come from a save that was never sampled"
-    if margin >= _CLEAR and (onward or 0.0) > _BEFORE:
+    # No step shows that a later save than the last is gone, so there a margin is not enough.
+    least = _ONWARD if span[-1] == scene.last else _BEFORE
+    if margin >= _CLEAR and (onward is None or onward > least):
         return ""
     # A sibling that has hardly moved is as near as the parent that both came from.
     if scene.gap(0, span[0]) < scene.distance:
@@ -232,6 +237,8 @@ def _edge(child: Line, one: Fit) -> Edge:
         note = "some matrices are unchanged; no earlier save shows that the parent trained them"
     elif len(one.parent.saves) == 1:
         note = f"the child moves away from these weights, and differs by {one.distance:.1%}"
+    elif one.nearest == len(one.parent.saves) - 1:
+        note += "; a later save that was deleted unseen would look the same"
     margin = one.margin and round(one.margin, 2)
     return one.parent.edge(
         child, one.positions, "similar", note, likeliest=one.nearest, margin=margin

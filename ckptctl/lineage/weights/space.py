@@ -28,7 +28,8 @@ class Axes:
         """Each matrix's values."""
         layout = sample.layout
         if layout not in self._slices:
-            starts = ((layout.places[layout.roles[role]].start, n) for role, n in self.parts)
+            roles = layout.unnamed | layout.roles
+            starts = ((layout.places[roles[role]].start, n) for role, n in self.parts)
             self._slices[layout] = [
                 slice(at * SPOT_BYTES, (at + n) * SPOT_BYTES) for at, n in starts
             ]
@@ -41,12 +42,19 @@ _axes = lru_cache(maxsize=4096)(Axes)
 @lru_cache(maxsize=4096)
 def common(a: Layout, b: Layout) -> Axes:
     """What both sampled. Nothing, unless that is most of the smaller."""
-    axes = tuple(
-        (role, min(a.tensors[n].spots, b.tensors[b.roles[role]].spots))
-        for role, n in sorted(a.roles.items())
-        if role in b.roles and a.tensors[n].kind == "matrix"
-    )
-    return _axes(axes if 2 * len(axes) > min(len(a.matrices), len(b.matrices)) else ())
+    ways = [(a.roles, b.roles)]
+    # Keras names a weight by the way that the checkpoint reached it: the model, or its optimizer.
+    if a.unnamed.keys() == b.unnamed.keys():
+        ways.append((a.unnamed, b.unnamed))
+    for ours, theirs in ways:
+        parts = tuple(
+            (role, min(a.tensors[n].spots, b.tensors[theirs[role]].spots))
+            for role, n in sorted(ours.items())
+            if role in theirs and a.tensors[n].kind == "matrix"
+        )
+        if 2 * len(parts) > min(len(a.matrices), len(b.matrices)):
+            return _axes(parts)
+    return _axes(())
 
 
 @lru_cache(maxsize=256)
