@@ -2,8 +2,8 @@
 
     python benchmarks/lineage.py [--set held-out|tuning] [--keep FOLDER] [--list]
 
-Needs torch, transformers and peft. Each family is scanned whole, and then with parts of it
-deleted before any scan has seen them.
+Needs torch, transformers, peft and TensorFlow. Each family is scanned whole, and then with parts
+of it deleted before any scan has seen them.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import lineage_families
+
 from ckptctl import lineage
 
 Source = tuple[str, tuple[int, ...]]  # a run or model, and the steps that it may be
@@ -29,6 +31,7 @@ EVIDENCE = {
     "frozen": "weights",
     "merged": "weights",
     "gentle": "similar",
+    "long": "similar",
     "hard": "similar",
     "same seed": "similar",
     "from scratch": "similar",
@@ -67,7 +70,8 @@ def answers(family: Path, gone: set[str], names: list[str]) -> dict[str, set[tup
         top, db = Path(scratch).resolve() / "runs", Path(scratch) / "index.db"
         shutil.copytree(family, top, copy_function=os.link)
         for path in sorted(gone, reverse=True):
-            shutil.rmtree(top / path)
+            for one in (*top.glob(path), *top.glob(f"{path}.*")):
+                (shutil.rmtree if one.is_dir() else os.unlink)(one)
         edges = [*lineage.scan(top, db=db).edges]
         for name in set(names) - gone:
             edges += (
@@ -75,7 +79,7 @@ def answers(family: Path, gone: set[str], names: list[str]) -> dict[str, set[tup
             )
     found = defaultdict(set)
     for edge in edges:
-        parent = os.path.relpath(edge.parent, top)
+        parent = os.path.relpath(top / edge.parent, top)  # a base that is gone stays as typed
         found[Path(edge.child).name].add((edge.evidence, (parent, edge.possible_steps)))
     return found
 
@@ -120,8 +124,6 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="train here, or use what was trained here")
     parser.add_argument("--list", action="store_true", help="name each wrong or missing answer")
     given = parser.parse_args()
-    import lineage_families
-
     rows: dict[tuple[str, str, str], Counter] = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as scratch:
         for recipe in lineage_families.SETS[given.set]:

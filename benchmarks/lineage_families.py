@@ -1,15 +1,14 @@
-"""Train families of tiny models with the real Trainer and PEFT, and write down who came from whom.
+"""Families of small models, with a note of who came from whom.
 
-    python benchmarks/lineage_families.py FOLDER tuning|held-out
-
-The thresholds of `lineage scan` were chosen on `TUNING`. `HELD_OUT` is only ever scored.
+What is trained is the same for every family. `lineage_trainer.py`, `lineage_torch.py` and
+`lineage_keras.py` say how.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
-import sys
 import sysconfig
 from contextlib import chdir
 from functools import cache
@@ -17,159 +16,140 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
+import numpy as np
+
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 
-import peft
-import torch
-import transformers as hf
-from safetensors.torch import save_file
-
-SAVES, EVERY, LENGTH, WORDS, CLASSES = 8, 30, 16, 128, 10
+SAVES, BATCH, LENGTH, WORDS, CLASSES = 8, 8, 16, 128, 10
 
 
 class Recipe(NamedTuple):
+    writer: str  # trainer, torch or keras
     architecture: str
     seed: int
     rate: float  # the peak of pretraining
     schedule: str
     decay: float
+    width: int = 32
+    every: int = 30  # steps between the saves of pretraining
 
     @property
     def name(self) -> str:
         return f"{self.architecture}-{self.seed}"
 
 
-TUNING = (
-    Recipe("gpt2", 100, 3e-3, "cosine", 0.01),
-    Recipe("bert", 200, 2e-3, "linear", 0.0),
-    Recipe("resnet", 300, 3e-3, "constant", 0.05),
-    Recipe("opt", 400, 2e-3, "linear", 0.1),
-)
-HELD_OUT = (
-    Recipe("llama", 1100, 3e-3, "cosine", 0.1),
-    Recipe("gpt_neox", 1200, 2e-3, "constant", 0.0),
-    Recipe("vit", 1300, 2e-3, "linear", 0.01),
-)
-SETS = {"tuning": TUNING, "held-out": HELD_OUT}
-
-_BLOCKS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-_TEXT = {"vocab_size": WORDS, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-_DECODER = {**_BLOCKS, **_TEXT, "max_position_embeddings": LENGTH}
-_CAUSAL, _IMAGES = hf.AutoModelForCausalLM, hf.AutoModelForImageClassification
-# The class, its configuration, and the layers that an adapter changes.
-ARCHITECTURES = {
-    "gpt2": (_CAUSAL, _DECODER, ["c_attn"]),
-    "opt": (_CAUSAL, {**_DECODER, "ffn_dim": 64}, ["q_proj", "v_proj"]),
-    "llama": (_CAUSAL, {**_DECODER, "intermediate_size": 64}, "all-linear"),
-    "gpt_neox": (_CAUSAL, {**_DECODER, "intermediate_size": 64}, ["query_key_value"]),
-    "bert": (hf.AutoModelForMaskedLM, {**_DECODER, "intermediate_size": 64}, ["query", "value"]),
-    "vit": (
-        _IMAGES,
-        {**_BLOCKS, "intermediate_size": 64, "image_size": 8, "patch_size": 4},
-        "all-linear",
+# Whoever changes a threshold after seeing `held-out` moves it to `tuning`, and draws new seeds.
+SETS = {
+    "tuning": (
+        Recipe("trainer", "gpt2", 100, 3e-3, "cosine", 0.01),
+        Recipe("trainer", "bert", 200, 2e-3, "linear", 0.0),
+        Recipe("trainer", "opt", 400, 2e-3, "linear", 0.1),
+        Recipe("trainer", "resnet", 300, 3e-3, "constant", 0.05),
+        Recipe("trainer", "llama", 1100, 3e-3, "cosine", 0.1),
+        Recipe("trainer", "vit", 1300, 2e-3, "linear", 0.01),
+        Recipe("torch", "mlp", 2100, 2e-3, "cosine", 0.01, 128, 100),
+        Recipe("torch", "gru", 2200, 3e-3, "constant", 0.0, 48, 50),
+        Recipe("keras", "dense", 2300, 1e-3, "constant", 0.0, 64, 100),
     ),
-    "resnet": (
-        _IMAGES,
-        {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"},
-        ["classifier.1"],
+    "held-out": (
+        Recipe("trainer", "phi", 7100, 3e-3, "cosine", 0.1),
+        Recipe("trainer", "electra", 7200, 2e-3, "linear", 0.01, 48),
+        Recipe("torch", "lstm", 7300, 3e-3, "linear", 0.0, 40, 50),
+        Recipe("torch", "gated", 7400, 1e-3, "constant", 0.05, 192, 100),
+        Recipe("keras", "conv", 7500, 1e-3, "cosine", 0.01, 16, 100),
     ),
 }
 
 
 @cache
-def text(task: int) -> torch.Tensor:
+def text(task: int) -> np.ndarray:
     """Python's source, its manual, and the source in capitals."""
     library = Path(sysconfig.get_paths()["stdlib"])
     code = "".join(p.read_text(errors="ignore") for p in sorted(library.glob("[a-d]*.py")))
     content = (code, "".join(topics.values()), code.upper())[task].encode()[: 4000 * LENGTH]
-    return torch.tensor(list(content)).clamp(max=WORDS - 1).view(-1, LENGTH)
+    return np.array(list(content)).clip(max=WORDS - 1).reshape(-1, LENGTH)
 
 
 @cache
-def examples(architecture: str, task: int) -> list[dict[str, torch.Tensor]]:
-    kind, random = ARCHITECTURES[architecture][0], torch.Generator().manual_seed(task)
-    if kind is _IMAGES:  # a noisy picture of each class
-        pictures = torch.randn(CLASSES, 3, 8, 8, generator=random)
-        labels = torch.randint(CLASSES, (4000,), generator=random)
-        noisy = 0.3 * pictures[labels] + torch.randn(4000, 3, 8, 8, generator=random)
-        return [{"pixel_values": x, "labels": y} for x, y in zip(noisy, labels, strict=True)]
-    lines = shown = text(task)
-    if kind is not _CAUSAL:
-        shown = lines.masked_fill(torch.rand(lines.shape, generator=random) < 0.2, 1)
-    return [{"input_ids": x, "labels": y} for x, y in zip(shown, lines, strict=True)]
+def pictures(task: int) -> tuple[np.ndarray, np.ndarray]:
+    """Noisy copies of a picture for each class, and their classes."""
+    random = np.random.default_rng(task)
+    classes = random.standard_normal((CLASSES, 3, 8, 8), np.float32)
+    labels = random.integers(CLASSES, size=4000)
+    return 0.3 * classes[labels] + random.standard_normal((4000, 3, 8, 8), np.float32), labels
+
+
+class Job(NamedTuple):
+    name: str
+    task: int
+    saves: int
+    every: int
+    rate: float  # over the peak of pretraining
+    order: int  # the seed of the batches
+    schedule: str = "linear"
+
+    @property
+    def steps(self) -> int:
+        return self.saves * self.every
 
 
 class Family:
-    """Writes into the current directory."""
+    """Writes into the current directory. A save is `RUN/checkpoint-STEP`, with any extensions."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.kind, self.configuration, self.adapted = ARCHITECTURES[recipe.architecture]
         self.truth: dict[str, dict[str, object]] = {}
 
     def new(self, seed: int):
-        torch.manual_seed(self.recipe.seed + seed)
-        name = self.recipe.architecture
-        config = hf.AutoConfig.for_model(name, num_labels=CLASSES, **self.configuration)
-        return self.kind.from_config(config)
+        raise NotImplementedError
+
+    def load(self, path: str, frozen=lambda name: False):
+        raise NotImplementedError
+
+    def fit(self, model, job: Job):
+        raise NotImplementedError
+
+    def derived(self) -> None:
+        """Exports, and whatever else this library can make of a save."""
+        raise NotImplementedError
+
+    def save(self, n: int) -> str:
+        return f"pretrain/checkpoint-{n * self.recipe.every}"
 
     def note(self, name: str, kind: str, *parents: str) -> None:
         self.truth[name] = {"kind": kind, "parents": parents}
 
-    def fit(self, model, name, task, saves, every, rate, order, resume=None, **more):
-        settings = {"lr_scheduler_type": "linear", "save_only_model": True, **more}
-        arguments = hf.TrainingArguments(
-            name,
-            max_steps=saves * every,
-            save_steps=every,
-            logging_steps=every,
-            learning_rate=self.recipe.rate * rate,
-            weight_decay=self.recipe.decay,
-            seed=self.recipe.seed + order,
-            per_device_train_batch_size=8,
-            use_cpu=True,
-            disable_tqdm=True,
-            report_to=[],
-            **settings,
-        )
-        trainer = hf.Trainer(
-            model, arguments, train_dataset=examples(self.recipe.architecture, task)
-        )
-        trainer.remove_callback(hf.PrinterCallback)
-        trainer.train(resume_from_checkpoint=resume)
-        return trainer.model
-
-    def tune(self, name, kind, parent, *how, frozen=lambda name: False, **more) -> None:
-        model = self.kind.from_pretrained(parent)
-        for key, parameter in model.named_parameters():
-            parameter.requires_grad = not frozen(key)
-        self.fit(model, name, *how, **more)
-        self.note(name, kind, parent)
+    def tune(self, kind: str, parent: str, job: Job, frozen=lambda name: False) -> None:
+        self.fit(self.load(parent, frozen), job)
+        self.note(job.name, kind, parent)
 
     def from_scratch(self) -> None:
-        same = {"lr_scheduler_type": self.recipe.schedule}
-        self.fit(self.new(0), "pretrain", 0, SAVES, EVERY, 1, 0, save_only_model=False, **same)
-        self.fit(self.new(0), "twin", 0, 3, EVERY, 1, 1, **same)
-        self.fit(self.new(0), "twin-slow", 0, 2, EVERY, 1 / 3, 0, **same)
-        self.fit(self.new(0), "twin-short", 0, 1, EVERY, 1, 2, **same)
-        self.fit(self.new(1), "stranger", 0, 2, EVERY, 1, 3, **same)
-        for name in ("twin", "twin-slow", "twin-short"):
-            self.note(name, "same seed")
-        for name in ("pretrain", "stranger"):
-            self.note(name, "from scratch")
+        for name, seed, saves, rate, order in (
+            ("pretrain", 0, SAVES, 1, 0),
+            ("twin", 0, 3, 1, 1),
+            ("twin-slow", 0, 2, 1 / 3, 0),
+            ("twin-short", 0, 1, 1, 2),
+            ("stranger", 1, 2, 1, 3),
+        ):
+            job = Job(name, 0, saves, self.recipe.every, rate, order, self.recipe.schedule)
+            self.fit(self.new(seed), job)
+            self.note(name, "same seed" if "twin" in name else "from scratch")
 
     def full_tunes(self) -> None:
+        save = self.save
         for n in range(1, SAVES + 1):
-            saves, rate = 1 + n % 3, (1 / 20, 1 / 10)[n % 2]
-            schedule = {"lr_scheduler_type": ("linear", "constant")[n // 2 % 2]}
-            self.tune(f"gentle-{n}", "gentle", save(n), 1, saves, 15, rate, 10 + n, **schedule)
+            rate, schedule = (1 / 20, 1 / 10)[n % 2], ("linear", "constant")[n // 2 % 2]
+            job = Job(f"gentle-{n}", 1, 1 + n % 3, 15, rate, 10 + n, schedule)
+            self.tune("gentle", save(n), job)
         # A sweep: siblings on the same data, two of them in the same order.
         for name, rate, order in (("a", 1 / 40, 20), ("b", 1 / 20, 20), ("c", 1 / 20, 21)):
-            self.tune(f"sweep-{name}", "gentle", save(5), 1, 3, 10, rate, order)
-        self.tune("second", "gentle", "gentle-2/checkpoint-45", 2, 2, 10, 1 / 40, 22)
+            self.tune("gentle", save(5), Job(f"sweep-{name}", 1, 3, 10, rate, order))
+        self.tune("gentle", "gentle-2/checkpoint-45", Job("second", 2, 2, 10, 1 / 40, 22))
+        for n in (3, SAVES):
+            self.tune("long", save(n), Job(f"long-{n}", 1, 3, 100, 1 / 20, 23 + n))
         for n in (2, 6):
-            self.tune(f"same-data-{n}", "hard", save(n), 0, 2, 15, 1 / 4, 30 + n)
-            self.tune(f"hard-{n + 1}", "hard", save(n + 1), 1, 2, 20, 1, 40 + n)
+            self.tune("hard", save(n), Job(f"same-data-{n}", 0, 2, 15, 1 / 4, 30 + n))
+            self.tune("hard", save(n + 1), Job(f"hard-{n + 1}", 1, 2, 20, 1, 40 + n))
 
     def frozen_tunes(self) -> None:
         for name, n, saves, frozen in (
@@ -180,59 +160,19 @@ class Family:
             ("frozen-first", 1, 2, lambda key: ".1." not in key),
         ):
             order = 50 + len(self.truth)
-            self.tune(name, "frozen", save(n), 1, saves, 10, 1 / 3, order, frozen=frozen)
-
-    def exports(self) -> None:
-        load = self.kind.from_pretrained
-        for name, parent, dtype in (
-            ("bf16", save(7), torch.bfloat16),
-            ("fp16", save(3), torch.float16),
-            ("tuned-bf16", "gentle-4/checkpoint-30", torch.bfloat16),
-        ):
-            load(parent).to(dtype).save_pretrained(name)
-            self.note(name, "export", parent)
-        load(save(8)).save_pretrained("sharded", max_shard_size="20KB")
-        self.note("sharded", "export", save(8))
-        model = load(save(2))
-        renamed = {f"module.{key}": value.clone() for key, value in model.state_dict().items()}
-        for name in ("prefixed", "pickled"):
-            model.config.save_pretrained(name)
-            self.note(name, "export", save(2))
-        save_file(renamed, "prefixed/model.safetensors")
-        torch.save(model.state_dict(), "pickled/pytorch_model.bin")
-
-    def recorded(self) -> None:
-        config = peft.LoraConfig(r=4, target_modules=self.adapted)
-        model = peft.get_peft_model(self.kind.from_pretrained(save(6)), config)
-        self.fit(model, "lora", 1, 2, 10, 1, 60).merge_and_unload().save_pretrained("merged")
-        self.note("lora", "adapter", save(6))
-        self.note("merged", "merged", save(6), "lora/checkpoint-20")
-        self.fit(self.new(2), "branch", 0, 4, EVERY, 1, 0, resume=save(3))
-        self.note("branch", "resumed", save(3))
-
-
-def save(n: int) -> str:
-    return f"pretrain/checkpoint-{n * EVERY}"
+            self.tune("frozen", self.save(n), Job(name, 1, saves, 10, 1 / 3, order), frozen)
 
 
 def train(folder: Path, recipe: Recipe) -> Path:
     """Does nothing if the family is there already."""
     home = folder / recipe.name
     if not (home / "truth.json").exists():
-        hf.logging.set_verbosity_error()
-        hf.logging.disable_progress_bar()
         home.mkdir(parents=True, exist_ok=True)
         with chdir(home):
-            family = Family(recipe)
+            family = importlib.import_module(f"lineage_{recipe.writer}").Writer(recipe)
             family.from_scratch()
             family.full_tunes()
             family.frozen_tunes()
-            family.exports()
-            family.recorded()
+            family.derived()
             Path("truth.json").write_text(json.dumps(family.truth, indent=1))
     return home
-
-
-if __name__ == "__main__":
-    for recipe in SETS[sys.argv[2]]:
-        print(train(Path(sys.argv[1]).absolute(), recipe), flush=True)
