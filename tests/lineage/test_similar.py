@@ -49,6 +49,21 @@ def test_a_crowd_of_nearer_siblings_does_not_hide_the_parent(tmp_path):
     assert found(tmp_path) == {(f"sweep-{n}", *TUNED[1:]) for n in range(8)}
 
 
+def test_backups_do_not_hide_the_parent(tmp_path):
+    tune(tmp_path / "runs", pretrain(tmp_path / "runs")[300])
+    for n in range(5):
+        shutil.copytree(tmp_path / "runs", tmp_path / f"backup-{n}")
+    lineage.scan(tmp_path)
+    assert f"{tmp_path}/runs/tune" in kept(tmp_path / "runs/pretrain")[300]
+
+
+def test_a_base_model_that_is_there_twice_is_named_twice(tmp_path):
+    for name in ("base", "again"):
+        export(tmp_path / name, new())
+    tune(tmp_path, new())
+    assert found(tmp_path) == {("tune", name, (), "similar?") for name in ("base", "again")}
+
+
 def test_a_second_generation_names_its_own_parent(tmp_path):
     first = tune(tmp_path, pretrain(tmp_path)[300], 3)
     tune(tmp_path, first[60], name="second", rate=0.001, data="code")

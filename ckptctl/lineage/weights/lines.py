@@ -38,6 +38,11 @@ class Line:
             self._sketches[axes] = [space.sketch(one.sample, axes) for one in self.saves]
         return self._sketches[axes]
 
+    @cached_property
+    def digests(self) -> tuple[str, ...]:
+        """The same for a whole copy."""
+        return tuple(one.entry.digest for one in self.saves)
+
     @property
     def is_model(self) -> bool:
         """It has no steps, or is one save that was taken out of its run."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from itertools import repeat
-from operator import sub
+from itertools import repeat, takewhile
+from operator import eq, sub
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from ckptctl.lineage.weights.space import Axes, Point
 
 _EACH = 3  # lines, by each of three measures
 _FIRST_CUT = 48
+_COPIES = 4
 
 
 class _Near(NamedTuple):
@@ -46,7 +47,11 @@ class Nearby:
     def __init__(self, lines: Sequence[Line]) -> None:
         # Models apart from runs, whose balls would crowd them out.
         self._kinds: dict[tuple[Layout, bool], list[Line]] = {}
+        # Copies count once, or a few backups would crowd out the parent.
+        self._copies: dict[tuple[str, ...], list[Line]] = {}
         for line in lines:
+            self._copies.setdefault(line.digests, []).append(line)
+        for line, *_ in self._copies.values():
             self._kinds.setdefault((line.sample(0).layout, len(line.saves) > 1), []).append(line)
         self._groups: dict[tuple[Layout, bool, Axes], _Group] = {}
 
@@ -64,4 +69,17 @@ class Nearby:
         runs, models = [n for n in others if n.length], [n for n in others if not n.length]
         for_length = sorted(runs, key=lambda one: one.distance / one.length)
         best = (*runs[:_EACH], *for_length[:_EACH], *models[:_EACH])
-        return [*dict.fromkeys(one.line for one in best)]
+        return [
+            copy
+            for line in dict.fromkeys(one.line for one in best)
+            for copy in self._closest_copies(line, child)
+        ]
+
+    def _closest_copies(self, line: Line, child: Line) -> list[Line]:
+        """Those that lie nearest to the child on the disk."""
+
+        def shared_path(copy: Line) -> int:
+            return sum(takewhile(bool, map(eq, copy.run, child.run)))
+
+        copies = (copy for copy in self._copies[line.digests] if copy is not child)
+        return heapq.nlargest(_COPIES, copies, key=shared_path)

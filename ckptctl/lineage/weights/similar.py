@@ -212,9 +212,10 @@ def choose(fits: Mapping[Line, Sequence[Fit]], proven: Iterable[Edge]) -> dict[L
 
     def among_rivals(one: Fit, own: Sequence[Fit]) -> Fit:
         """One save has no path to tell it from a sibling: what else is near must come from it."""
-        near = (other.parent.run for other in own if other.distance < _RIVAL * one.distance)
-        others = (run for run in near if run != one.parent.run)
-        if one.doubt or one.parent.saves[1:] or all(descends(r, one.parent.run) for r in others):
+        near = {other.parent.run for other in own if other.distance < _RIVAL * one.distance}
+        copies = {other.parent.run for other in own if other.distance == one.distance}
+        explained = (any(descends(run, copy) for copy in copies) for run in near - copies)
+        if one.doubt or one.parent.saves[1:] or all(explained):
             return one
         return one._replace(doubt="other relatives are about as near")
 
