@@ -18,6 +18,7 @@ from ckptctl.lineage.content import ContentMatch, RunFingerprints, SaveContent
 from ckptctl.lineage.graph import Edge
 from ckptctl.lineage.indexed_runs import DeclaredLink, ListedSave
 from ckptctl.lineage.recorded import Recorded
+from ckptctl.model import Run
 from ckptctl.records import links
 from ckptctl.records.links import Link
 from ckptctl.scan.discover import Finder
@@ -163,6 +164,22 @@ class Evidence:
     def sampled(self, path: str) -> list[Edge]:
         """The `weights` and `similar` edges that have this run or model at either end."""
         return self._sampled.get(path, [])
+
+    @cached_property
+    def _sampled_saves(self) -> dict[tuple[str, str], list[str]]:
+        from ckptctl.lineage.weights import stored
+
+        return self._session.try_index(stored.runs_by_save) or {}
+
+    def sampled_children(self, storage: Storage, run: Run) -> list[Edge]:
+        """With those that were found before the run was moved: only a scan moves its samples."""
+        if not self._sampled:
+            return []
+        from ckptctl.lineage import sampling
+
+        root = storage.real(run.path)
+        paths = [root, *sampling.former_paths(storage, run, self._sampled_saves)]
+        return [replace(e, parent=root) for p in paths for e in self.sampled(p) if e.parent == p]
 
     def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
         """The run's own records, and links to it that only the other run could record."""

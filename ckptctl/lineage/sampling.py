@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ckptctl.database.connection import Index
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry, weight_files
 from ckptctl.lineage import evidence
-from ckptctl.lineage.weights import reading, space, stored
+from ckptctl.lineage.weights import overlap, reading, space, stored
 from ckptctl.lineage.weights.samples import Sample
 from ckptctl.lineage.weights.stored import Entry, Stored
 from ckptctl.model import Checkpoint, Run, Save
@@ -132,6 +132,24 @@ def _moved_here(index: Index, storage: Storage, new: Sequence[Stored]) -> bool:
     return False
 
 
+def former_paths(
+    storage: Storage, run: Run, known: Mapping[tuple[str, str], Iterable[str]]
+) -> list[str]:
+    """Where a run's saves were when they were sampled, if it has been moved since."""
+    root = storage.real(run.path)
+    keys = ((source.entry.path, source.entry.signature) for source in _of_run(run, root))
+    others = {other for key in keys for other in known.get(key, ())} - {root}
+    return [other for other in sorted(others) if evidence.is_missing(storage, root, other)]
+
+
+def _same_weights(index: Index, old: Entry, new: Stored) -> bool:
+    """A save that was cast in place is still what its children came from."""
+    if new.entry.digest == old.digest:
+        return True
+    shared = (overlap.between(new.sample, one.sample) for one in stored.samples(index, [old.id]))
+    return any(one.same and one.cast for one in shared)
+
+
 def _store(
     index: Index,
     storage: Storage,
@@ -147,7 +165,7 @@ def _store(
     now, touched = {}, []
     for entry in before:
         current, status = there.get(entry.path), "gone"
-        if entry.path in fresh and fresh[entry.path].entry.digest == entry.digest:
+        if entry.path in fresh and _same_weights(index, entry, fresh[entry.path]):
             touched.append(fresh.pop(entry.path).entry._replace(id=entry.id))
             status = "present"
         elif current and current.signature == entry.signature:

@@ -153,6 +153,15 @@ def test_samples_follow_a_move_and_a_touch(tmp_path):
     assert not edge.guess and lineage.scan(top).sampled == 0
 
 
+def test_a_save_that_is_cast_in_place_stays_the_parent(tmp_path):
+    saves = pretrain(tmp_path)
+    export(tmp_path / "out", saves[300])
+    lineage.scan(tmp_path)
+    write(tmp_path / "pretrain/step-300.safetensors", saves[300], "BF16")
+    assert found(tmp_path) == {("out", "pretrain", (300,), "weights")}
+    assert [*kept(tmp_path / "pretrain")] == [300, 500]
+
+
 def test_forgetting_a_child_lifts_its_hold(tmp_path):
     out = export(tmp_path / "out", pretrain(tmp_path)[300])
     lineage.scan(tmp_path)

@@ -80,6 +80,15 @@ def namesakes(index: Index, entry: Entry) -> list[str]:
     ]
 
 
+def runs_by_save(index: Index) -> dict[tuple[str, str], list[str]]:
+    """By a save's name and signature, which a move of its run leaves as they were."""
+    found: dict[tuple[str, str], list[str]] = {}
+    query = "SELECT path, signature, run FROM samples WHERE status = 'present' AND format != ''"
+    for path, signature, run in index.rows(query):
+        found.setdefault((path, signature), []).append(run)
+    return found
+
+
 def move(index: Index, old: str, new: str, format: str) -> None:
     query = "UPDATE samples SET run = ?, related = 0 WHERE run = ? AND format = ?"
     with index.writing():
