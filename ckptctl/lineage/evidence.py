@@ -45,7 +45,9 @@ def is_missing(storage: Storage, root: str, path: str) -> bool:
 def declared_edges(storage: Storage, root: str, records: Iterable[Link]) -> list[Edge]:
     found = []
     for link in records:
-        ends = [real(links.locate(storage, root, link)), real(root)]
+        # Through `storage` where it can tell, so that a kept audit sees a link change.
+        places = links.locate(storage, root, link), root
+        ends = [real(p) if storage.remote or p[0] != "/" else storage.real(p) for p in places]
         parent, child = ends if link.role == "parent" else ends[::-1]
         found.append(Edge(parent, child, link.step, "declared", fingerprint=link.fingerprint))
     return found
