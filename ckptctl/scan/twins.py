@@ -19,7 +19,7 @@ from ckptctl.scan import checks, forking, load, sampling
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Result, Scan
 from ckptctl.scan.watching import Answer, Watch, digest
-from ckptctl.storage import Storage
+from ckptctl.storage import Storage, Tree
 
 LEAST_RANKS = 16
 
@@ -76,8 +76,8 @@ def look(
 
     def one(rank: tuple[int, str]) -> tuple[Twin | None, list[Answer] | None]:
         own = Watch(tree)  # this may be another process
-        series = registry.get(site.format).plain_series(own.tree, *rank, options)
-        return series and _twin(own, series, stamps.get(series.rank, (0, ""))), own.answers()
+        series = registry.get(site.format).plain_series(seen := own.tree(), *rank, options)
+        return series and _twin(seen, series, stamps.get(series.rank, (0, ""))), own.answers()
 
     plain = []
     for twin, answers in forking.each(tree.storage, one, ranks, options.fork, tree.size // 2):
@@ -89,10 +89,10 @@ def look(
     return alike
 
 
-def _twin(watch: Watch, series: PlainSeries, old: Stamp) -> Twin:
+def _twin(tree: Tree, series: PlainSeries, old: Stamp) -> Twin:
     _, _, names, steps, times, suffixes = series
     count = len(suffixes)
-    files = watch.tree.list(series.path).stamps([name + end for name in names for end in suffixes])
+    files = tree.list(series.path).stamps([name + end for name in names for end in suffixes])
 
     sizes, mtimes, versions = zip(*files, strict=True)
 

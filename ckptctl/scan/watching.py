@@ -14,13 +14,15 @@ from dataclasses import replace
 from hashlib import blake2b
 from itertools import compress
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ckptctl.errors import StorageError
 from ckptctl.model import File
 from ckptctl.scan import forking
 from ckptctl.storage import Listing, Storage, Tree, is_denied
 from ckptctl.storage.base import LazyFiles, Stamp
+
+T = TypeVar("T")
 
 # A file that changes twice within one tick of its disk's clock keeps its version. In nanoseconds:
 _TICK = 10**7
@@ -75,22 +77,48 @@ def unchanged(tree: Tree, answers: Sequence[Answer], fork: bool = False) -> bool
     return all(map(holds, first)) and all(forking.each(tree.storage, holds, rest, fork, work))
 
 
+class _Proof:
+    """Whether the same answers would prove the same content."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.holds = True
+        self._settled = "" if storage.remote else str(time.time_ns() - _COARSE_TICK)
+
+    def spoil(self) -> None:
+        self.holds = False
+
+    def unless_it_fails(self, call: Callable[..., T], *args: Any) -> T:
+        try:
+            return call(*args)
+        except StorageError:
+            self.spoil()
+            raise
+
+    def trust(self, mtime: float, version: str) -> None:
+        """Make sure that any write from now on gives this file another version."""
+        if version.isdigit() and self._settled:  # a disk's: the change time in nanoseconds
+            if version >= self._settled:
+                age = time.time_ns() - int(version)
+                if age < (_COARSE_TICK if version.endswith("0" * 9) else -_TICK):
+                    self.spoil()
+                elif age < _TICK:
+                    time.sleep((_TICK - age) / 1e9)
+        elif not version or version == str(mtime):  # as over SFTP, where a writer can put it back
+            self.spoil()
+
+
 class _Files(LazyFiles):
     """Each file as it was first seen, which is before it was read."""
 
-    def __init__(self, watch: Watch, listing: Listing) -> None:
-        self._watch, self.listing, self._all = watch, listing, listing.files
+    def __init__(self, proof: _Proof, listing: Listing) -> None:
+        self._proof, self.listing, self._all = proof, listing, listing.files
         self._files: dict[str, File] = {}
         self._stamps: dict[str, Stamp] = {}
 
     def __getitem__(self, name: str) -> File:
         if (file := self._files.get(name)) is None:
-            try:
-                file = self._files[name] = self._all[name]
-            except StorageError:
-                self._watch.spoil()
-                raise
-            self._watch.trust(file.mtime, file.version)
+            file = self._files[name] = self._proof.unless_it_fails(self._all.__getitem__, name)
+            self._proof.trust(file.mtime, file.version)
         return file
 
     def __contains__(self, name: object) -> bool:
@@ -103,10 +131,9 @@ class _Files(LazyFiles):
         return len(self._all)
 
     def stamps(self, names: Sequence[str]) -> list[Stamp]:
-        with self._watch.spoiled_by_errors():
-            stamps = self.listing.stamps(names)
+        stamps = self._proof.unless_it_fails(self.listing.stamps, names)
         if stamps:
-            self._watch.trust(*max(stamps, key=itemgetter(2))[1:])
+            self._proof.trust(*max(stamps, key=itemgetter(2))[1:])
         self._stamps = dict(zip(names, stamps, strict=True)) | self._stamps
         return stamps
 
@@ -123,70 +150,60 @@ class _Files(LazyFiles):
 
 
 class Watch:
-    """Scan through `tree` and `tree.storage`, then take the `answers`."""
+    """Scan through a `tree()` and its storage, then take the `answers`.
+
+    Nothing here refers back to what holds it: the command line seldom collects cycles.
+    """
 
     def __init__(self, tree: Tree) -> None:
-        self._storage = tree.storage
-        self.tree: Tree = _Tree(self, tree)
+        self._tree, self._storage, self.proof = tree, tree.storage, _Proof(tree.storage)
         self._answers: dict[Answer, None] = {}
         self._listings: list[_Files] = []
         self._directories: dict[str, _Files] = {}
         self._adopted: list[Answer] = []
         self._stated: set[str] = set()
-        self._is_spoiled = False
-        self._settled = "" if tree.storage.remote else str(time.time_ns() - _COARSE_TICK)
+
+    def tree(self) -> Tree:
+        return _Tree(self, self._tree)
 
     def answers(self) -> list[Answer] | None:
-        """None if the same answers would not prove the same content."""
+        if not self.proof.holds:
+            return None
         adopted = {answer.path for answer in self._adopted if answer.question == "list"}
         own = (f for f in self._listings if not (f.is_untouched and f.listing.path in adopted))
         listed = [*(files.answer() for files in own), *self._adopted]
-        return None if self._is_spoiled else [*dict.fromkeys([*listed, *self._answers])]
+        return [*dict.fromkeys([*listed, *self._answers])]
 
     def adopt(self, answers: Sequence[Answer] | None) -> None:
         """Those of another watch on the same tree."""
         self._adopted += answers or ()
-        self._is_spoiled |= answers is None
-
-    def spoil(self) -> None:
-        self._is_spoiled = True
+        if answers is None:
+            self.proof.spoil()
 
     @contextmanager
-    def spoiled_by_errors(self, question: str = "", path: str = "") -> Iterator[None]:
+    def asking(self, question: str, path: str) -> Iterator[None]:
         """A failure may pass. A closed path stays closed, and can be asked about again."""
         try:
             yield
         except StorageError as error:
-            if question and is_denied(error):
+            if is_denied(error):
                 self._answers[Answer(question, path, _DENIED)] = None
             else:
-                self.spoil()
+                self.proof.spoil()
             raise
 
-    def trust(self, mtime: float, version: str) -> None:
-        """Make sure that any write from now on gives this file another version."""
-        if version.isdigit() and self._settled:  # a disk's: the change time in nanoseconds
-            if version >= self._settled:
-                age = time.time_ns() - int(version)
-                if age < (_COARSE_TICK if version.endswith("0" * 9) else -_TICK):
-                    self.spoil()
-                elif age < _TICK:
-                    time.sleep((_TICK - age) / 1e9)
-        elif not version or version == str(mtime):  # as over SFTP, where a writer can put it back
-            self.spoil()
-
     def listing(self, source: Callable[[str], Listing], path: str) -> Listing:
-        with self.spoiled_by_errors("list", path):
+        with self.asking("list", path):
             listing = source(path)
-        self._listings.append(files := _Files(self, listing))
+        self._listings.append(files := _Files(self.proof, listing))
         self._directories[path] = files
         return replace(listing, files=files)
 
     def stat(self, source: Callable[[str], File | None], path: str) -> File | None:
-        with self.spoiled_by_errors("stat", path):
+        with self.asking("stat", path):
             file = source(path)
         if file:
-            self.trust(file.mtime, file.version)
+            self.proof.trust(file.mtime, file.version)
         self._stated.add(path)
         self._answers[Answer("stat", path, digest(file and file[1:]))] = None
         return file
@@ -198,14 +215,10 @@ class Watch:
             files[name]
         elif path not in self._stated:
             self.stat(self._storage.stat, path)
-        try:
-            return self._storage.read(path, start, end)
-        except StorageError:
-            self.spoil()
-            raise
+        return self.proof.unless_it_fails(self._storage.read, path, start, end)
 
     def ask(self, question: str, path: str) -> Any:
-        with self.spoiled_by_errors(question, path):
+        with self.asking(question, path):
             answer = getattr(self._storage, question)(path)
         self._answers[Answer(question, path, digest(answer))] = None
         return answer
@@ -221,13 +234,12 @@ class _Storage:
 
     def list(self, path: str, prefix: str = "") -> Listing:
         if prefix:
-            self._watch.spoil()
+            self._watch.proof.spoil()
             return self._storage.list(path, prefix)
         return self._watch.listing(self._storage.list, path)
 
     def list_tree(self, path: str) -> dict[str, Listing]:
-        with self._watch.spoiled_by_errors():
-            found = self._storage.list_tree(path)
+        found = self._watch.proof.unless_it_fails(self._storage.list_tree, path)
         return {at: self._watch.listing(found.__getitem__, at) for at in found}
 
     def stat(self, path: str) -> File | None:
@@ -238,7 +250,7 @@ class _Storage:
             return lambda path: self._watch.ask(name, path)
         found = getattr(self._storage, name)
         if callable(found) and name not in self._HARMLESS:
-            self._watch.spoil()
+            self._watch.proof.spoil()
         return found
 
 

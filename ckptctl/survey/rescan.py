@@ -34,8 +34,8 @@ class Rescan:
     ) -> None:
         self._session, self._found, self._key, self._max_age = session, found, key, max_age
         site, self._watch, self._twins = found.site, Watch(found.tree), Twins()
-        storage, self._stamps = self._watch.tree.storage, Stamps()
-        self._task = Task(storage, site, session.options, {}, session.exclusion(site))
+        self._tree, self._stamps = self._watch.tree(), Stamps()
+        self._task = Task(self._tree.storage, site, session.options, {}, session.exclusion(site))
         self._analysed: AnalysedRun | None = None
         # After a failure the full scan looks again, and says what is wrong.
         with suppress(NotAlike, StorageError):
@@ -59,7 +59,7 @@ class Rescan:
 
         options = replace(options, twins=tuple(twin.series for twin in found.left_out))
         known = memory.results() | twins.results(found.stand_ins)
-        scan = survey.scan_run(self._task._replace(options=options, known=known), self._watch.tree)
+        scan = survey.scan_run(self._task._replace(options=options, known=known), self._tree)
         if isinstance(scan, StorageError):
             raise scan
         self.scan = twins.counted(scan, found)
@@ -78,7 +78,7 @@ class Rescan:
 
     def read(self) -> StorageError | None:
         if self._analysed is None:
-            outcome = survey.scan_run(self._task, self._watch.tree)
+            outcome = survey.scan_run(self._task, self._tree)
             if isinstance(outcome, StorageError):
                 return outcome
             self.scan = outcome

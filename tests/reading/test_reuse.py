@@ -1,10 +1,12 @@
 """What a kept audit rests on, one thing at a time."""
 
+import gc
 import os
 import shutil
 import sqlite3
 import time
 from contextlib import closing
+from weakref import ref
 
 import pytest
 
@@ -15,7 +17,7 @@ from ckptctl.storage import Tree, open_storage
 from ckptctl.storage.local import LocalStorage
 from ckptctl.survey import reuse
 from tests.jobs import START, Job, write_bundle, write_state
-from tests.reading.audit_pairs import Pair, rewrite
+from tests.reading.audit_pairs import Pair, rewrite, rows
 from tests.support import FIXTURES
 
 
@@ -146,10 +148,32 @@ def test_an_adapter_that_the_index_has_forgotten(pair, tmp_path):
     audit(pair, run, "full")
 
 
+def test_a_declared_parent_that_has_moved_and_left_a_link(pair, job, tmp_path):
+    parent = Job(tmp_path / "parent", ranks=0).train(1000).root
+    ckptctl.lineage.link(job.root, parent, 500)
+    audit(pair, job.root, "full")
+    audit(pair, job.root, "reused")
+    parent.symlink_to(parent.rename(tmp_path / "moved"))
+    audit(pair, job.root, "full")
+    assert [row[1] for row in rows(pair.db)["links"]] == [str(tmp_path / "moved")]
+
+
+def test_a_run_is_freed_with_no_collection(job, monkeypatch):
+    """The command line seldom collects, so a share's runs would pile up."""
+    watches, real = [], watching.Watch.tree
+    monkeypatch.setattr(watching.Watch, "tree", lambda w: watches.append(ref(w)) or real(w))
+    gc.disable()
+    try:
+        ckptctl.audit(job.train(2000).root)
+        assert [watch() for watch in watches] == [None]
+    finally:
+        gc.enable()
+
+
 def test_a_failure_is_not_kept(job):
     watch = watching.Watch(Tree(LocalStorage()))
     with pytest.raises(StorageError):
-        watch.tree.storage.read(f"{job.root}/absent")
+        watch.tree().storage.read(f"{job.root}/absent")
     assert watch.answers() is None
 
 
@@ -157,7 +181,7 @@ def test_a_flat_listing_is_watched_too(job, monkeypatch):
     root = str(job.root)
     monkeypatch.setattr(LocalStorage, "list_tree", lambda own, path: {path: own.list(path)})
     watch = watching.Watch(Tree(LocalStorage()))
-    (tree := Tree(watch.tree.storage)).preload(root)
+    (tree := Tree(watch.tree().storage)).preload(root)
     assert tree.stat(f"{root}/checkpoint") and watching.unchanged(
         Tree(LocalStorage()), watch.answers()
     )
@@ -169,7 +193,7 @@ def test_a_store_whose_versions_are_only_times(tmp_path):
     storage, path = open_storage(f"memory://{tmp_path.name}/checkpoint", None)
     storage.export(path, b"1")
     watch = watching.Watch(Tree(storage))
-    assert watch.tree.storage.read(path) == b"1"
+    assert watch.tree().storage.read(path) == b"1"
     assert watch.answers() is None
 
 
@@ -180,7 +204,7 @@ def test_a_file_that_could_change_again_within_a_tick_of_its_clock(monkeypatch):
 
     def is_kept(age):
         watch = watching.Watch(Tree(LocalStorage()))
-        watch.trust(0.0, str(now - age))
+        watch.proof.trust(0.0, str(now - age))
         return watch.answers() is not None
 
     assert is_kept(25 * 10**8) and not is_kept(5 * 10**8)  # whole seconds

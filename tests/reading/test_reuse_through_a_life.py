@@ -131,7 +131,9 @@ class Life:
 
     def log_events(self):
         where = self.rng.choice([self.root, self.root / "logs", self.root.with_name("logs")])
-        times = [self.pair.now - logs.START - 10 * n for n in reversed(range(self.step() // 10 + 2))]
+        times = [
+            self.pair.now - logs.START - 10 * n for n in reversed(range(self.step() // 10 + 2))
+        ]
         pause = self.rng.choice([0, 5000])
         rows = [("loss", 10 * n, at - pause * (n < 60), 1.0) for n, at in enumerate(times[-200:])]
         logs.write_events(where, rows)
