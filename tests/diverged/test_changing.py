@@ -281,7 +281,7 @@ def test_nan_that_only_verify_sees_is_known_to_every_command_until_a_clean_verif
     run = r.ranks(tmp_path, 4, "ffffN", odd=1)
     assert r.latest(run) == 50
     cli("verify", run, code=1)
-    assert r.latest(run) == 40
+    assert (r.latest(run), r.statuses(run)[50]) == (40, "diverged")
 
     r.ranks(run, 4, "ffffNN", odd=1)  # the job saves again
     cli("verify", run / "rank_0")
@@ -289,7 +289,8 @@ def test_nan_that_only_verify_sees_is_known_to_every_command_until_a_clean_verif
     assert [finding.code for finding in r.problems(run)] == ["diverged"]
 
     cli("repair", run, "--to", 40, *r.NOW)
-    cli("prune", run, *ANYTHING, *r.NOW)
+    cli("prune", run, *ANYTHING, "--check", "data", *r.NOW)
+    assert [*run.glob(".ckptctl/damage/*")]  # it had not sampled every save by then
     cli("verify", run)
     assert not [*run.glob(".ckptctl/damage/*"), *run.glob(".ckptctl/pins/*")]
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from ckptctl.analysis import divergence
-from ckptctl.model import Divergence, Repair
+from ckptctl.model import Divergence, File, Repair
 from ckptctl.retention import gate, stripping
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Permissions
+from ckptctl.retention.protections import Permissions, Trashed
 from tests.changing.values import BROKEN, kept, known, saved
 
 ANYTHING = Permissions(abandoned=True, diverged=True)
@@ -81,3 +81,29 @@ def test_another_jobs_nan_is_not_left_in_the_trash_for_good():
     facts = replace(known(target, last, dead), latest=0)
     plan = gate.repair(facts, target, Repair(aside=(*last.saves, *dead.saves)), True, True)
     assert plan.never_emptied == (last.saves[0].path,)
+
+
+def test_an_unsampleable_save_does_not_end_a_stretch():
+    unknown = saved(3, unsampleable="it is encrypted")
+    assert stretches(*finite(1), *nan(2), unknown, *nan(4)) == [(2, 4, (1,))]
+
+
+def test_a_new_branch_that_is_nan_at_once_has_its_own_saves():
+    old = [*finite(4, 5, 6, abandoned=True), *nan(7, abandoned=True)]
+    assert stretches(*finite(1, 2, 3), *old, *nan(8)) == [(7, 7, (4, 5, 6)), (8, 8, (1, 2, 3))]
+
+
+def test_a_barred_or_unnumbered_save_hides_no_end():
+    assert divergence.ends(known(saved(1), saved(2), saved(3, barred="is newer")).run) == [1, 2]
+    assert divergence.ends(known(replace(saved(1), step=None), saved(2)).run) == [0, 1]
+
+
+def test_a_recorded_nan_with_no_step_lapses_with_its_save():
+    recorded = [Divergence("", None, None, (1,))]
+    assert kept(known(*finite(1, 2), recorded=recorded), ANYTHING) == [2]
+
+
+def test_a_nan_save_is_not_the_whole_one_that_lets_the_trash_go():
+    trashed = Trashed("/run/trash/1", (File("/run/trash/1/9", 1, 0.0, ""),), (), steps=(9,))
+    assert not gate.empty_trash(replace(known(*nan(1)), latest=None, trash=[trashed])).files
+    assert gate.empty_trash(replace(known(*finite(1)), trash=[trashed])).files
