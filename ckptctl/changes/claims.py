@@ -171,7 +171,7 @@ def _descendants(
         if edge.step is not None:
             yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"
 
-    inferred = [*known.recorded.resumes_of(root), *known.sampled(root)]
+    inferred = [*known.recorded.resumes_of(root), *known.sampled_children(storage, run)]
     # A link from the child to any parent corrects a guess.
     guessed = {edge.child for edge in inferred if edge.guess}
     corrections = [edge for child in guessed for edge in known.declared(None, child, ())]

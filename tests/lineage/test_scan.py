@@ -153,6 +153,15 @@ def test_samples_follow_a_move_and_a_touch(tmp_path):
     assert not edge.guess and lineage.scan(top).sampled == 0
 
 
+def test_holds_follow_a_move_before_any_scan(tmp_path):
+    export(tmp_path / "old/out", pretrain(tmp_path / "old")[300])
+    lineage.scan(tmp_path / "old")
+    shutil.copytree(tmp_path / "old", tmp_path / "copy")
+    assert [*kept(tmp_path / "copy/pretrain")] == [500]
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert [*kept(tmp_path / "new/pretrain")] == [300, 500]
+
+
 def test_a_save_that_is_cast_in_place_stays_the_parent(tmp_path):
     saves = pretrain(tmp_path)
     export(tmp_path / "out", saves[300])

@@ -131,6 +131,8 @@ def show_identity(result: Identity) -> None:
     rows: list[Sequence[Piece]] = [("run", "step", "save", "at its last scan", "evidence")]
     for match in result.matches:
         status = words.REMOVED_BY.get(match.status, match.status)
+        if match.evidence == "weights" and match.status == "swept":  # or moved, or deleted by hand
+            status = "no longer there"
         status = "the save you named" if match.path == result.path else status
         step = "" if match.step is None else str(match.step)
         name = "" if match.path == match.run else match.path.removeprefix(f"{match.run}/")
