@@ -13,11 +13,12 @@ from tests.support import ROOT, need
         *(("harness", target) for target in ("state", "steps", "index", "data")),
         *(("single_files", target) for target in ("pickle", "torch", "hdf5")),
         *(("events", target) for target in ("file", "events", "attempts", "table")),
+        *(("tensors", target) for target in ("pickle", "bundle")),
     ],
 )
 def test_a_short_seeded_run_finds_nothing(module, target, tmp_path):
     need("atheris")
-    runs = 300 if module == "events" else 3000  # each of those scores a run
+    runs = {"events": 300, "tensors": 100}.get(module, 3000)  # those do more in each
     options = [f"-runs={runs}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     result = subprocess.run(
         [sys.executable, "-m", f"tests.fuzz.{module}", target, *options],
