@@ -9,6 +9,7 @@ from ckptctl.containers import arrays, dcp_metadata, zips
 from ckptctl.containers.arrays import Array, Shape
 from ckptctl.containers.dcp_metadata import LIMIT, Metadata
 from ckptctl.containers.reading import Damage, Opened, Source, read_whole
+from ckptctl.containers.torch_storages import FLOAT_STORAGE
 from ckptctl.containers.zips import Span
 from ckptctl.model import File
 
@@ -113,6 +114,8 @@ class _Block:
         head, _, base = self._first()
         if self._dtype and self._span.start + base + end > self._span.end:
             raise Damage(_NOT_AS_LISTED)
+        if not self._dtype and not FLOAT_STORAGE.search(head, 0, base):
+            return bytes(end - start)  # a negative integer would look like NaN
         if base + end <= len(head):
             return head[base + start : base + end]
         base += self._span.start

@@ -10,7 +10,7 @@ from ckptctl.containers.reading import Opened, Reader
 
 _FIRST_BYTES = 2 << 10  # a member's header and its first values take one read
 _SHORT_PICKLE = 10 << 10  # about 70 tensors, which take 5 ms to walk
-_FLOATS = re.compile(rb"(?:Float|Half|BFloat16|Double)Storage")
+FLOAT_STORAGE = re.compile(rb"(?:Float|Half|BFloat16|Double)Storage")
 # A key that names an adapter, and the next string of digits, which is its storage's name.
 _ADAPTER = re.compile(rb"(?:lora|adapter).{1,160}?X.\0\0\0([0-9]+)", re.DOTALL)
 
@@ -43,7 +43,7 @@ def roughly(opened: Opened) -> list[Array]:
     # The pickle comes first, so a second header means that it has ended.
     if not head.startswith(zips.LOCAL) or head.find(zips.LOCAL, 4, _SHORT_PICKLE) > 0:
         return []
-    if file.size <= _SHORT_PICKLE or not _FLOATS.search(head):
+    if file.size <= _SHORT_PICKLE or not FLOAT_STORAGE.search(head):
         return []
     members = zips.outer_members(Reader(opened, file.path, file.size), 0, file.size)
     if any(m.name.endswith(b"/byteorder") and m.size == len("big") for m in members):

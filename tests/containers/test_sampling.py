@@ -211,6 +211,15 @@ def test_metadata_too_long_to_walk_is_judged_by_names(tmp_path, monkeypatch):
         assert newest(run).state == state
 
 
+def test_negative_integers_are_not_nan_where_types_are_not_looked_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptctl.containers.dcp_arrays.LONG", 0)
+    files = saves.dcp({"w": filled(64, 64), "fc.bias": Values((900,), b"\xff" * 3600)})
+    shard = "step-1/__1_0.distcp"
+    files[shard] = files[shard].replace(b"FloatStorage", b"ShortStorage")
+    paths = [saves.write(tmp_path, files) / name for name in files]
+    assert of_files(*paths, thorough=True).state == "finite"
+
+
 POSITION = {"position": Values((1,), bytes(8))}
 
 
