@@ -64,7 +64,7 @@ def layouts() -> Iterator[tuple[str, Mapping[str, bytes]]]:
     ranks = (saves.bundle(model, f"rank-{rank:03}/") for rank in range(256))
     yield "TensorFlow, 256 ranks", {name: raw for one in ranks for name, raw in one.items()}
     yield "DCP, 256 ranks", saves.dcp(saves.layers(256, 64), ranks=256)
-    # These two pass the limits, as the page says.
+    # These two are the exceptions that the page names.
     model = saves.layers(500, 32)
     yield "torch before 1.6, 1,500 tensors", _old_torch(model)
     yield "torch zip, 1,500 tensors and a NaN buffer", saves.torch(model | _BUFFER)
