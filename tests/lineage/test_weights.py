@@ -240,3 +240,11 @@ def test_a_merged_adapter_proves_its_base_even_with_no_run(tmp_path):
     export(tmp_path / "rounded", base | merged, "BF16")
     rounded = {edge[1:] for edge in found(tmp_path) if edge[0] == "rounded"}
     assert ("lora", (), "weights") not in rounded and rounded
+
+
+def test_a_sibling_with_the_adapted_layers_frozen_is_not_the_base(tmp_path):
+    base, changes = new(), adapter(tmp_path / "lora", 1)
+    export(tmp_path / "sibling", train(base, 1, 0.01, "chat", frozen=NAMES[1:])[100])
+    merged = {n: [v + 0.3 * c for v, c in zip(base[n], changes[n], strict=True)] for n in changes}
+    export(tmp_path / "merged", base | merged)
+    assert found(tmp_path) == set()

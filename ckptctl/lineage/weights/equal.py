@@ -80,9 +80,7 @@ class Makers:
             if theirs is not None and theirs > 1 and (child.is_model or child.starts_untrained):
                 ranks.setdefault(0, []).extend(lines)  # it had trained by then
             elif step is None and theirs is None and precision != sample.precision:
-                ranks.setdefault(1, []).extend(
-                    lines
-                )  # a cast loses digits, so it has one direction
+                ranks.setdefault(1, []).extend(lines)  # a cast has one direction
             elif (theirs, step) in ((None, 0), (1, None)):
                 ranks.setdefault(2, []).extend(lines)  # only likely
             else:

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptctl.lineage.graph import Edge, EvidenceKind
 from ckptctl.lineage.weights.lines import Line
-from ckptctl.lineage.weights.samples import BLANK, Sample, Shape, cosine, tail, unpack
+from ckptctl.lineage.weights.samples import (
+    BLANK,
+    Layout,
+    Sample,
+    Shape,
+    cosine,
+    rounded,
+    tail,
+    unpack,
+)
 
 # What rounding leaves, as a part of the weights' size: a few times the type's last digit.
 _NOISE = {"float32": 3e-7, "float16": 5e-4, "bfloat16": 4e-3}
@@ -20,6 +30,22 @@ class _Change(NamedTuple):
     adapter: Line
     position: int
     values: tuple[float, ...]
+
+
+def _layer(name: str) -> str:
+    """The same in every block, since not all of a deep adapter is sampled."""
+    return re.sub(r"\d+", "", tail(re.sub(r"\.lora_.*", ".weight", name)))
+
+
+def _differs_elsewhere(model: Sample, base: Sample, adapter: Layout) -> bool:
+    """Then it is not the base, but a fine-tune of it that left the adapted matrices frozen."""
+    touched, theirs = {_layer(tensor.name) for tensor in adapter.tensors}, base.layout.roles
+    return any(
+        _layer(model.layout.tensors[n].name) not in touched
+        and model.head(n) != rounded(base.head(theirs[role]), model.precision)
+        for role, n in model.layout.roles.items()
+        if role in theirs and model.layout.tensors[n].kind == "matrix"
+    )
 
 
 class Adapters:
@@ -55,7 +81,9 @@ class Adapters:
         for (adapter, position), own in fitting.items():
             layout = adapter.sample(position).layout
             if {name for name, _ in own} == {tail(layout.tensors[n].name) for n in layout.changes}:
-                yield adapter, position, all(exact for _, exact in own)
+                exact = all(exact for _, exact in own)
+                if not (exact and _differs_elsewhere(model, base, layout)):
+                    yield adapter, position, exact
 
     def merged(self, child: Line, bases: Sequence[tuple[Line, int]]) -> list[Edge]:
         """From the first of these saves that fits, and from its adapter."""
@@ -67,9 +95,8 @@ class Adapters:
                 adapters.setdefault(adapter, []).append(at)
             if adapters:
                 evidence: EvidenceKind = "weights" if exact else "similar"
-                note = "this adapter, merged into its base" + ", as far as rounding shows" * (
-                    not exact
-                )
+                note = "this adapter, merged into its base"
+                note += "" if exact else ", as far as rounding shows"
                 return [
                     base.edge(
                         child, [position], evidence, "these weights, with an adapter merged in"
