@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from tests.lineage.family import CONFIG, FAMILY, adapter, copy, kept, parents, pretrain
-from tests.stores import MemoryStore
 from tests.support import cli, cli_json, need, tree
 
 BASE = "pretrain/checkpoint-200"
@@ -20,8 +19,8 @@ def share(tmp_path):
     return tmp_path / "share"
 
 
-def missing(path, code=1):
-    content = cli_json("audit", path, code=code)
+def missing(path, *options, code=1):
+    content = cli_json("audit", path, *options, code=code)
     holders = (*content["runs"], *content["models"])
     return [f for one in holders for f in one["findings"] if f["code"] == "missing-base"]
 
@@ -109,6 +108,7 @@ def test_the_runs_own_directory_tells_where_the_job_ran(tmp_path):
     copy(tmp_path / "b", "lora")
     cli("index", tmp_path)
     assert parents(tmp_path / "b/lora") == [(f"{tmp_path}/b/pretrain", 200)]
+    assert "may be the base" in kept(tmp_path / "a")["pretrain@200"]
 
 
 def test_another_teams_save_does_not_stand_in_for_one_that_is_gone(tmp_path):
@@ -238,6 +238,51 @@ def test_only_a_known_loss_is_an_error(share):
     assert missing(share, code=0) == []
 
 
+def test_a_guessed_base_is_moved_with_a_warning_and_not_emptied(share):
+    run = share / "pretrain"
+    (adapter(run / "tuned", BASE) / CONFIG).write_text("")
+    said = cli("repair", run, "--to", 150, "--stopped", "--apply")
+    assert "moves aside (may be the base" in " ".join(said.output.split())
+    assert cli_json("empty-trash", run)["files"] == 0
+
+
+def test_one_of_two_candidates_is_not_emptied(tmp_path):
+    one, _ = pretrain(tmp_path / "a/pretrain"), pretrain(tmp_path / "b/pretrain")
+    cli("prune", one, "--keep-last", 1, "--trash", "--apply")
+    adapter(tmp_path / "c/tuned", BASE)
+    assert cli_json("empty-trash", tmp_path, "--all-runs")["files"] == 0
+
+
+def test_an_unfinished_first_save_that_is_a_base_is_no_fresh_start(tmp_path):
+    run = pretrain(tmp_path / "pretrain", [50])
+    (run / "checkpoint-50/trainer_state.json").unlink()
+    cli("index", adapter(tmp_path / "tuned", run / "checkpoint-50"))
+    said = cli("repair", run, "--allow-fresh-start", "--stopped", "--apply", code=4)
+    assert "base of the adapter" in " ".join(said.stderr.split())
+
+
+def test_a_base_inside_a_save_keeps_it(share):
+    adapter(share / "tuned", shutil.copytree(FAMILY / "export-bf16", share / BASE / "merged"))
+    assert [*kept(share)] == ["pretrain@200"]
+
+
+def test_an_adapter_at_the_top_of_the_named_run_counts(share):
+    assert [*kept(adapter(share / "pretrain", BASE))] == ["pretrain@200"]
+
+
+def test_a_lone_save_that_is_an_adapter_counts(share):
+    shutil.copytree(FAMILY / "lora/checkpoint-40", share / "best")
+    assert "pretrain@200" in kept(share)
+    assert "pretrain@200" in kept(share / "pretrain", share / "best")
+
+
+def test_a_directory_with_a_hub_models_name_is_kept_on_a_guess(share):
+    (share / "start").symlink_to(BASE)
+    adapter(copy(share / "jobs", "lora") / "lora/checkpoint-40", "start")
+    cli("index", share)
+    assert "may be the base" in kept(share / "pretrain")["pretrain@200"]
+
+
 def test_a_common_name_from_another_machine_is_no_known_loss(share):
     pretrain(share / "output")
     adapter(share / "downloaded", "/home/bob/output/checkpoint-999")
@@ -262,12 +307,16 @@ def test_a_base_made_of_links_keeps_the_save_that_they_lead_to(share, tmp_path):
     assert [*kept(share, "--include-doubtful")] == ["pretrain@200"]
 
 
-def test_on_an_object_store(share):
-    store = MemoryStore(share.parent.name)
+@pytest.mark.parametrize("kind", ["memory", "s3"])
+def test_on_an_object_store(share, kind, request):
+    store = request.getfixturevalue(f"{kind}_store")
     adapter(copy(share, "lora") / "lora/checkpoint-40", f"/scratch/job/{BASE}")
-    url = store.upload(share, "share")
-    assert [*kept(url, "--apply")] == ["pretrain@200"]
-    assert parents(f"{url}/lora") == [(f"{url}/pretrain", 200)]
+    url = store.upload(pretrain(share / "pretrain", [100]).parent, "share")
+    cli("index", adapter(share.parent / "local", f"{url}/pretrain/checkpoint-150"))
+    assert [*kept(url, "--apply", *store.args)] == ["pretrain@150", "pretrain@200"]
+    assert parents(f"{url}/lora", *store.args) == [(f"{url}/pretrain", 200)]
+    late = adapter(share.parent / "late", f"{url}/pretrain/checkpoint-100")
+    assert "was deleted" in missing(store.upload(late, "late"), *store.args)[0]["message"]
 
 
 def test_peft_loads_the_adapter_after_a_prune(tmp_path):
