@@ -40,7 +40,8 @@ class Places:
         self._runs: set[str] = set()
         self._by_name: dict[str, dict[str, None]] = {}
         self.members: dict[str, list[str]] = {}  # by name
-        self.real, self.exists, self.is_run = map(cache, (self._real, self._exists, self._is_run))
+        self.real, self.exists = cache(self._real), cache(self._exists)
+        self.is_run = cache(self._is_run)
         self.holds_model, self._journal = cache(self._holds_model), cache(self._read_journal)
         self.endings = cache(self._endings)
         for path, members in known.items():

@@ -54,11 +54,9 @@ class Model(NamedTuple):
         return bool(_LIKE_A_SAVE.fullmatch(text.name(self.path)))
 
     def as_save(self) -> Save:
-        weights: tuple[Role, ...] = ("weights",) * len(self.weights)
-        side: tuple[Role, ...] = ("side",) * len(self.side)
-        return Save(
-            self.path, 0, None, None, self.files, directories=(self.path,), roles=weights + side
-        )
+        roles: list[Role] = ["weights" for _ in self.weights]
+        roles += ["side" for _ in self.side]
+        return Save(self.path, 0, None, None, self.files, directories=(self.path,), roles=(*roles,))
 
 
 def at(storage: Storage, listing: Listing) -> Model | None:

@@ -68,8 +68,8 @@ def _rows(usage: Usage, by: str) -> Iterator[_Row]:
             cells = (run.format, run.owner or "", usage_words.idle(run.idle_seconds))
             yield _Row(run.path, run.kinds, cells, _remark(run))
         for share in usage.outside:
-            kind = usage.models.get(share.name or "")
-            remark = f"  (exported {kind})" if kind else "  (in no run)"
+            model = usage.models.get(share.name or "")
+            remark = f"  (exported {model})" if model else "  (in no run)"
             yield _Row(share.name or "", share.kinds, remark=remark)
     else:
         for share in usage.owners if by == "owner" else usage.ages:
