@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from ckptctl.storage import pace
+from tests.changing import faults
 
 
 @contextmanager
@@ -48,3 +49,8 @@ def operations(*calls):
 
 def paths(seen, ending=""):
     return [operation.path for operation in seen if operation.path.endswith(ending)]
+
+
+def run_until_killed(args, at):
+    with slow():
+        faults.run_until_killed(args, at)

@@ -39,9 +39,9 @@ def as_in_full(run, settings={}, **rules):  # noqa: B006
     return None if isinstance(found, str) else [kept.step for kept in found.keep]
 
 
-def read(run, ending=".index", **rules):
+def read(run, ending=".index", settings={}, **rules):  # noqa: B006
     with operations("open") as seen:
-        plan(run, **rules)
+        plan(run, settings, **rules)
     return {*paths(seen, ending)}
 
 
@@ -88,10 +88,13 @@ def test_nor_for_a_stripped_save_that_is_being_written_again(tmp_path):
 
 def test_a_run_with_nan_is_read_in_full(tmp_path):
     run = shutil.copytree(h.FIXTURES / "nan-runs/hf-nan", tmp_path / "run")
+    allowed = {"include_diverged": True}
     cli("audit", run, code=None)
     with mock.patch.object(reliance, "deferred", lambda *_: set()):
-        expected = read(run, "rng_state.pth", keep_last=1)
-    assert read(run, "rng_state.pth", keep_last=1) == expected != set()
+        expected = read(run, "rng_state.pth", allowed, keep_last=1)
+    assert read(run, "rng_state.pth", allowed, keep_last=1) == expected
+    assert str(run / "checkpoint-50/rng_state.pth") in expected
+    assert 50 not in as_in_full(run, allowed, keep_last=1)
 
 
 def test_a_save_that_the_index_knows_as_broken_is_read(tmp_path):

@@ -12,11 +12,12 @@ import pytest
 from ckptctl.changes import prune
 from ckptctl.model import File
 from ckptctl.storage import LocalStorage, pace, permissions, threads
+from tests.changing import test_interruptions as interruptions
 from tests.changing.faults import EVERY_FORMAT, damaged_run
 from tests.changing.watching import records
 from tests.formats.trainers import SPECIMENS
 from tests.jobs import Job
-from tests.slow.disks import operations, paths, slow
+from tests.slow.disks import operations, paths, run_until_killed, slow
 from tests.support import cli, tree
 
 PRUNE = ("--keep-last", 1, "--stopped", "--apply")
@@ -178,3 +179,8 @@ def test_a_limit_on_threads_only_slows_it(tmp_path, monkeypatch):
     with slow():
         assert cli("audit", tmp_path).stdout.count("3000") >= 3
         assert cli("latest", tmp_path / "a").stdout == expected
+
+
+def test_a_kill_among_threads_leaves_what_the_next_command_finishes(tmp_path, monkeypatch):
+    monkeypatch.setattr(interruptions, "run_until_killed", run_until_killed)
+    interruptions.test_kill_9_at_every_change_to_the_disk("verl-ppo", "prune", tmp_path)
