@@ -3,7 +3,7 @@
     python benchmarks/slow.py [--repeat N] [--only NAME ...] [--in DIRECTORY]
 
 Run it in a clone, whose history has the first release. Needs Linux and `cc`. `store` also needs
-s3fs, `weed` and `rclone` (conda-forge has seaweedfs and rclone).
+the `s3` extra, `weed` and `rclone` (conda-forge has seaweedfs and rclone).
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ import io
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -105,6 +107,8 @@ class Slow(Bench):
         )
 
     def store(self) -> None:
+        if not find_spec("obstore"):
+            sys.exit("obstore is not installed: pip install '.[s3]'")
         for number in range(100):
             runs.make(Path(f"many/{number}"), 2, 10)
         with s3.serving(Path("s3")):
