@@ -17,6 +17,7 @@ from ckptctl.scan import archived, choice, suspects, unread
 from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.lookahead import Lookahead
 from ckptctl.scan.suspects import Owner
+from ckptctl.scan.unread import PassedOver
 from ckptctl.storage import Listing, Storage, Tree, is_denied
 
 BEFORE_A_FRESH_START = "Look before you start afresh. If these are not saves, pass --exclude."
@@ -201,7 +202,7 @@ class Finder:
         return self._search.result().unread
 
     @property
-    def passed_over(self) -> unread.PassedOver:
+    def passed_over(self) -> PassedOver:
         """What the walk met outside any run, with the exported models."""
         return self._search.result()
 
