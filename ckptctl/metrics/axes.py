@@ -142,7 +142,7 @@ def _by_ends(saves: Saves, first: int, lead: int) -> list[int]:
 
 def _by_time(own: Sequence[Track], saves: Saves) -> set[int]:
     """Where an epoch takes far longer than a save, the save lies close to its own entry."""
-    votes = set()
+    votes = set[int]()
     for save in saves.present:
         for track in own if save.time is not None else ():
             times = {o: e.time for o in OFFSETS if (e := track.at.get(save.number - o))}

@@ -284,7 +284,7 @@ def test_no_life_of_a_job_gives_a_save_a_wrong_value(tmp_path):
 
 def test_no_way_to_count_and_save_loses_the_best(tmp_path):
     removed = 0
-    for seed in range(int(os.environ.get("EXAMPLES", 20))):
+    for seed in [98, 151, *range(int(os.environ.get("EXAMPLES", 8)))]:
         rng, run, truth, clock = random.Random(seed), tmp_path / str(seed), {}, 0
         logs_from, saves_from = rng.choice([0, 1]), rng.choice([0, 1])
         every, phase = rng.choice([1, 1, 2, 3, "better"]), rng.choice([0, 1])

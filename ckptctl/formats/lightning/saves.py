@@ -39,7 +39,8 @@ class Ckpt(FileSave):
         return self.earlier_time if names.is_copy(self.relative) else super().time
 
     def checkpoint(self, damage: bool = True) -> Checkpoint:
-        made = replace(super().checkpoint(damage), log_step=self.record and self.record.log_step)
+        log_step = self.record.log_step if self.record else None
+        made = replace(super().checkpoint(damage), log_step=log_step)
         if names.is_copy(self.relative):
             return replace(made, saves=(made.saves[0]._replace(by_repair=True),))
         return made
