@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import ckptctl
 from ckptctl.analysis.limits import Judged, MaxAge
 from ckptctl.database import audits
 from ckptctl.database.audits import Entry
@@ -41,21 +40,24 @@ class Kept(NamedTuple):
 
 
 @cache
-def _code() -> str:
+def _code() -> str | None:
     """The version alone would miss a change to a checkout, or a build from another commit."""
-    top = Path(ckptctl.__file__).parent
-    files = []
-    for directory, below, names in os.walk(top):
-        below[:] = sorted(name for name in below if name != "__pycache__")
-        infos = (os.stat(f"{directory}/{name}") for name in sorted(names))
-        files += [(info.st_size, info.st_mtime) for info in infos]
-    return watching.digest([ckptctl.__version__, sys.version, files])
+    top, files = Path(__file__).parents[1], []
+    try:
+        for directory, below, names in os.walk(top):
+            below[:] = sorted(name for name in below if name != "__pycache__")
+            infos = (os.stat(f"{directory}/{name}") for name in sorted(names) if name[0] != ".")
+            files += [(info.st_size, info.st_mtime) for info in infos]
+        with_version = (top / "__init__.py").read_bytes()
+    except OSError:  # in a zip, or part-way through an upgrade
+        return None
+    return watching.digest([with_version, sys.version, files])
 
 
 def key(session: Session, site: RunLocation) -> str | None:
     """All that an audit rests on besides storage and the time. None where that is not known."""
     reader = known.named(site.format).reader
-    if site.part_of or (reader and not reader.startswith("ckptctl.")):
+    if site.part_of or not _code() or (reader and not reader.startswith("ckptctl.")):
         return None
     options = session.options
     given = replace(options, fork=False, formats=None, layouts=(*registry.layouts(options),))

@@ -116,8 +116,18 @@ def test_long_patterns_that_differ_at_their_end(pair, job):
         audit(pair, job.root, "full", step_pattern=rf"(\d+)$|{'x' * 300}{end}")
 
 
-def test_another_build(pair, job, monkeypatch):
-    monkeypatch.setattr(reuse, "_code", lambda: "other")
+def test_another_build(pair, job, monkeypatch, tmp_path):
+    (top := tmp_path / "package").mkdir()
+    monkeypatch.setattr(reuse, "__file__", str(top / "survey/reuse.py"))
+    monkeypatch.setattr(reuse, "_code", reuse._code.__wrapped__)
+    for _ in range(2):  # with no files to go by, as in a zip
+        audit(pair, job.root, "full")
+    (top / "__init__.py").write_text("0.1")
+    audit(pair, job.root, "full")
+    audit(pair, job.root, "reused")
+    rewrite(top / "__init__.py", b"0.2")
+    audit(pair, job.root, "full")
+    (top / "model.py").write_text("")
     audit(pair, job.root, "full")
 
 
