@@ -106,8 +106,9 @@ class Bench:
         floor = self.time(f"find {top} -type f -exec head -qc 4096 {{}} +").seconds
         first, again = self.first_audit(str(top)), self.time(f"{CKPTCTL} audit {top}")
         sizes = self.time(SIZES.format(top)).seconds
-        one = self.time(f"{CKPTCTL} audit {top}/team0/run0").seconds
-        new, old = (1000 * (cost.seconds - one) / count for cost in (first, again))
+        one = f"{top}/team0/run0"  # its time is start-up
+        new = 1000 * (first.seconds - self.first_audit(one).seconds) / (count - 1)
+        old = 1000 * (again.seconds - self.time(f"{CKPTCTL} audit {one}").seconds) / (count - 1)
         peers = f"`find` and `head`: {floor:.2f} s; `find` with sizes: {sizes:.2f} s"
         result = f"{new:.1f} ms a run; unchanged {again.seconds:.2f} s, {old:.1f} ms a run"
         row(f"first `audit`, {work}", first, peers, result, "none", None)
@@ -174,6 +175,7 @@ class Bench:
         added = self.time(f"{CKPTCTL} audit huge", lambda: runs.add(Path("huge")))
         work, sizes = "the same, one checkpoint added", SIZES.format("huge")
         self.over(work, added, "`find` with sizes", sizes, None)
+        shutil.rmtree("huge")
 
 
 def main() -> None:
