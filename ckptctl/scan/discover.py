@@ -18,7 +18,6 @@ from ckptctl.scan.exclusion import Exclusion
 from ckptctl.scan.lookahead import Lookahead
 from ckptctl.scan.suspects import Owner
 from ckptctl.scan.unread import PassedOver
-from ckptctl.scan.unread import PassedOver
 from ckptctl.storage import Listing, Storage, Tree, is_denied
 
 BEFORE_A_FRESH_START = "Look before you start afresh. If these are not saves, pass --exclude."
