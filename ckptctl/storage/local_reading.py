@@ -22,6 +22,7 @@ _TIMED = 2 * PROOF  # look-ups in each directory
 # On a slow disk, whoever asks for this many of a directory's files, and for one in this many of
 # them, is taken to want the rest.
 _TREND, _SHARE = 4, 64
+_MOST_HELD = 256  # of a directory's files, once stamped: a million of them take 300 MiB
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -86,7 +87,10 @@ class _Files(LazyFiles):
             with suppress(OSError):  # the slower way names the file, and the cause
                 return first + _stamps(self._base, rest)
         self._look_ahead(rest)
-        return first + [self[name][1:] for name in rest]
+        stamps = first + [self[name][1:] for name in rest]
+        if len(names) > _MOST_HELD:
+            self._names, self._asked = dict.fromkeys(self._names), 0
+        return stamps
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
