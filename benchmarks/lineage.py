@@ -118,6 +118,24 @@ def score(family: Path, rows: dict[tuple[str, str, str], Counter], listed: bool)
                     print(verdict, evidence, family.name, scene, name, own["parents"], named)
 
 
+def report(rows: dict[tuple[str, str, str], Counter]) -> None:
+    print("| Evidence | Scene | Children | Right | Of those, a range | Wrong | Unknown |")
+    print("|---|---|---|--:|--:|--:|--:|")
+    for evidence in ("recorded", "weights", "similar"):
+        own = {key: row for key, row in rows.items() if key[0] == evidence}
+        own[evidence, "**all**", ""] = sum(own.values(), Counter())
+        for (_, scene, kind), row in sorted(own.items(), key=lambda item: item[0][1] != WHOLE):
+            counts = " | ".join(str(row[key]) for key in ("right", "range", "wrong", "unknown"))
+            print(f"| `{evidence}` | {scene} | {kind} | {counts} |")
+    gentle = rows["similar", WHOLE, "gentle"] + rows["similar", WHOLE, "long"]
+    guesses = sum((row for key, row in rows.items() if key[0] == "similar"), Counter())
+    print(
+        f"\n`similar` is right for {gentle['right']} of {gentle.total() - gentle['range']} gentle "
+        f"and long fine-tunes, and wrong in {guesses['wrong']} of its "
+        f"{guesses['right'] + guesses['wrong']} answers."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", choices=["held-out", "tuning"], default="held-out")
@@ -129,14 +147,7 @@ def main() -> None:
         for recipe in lineage_families.SETS[given.set]:
             family = lineage_families.train((given.keep or Path(scratch)).absolute(), recipe)
             score(family, rows, given.list)
-    print("| Evidence | Scene | Children | Right | Of those, a range | Wrong | Unknown |")
-    print("|---|---|---|--:|--:|--:|--:|")
-    for evidence in ("recorded", "weights", "similar"):
-        own = {key: row for key, row in rows.items() if key[0] == evidence}
-        own[evidence, "**all**", ""] = sum(own.values(), Counter())
-        for (_, scene, kind), row in sorted(own.items(), key=lambda item: item[0][1] != WHOLE):
-            counts = " | ".join(str(row[key]) for key in ("right", "range", "wrong", "unknown"))
-            print(f"| `{evidence}` | {scene} | {kind} | {counts} |")
+    report(rows)
 
 
 if __name__ == "__main__":
