@@ -20,20 +20,26 @@ from ckptctl.metrics.generated.event_pb2 import Event
 
 TAGS = ("train/loss", "train/lr", "train/grad_norm", "train/epoch", "eval/loss")
 SAVES = 20
+# TensorFlow's start-up varies by more than a read takes, so each script times its own read.
+TIMED = """
+import sys, time
+def timed(scalars):
+    start = time.process_time()
+    assert sum(1 for _ in scalars) == int(sys.argv[2])
+    with open(f"{sys.argv[0]}.cpu", "w") as file:
+        print(time.process_time() - start, file=file)
+"""
 READ = """
-import sys
 from ckptctl.metrics.events import EventReader
 from ckptctl.storage import open_storage
 storage, path = open_storage(sys.argv[1], None)
-assert sum(1 for _ in EventReader(storage, storage.stat(path))) == int(sys.argv[2])
+timed(EventReader(storage, storage.stat(path)))
 """
 # Its leanest loader, which converts nothing. TensorFlow's record reader does the checksums.
 PEER = """
-import sys
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 events = LegacyEventFileLoader(sys.argv[1]).Load()
-found = ((v.tag, e.step, e.wall_time, v.simple_value) for e in events for v in e.summary.value)
-assert sum(1 for _ in found) == int(sys.argv[2])
+timed((v.tag, e.step, e.wall_time, v.simple_value) for e in events for v in e.summary.value)
 """
 
 
@@ -73,18 +79,19 @@ def graph(size: int) -> bytes:
 
 
 def measure(bench: Bench) -> None:
-    Path("read.py").write_text(READ)
-    Path("peer.py").write_text(PEER)
+    Path("read.py").write_text(TIMED + READ)
+    Path("peer.py").write_text(TIMED + PEER)
     count, scripts = round(10_000 * bench.share) * 100, ("read.py", "peer.py")
-    small = write("small", 100)
-    once(f"{PYTHON} peer.py {small} 100")
-    starts = [bench.time(f"{PYTHON} {script} {small} 100").seconds for script in scripts]
     for name, other in (("scalars", 0), ("mixed", 950_000_000)):
         path = write(name, count, round(other * bench.share))
         ours, peer = (bench.time(f"{PYTHON} {script} {path} {count}") for script in scripts)
-        faster = (peer.seconds - starts[1]) / (ours.seconds - starts[0])
+        own, theirs = (float(Path(f"{script}.cpu").read_text()) for script in scripts)
+        faster = theirs / own
         work = f"Read {count:,} scalars in {os.path.getsize(path) / 1e9:.2f} GB"
-        result, met = f"{faster:.1f}x faster, start-up aside", faster > 1 and ours.mib < 200
+        result, met = (
+            f"{faster:.1f}x faster in CPU time, start-up aside",
+            faster > 1 and ours.mib < 200,
+        )
         row(work, ours, f"TensorBoard: {peer}", result, "1x, 200 MiB", met)
     count *= 5
     size = os.path.getsize(write("dense", count, round(760_000_000 * bench.share)))
