@@ -18,6 +18,7 @@ from ckptctl.storage.local import LocalStorage
 from ckptctl.survey import reuse
 from tests.jobs import START, Job, write_bundle, write_state
 from tests.reading.audit_pairs import Pair, rewrite, rows
+from tests.slow import disks
 from tests.support import FIXTURES
 
 
@@ -221,3 +222,14 @@ def test_a_file_that_could_change_again_within_a_tick_of_its_clock(monkeypatch):
     assert not is_kept(-(10**9))
     assert is_kept(10**8) and not waits
     assert is_kept(10**6) and waits == [0.009]
+
+
+def test_the_files_of_a_long_series_on_a_slow_disk_are_not_held(tmp_path):
+    names = [f"{n}.index" for n in range(300)]
+    for name in names:
+        (tmp_path / name).touch()
+    with disks.slow():
+        listing = LocalStorage().list(str(tmp_path))
+        assert {size for size, _, _ in listing.stamps(names)} == {0}
+        (tmp_path / names[-1]).write_text("1")
+        assert listing.files[names[-1]].size == 1
