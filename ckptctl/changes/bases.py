@@ -46,7 +46,7 @@ class Bases:
                 top = tree.list(site.path)
                 inside = (name for name in site.members if name.partition("/")[0] in top.dirs)
                 paths += adapters.below(tree, (f"{site.path}/{name}" for name in inside))
-                paths += [site.path] if models.ADAPTER_CONFIG in top.files else []
+                paths += [site.path] if models.has_adapter(top) else []
         own = adapters.read(tree.storage, dict.fromkeys(paths, site.top))
         self._recorded.show({site.path: site.members}, own)
         if own:
@@ -59,9 +59,8 @@ class Bases:
 
     def add_rest(self, finder: Finder) -> None:
         rest, storage = finder.passed_over, finder.storage
-        unsearched = [path for path in rest.left_out if adapters.may_hold_one(text.name(path))]
-        unsearched += [f"{path}/{DIRECTORY}/{journal.TRASH}" for path in finder.with_records]
-        paths = [*rest.adapters, *adapters.below(Tree(storage), unsearched)]
+        trash = (f"{path}/{DIRECTORY}/{journal.TRASH}" for path in finder.with_records)
+        paths = [*rest.adapters, *adapters.below(Tree(storage), [*rest.left_out, *trash])]
         holders = {path: _holder(path) for path in paths}
         places = dict.fromkeys(model.path for model in rest.models)
         self._recorded.show(places, adapters.read(storage, holders))
@@ -118,7 +117,7 @@ class Bases:
         wants = sorted(wants, key=lambda want: (not want.sure, not want.firm))
         for (adapter, *more), sure, firm in wants[:_NAMED]:
             gone = self._recorded.places.exists(adapter.holder) is False
-            remark = ", which is no longer there (see index --forget)" * gone
+            remark = ", which has moved or is gone (index it again, or see index --forget)" * gone
             remark += f", and of {text.some([a.holder for a in more], 2)}" if more else ""
             how = "recorded" if sure else f"recorded as {secrets.in_text(adapter.base or '')}"
             where = adapter.path if adapter.holder == run.path else adapter.holder

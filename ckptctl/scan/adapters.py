@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,11 +14,12 @@ from ckptctl.containers.reading import too_large
 from ckptctl.errors import StorageError
 from ckptctl.model import Run
 from ckptctl.scan import suspects
-from ckptctl.scan.models import ADAPTER_CONFIG
+from ckptctl.scan.models import ADAPTER_CONFIG, has_adapter
 from ckptctl.scan.unread import NOT_SEARCHED
 from ckptctl.storage import Missing, Storage, Tree
 
 _LIMIT, _LONGEST_PATH = 16 << 20, 4096
+_IN_A_DATASET = 200  # directories, the shallowest first
 _KEY = "base_model_name_or_path"
 _FIELD = re.compile(rf'"{_KEY}"\s*:\s*("(?:[^"\\]|\\.){{0,{_LONGEST_PATH}}}"|null)')
 
@@ -48,8 +50,8 @@ def _kind(adapter: Adapter) -> tuple[str, str]:
 def _read(storage: Storage, holder: str, path: str) -> Adapter:
     try:
         raw = storage.read(f"{path}/{ADAPTER_CONFIG}", 0, _LIMIT + 1)
-    except Missing:  # rotated away just now
-        return Adapter(holder, path, None)
+    except Missing:
+        return Adapter(holder, path, None, _dangling(storage, path))
     except StorageError as error:
         return Adapter(holder, path, None, str(error).rstrip("."))
     content = text.decode(raw)[0]
@@ -61,6 +63,14 @@ def _read(storage: Storage, holder: str, path: str) -> Adapter:
         return Adapter(holder, path, base and text.printable(base.strip()))
     cause = too_large(len(raw), _LIMIT) if raw[_LIMIT:] else "is truncated or corrupt"
     return Adapter(holder, path, None, f"{path}/{ADAPTER_CONFIG} {cause}")
+
+
+def _dangling(storage: Storage, path: str) -> str | None:
+    """Otherwise it was rotated away just now."""
+    with suppress(StorageError):
+        if target := storage.list(path).links.get(ADAPTER_CONFIG):
+            return f"{path}/{ADAPTER_CONFIG} is a link to {target}, which is not there"
+    return None
 
 
 def _salvaged(content: str) -> object:
@@ -80,18 +90,24 @@ def in_saves(run: Run) -> Iterator[str]:
 
 
 def below(tree: Tree, tops: Iterable[str]) -> Iterator[str]:
-    """At or under these directories. Whoever needs one that cannot be listed reports it."""
-    pending = [*tops][::-1]
+    """At or under these directories. Whoever needs one that cannot be listed reports it.
+
+    A dataset may have a million files, but a run may be named like one: its top is searched.
+    """
+    pending = deque[tuple[str, str | None]]((top, None) for top in tops)
+    listed = Counter[str]()
     while pending:
+        path, dataset = pending.popleft()
+        name = text.name(path)
+        if name in NOT_SEARCHED or suspects.owner_below("user", name) == "software":
+            continue
+        if dataset := dataset or (path if suspects.is_dataset(name) else None):
+            listed[dataset] += 1
+            if listed[dataset] > _IN_A_DATASET:
+                continue
         with suppress(StorageError):
-            listing = tree.list(pending.pop())
-            if ADAPTER_CONFIG in listing.files:
+            listing = tree.list(path)
+            if has_adapter(listing):
                 yield listing.path
-            names = (name for name in listing.dirs if name not in listing.links)
-            pending += [f"{listing.path}/{name}" for name in names if may_hold_one(name)]
-
-
-def may_hold_one(name: str) -> bool:
-    """A dataset may have a million files."""
-    foreign = name in NOT_SEARCHED or suspects.owner_below("user", name) == "software"
-    return not (foreign or suspects.is_dataset(name))
+            names = sorted({*listing.dirs}.difference(listing.links))
+            pending += ((f"{listing.path}/{name}", dataset) for name in names)

@@ -25,6 +25,7 @@ _INDEX = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
 _VARIABLES = re.compile(r"variables\.(index|data-\d{5}-of-\d{5})")
 # A bare number of ten digits is a time, as exporters name their versions.
 _LIKE_A_SAVE = re.compile(r"(?i)(checkpoint|ckpt|(global_)?step|iter|epoch)s?[-_=]?\d+|\d{1,9}")
+_LIKE_SAVES = re.compile(r"(?i)checkpoint|ckpt|snapshot|backup|(?<![a-z])(step|iter|epoch)")
 
 
 class Model(NamedTuple):
@@ -51,7 +52,10 @@ class Model(NamedTuple):
     @property
     def may_be_save(self) -> bool:
         """A job's own loop may write one of these for each step, and resume from the last."""
-        return bool(_LIKE_A_SAVE.fullmatch(text.name(self.path)))
+        above, _, name = self.path.rpartition("/")
+        if self.kind == "SavedModel" and name.isdecimal():  # as TensorFlow Serving wants a version
+            return bool(_LIKE_A_SAVE.fullmatch(name) and _LIKE_SAVES.search(text.name(above)))
+        return bool(_LIKE_A_SAVE.fullmatch(name))
 
     def as_save(self) -> Save:
         roles: list[Role] = ["weights" for _ in self.weights]
@@ -69,6 +73,11 @@ def at(storage: Storage, listing: Listing) -> Model | None:
         if configs := [name for name in _CONFIGS if name in listing.files]:
             return _pretrained(listing, configs)
     return None
+
+
+def has_adapter(listing: Listing) -> bool:
+    """Its configuration may be a link that leads nowhere, as in a copy of a hub's cache."""
+    return ADAPTER_CONFIG in listing.files or ADAPTER_CONFIG in listing.dangling
 
 
 def _pretrained(listing: Listing, configs: list[str]) -> Model | None:

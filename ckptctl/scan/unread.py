@@ -203,7 +203,7 @@ class Search:
             self.unreachable[path] = Unreachable(path, "you may not read it", bool(holds))
 
     def below(self, listing: Listing) -> Iterator[str]:
-        if models.ADAPTER_CONFIG in listing.files:
+        if models.has_adapter(listing):
             self._adapters.append(listing.path)
         for name in sorted({*listing.dirs} - NOT_SEARCHED):
             if self.exclusion.matches(path := f"{listing.path.rstrip('/')}/{name}"):

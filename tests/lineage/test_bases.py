@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from ckptctl.scan import adapters
+from ckptctl.storage import Tree
+from ckptctl.storage.local import LocalStorage
 from tests.lineage.family import CONFIG, FAMILY, adapter, copy, kept, parents, pretrain
 from tests.support import cli, cli_json, need, tree
 
@@ -70,7 +73,10 @@ def test_an_adapter_counts_as_another_path_and_through_the_index(share, tmp_path
     cli("index", away)
     assert [*kept(share)] == ["pretrain@200"]
     shutil.rmtree(away)
-    assert "no longer there (see index --forget)" in kept(share)["pretrain@200"]
+    assert (
+        "has moved or is gone (index it again, or see index --forget)"
+        in kept(share)["pretrain@200"]
+    )
     cli("index", "--forget", away)
     assert kept(share) == {}
 
@@ -179,6 +185,30 @@ def test_an_unreadable_configuration_frees_nothing(share):
     assert sorted(kept(share)) == ["pretrain@150", "pretrain@200"]
     assert f"{config} is truncated" in cli("prune", share, "--keep-last", 1).stderr
     assert kept(share, "--include-doubtful") == {}
+
+
+@pytest.mark.parametrize("place", ["tuned", "left-out/tuned", "pretrain/checkpoint-250/tuned"])
+def test_a_configuration_that_is_a_dangling_link_frees_nothing(share, place):
+    config = adapter(share / place, BASE) / CONFIG
+    config.unlink()
+    config.symlink_to("../../blobs/5f3a")
+    said = cli("prune", share, "--keep-last", 1, "--exclude", "left-out", "--apply")
+    assert f"{config} is a link to" in said.stderr
+    assert len([*share.glob("pretrain/checkpoint-*/config.json")]) == 3
+    assert kept(share, "--include-doubtful") == {}
+
+
+@pytest.mark.parametrize("place", ["pretrain/checkpoint-250/sft_data", "my_data/lora/final"])
+def test_an_adapter_counts_under_a_name_like_a_datasets(share, place):
+    adapter(share / place, BASE)
+    assert [*kept(share, "--exclude", "my_data")] == ["pretrain@200"]
+
+
+def test_the_search_of_a_dataset_is_bounded(tmp_path):
+    for n in range(300):
+        (tmp_path / f"data/{n:03}").mkdir(parents=True)
+        (tmp_path / f"data/{n:03}" / CONFIG).touch()
+    assert len([*adapters.below(Tree(LocalStorage()), [str(tmp_path)])]) == 199
 
 
 def test_the_index_and_the_other_saves_stand_in_for_an_unreadable_one(share):

@@ -122,15 +122,21 @@ def test_numbered_saved_models_stay_if_a_name_says_that_they_are_exports(tmp_pat
     assert len(kept(saved.parent)) == stay
 
 
-def test_a_served_version_is_a_model_and_no_run(tmp_path):
+@pytest.mark.parametrize("version", ["export/1700000000", "export/1", "models/ranker/0002"])
+def test_a_served_version_is_a_model_and_no_run(tmp_path, version):
     run = pretrain(tmp_path / "run")
-    served = shutil.copytree(SAVED_MODELS / "epoch_1", run / "export/1700000000")
+    served = shutil.copytree(SAVED_MODELS / "epoch_1", run / version)
     for path in served.rglob("*"):
         path.touch()
     audit = cli_json("audit", run, "--fail-on", "warning")
     assert [model["path"] for model in audit["models"]] == [str(served)]
     assert cli_json("du", run)["kinds"]["unread"] == 0
     assert "Another run" not in cli("latest", run).stderr
+
+
+def test_a_numbered_saved_model_among_checkpoints_is_unread(tmp_path):
+    shutil.copytree(SAVED_MODELS / "epoch_1", pretrain(tmp_path / "run") / "ckpts/1")
+    assert cli_json("audit", tmp_path)["unread"]
 
 
 def test_a_model_is_not_identified_as_itself(tmp_path):
