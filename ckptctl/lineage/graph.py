@@ -38,6 +38,10 @@ class Edge:
         return self.steps or (() if self.step is None else (self.step,))
 
     @property
+    def is_written(self) -> bool:
+        return self.evidence in WRITTEN and not self.guess
+
+    @property
     def pruned(self) -> bool:
         """The parent is there and this checkpoint is not."""
         return self.state in ("pruned", "archived", "swept", "gone")
@@ -121,12 +125,16 @@ def outline(edges: Sequence[Edge]) -> Iterator[tuple[str, Edge | None, tuple[boo
 def merged(edges: Iterable[Edge]) -> list[Edge]:
     """One edge for each parent, step and child. Stronger evidence overrules what disagrees."""
     found: dict[tuple[str, str], list[Edge]] = {}
-    written, placed = set(), set()
+    written, placed, declared = set(), set(), set()
     for edge in sorted(edges, key=lambda edge: _STRENGTH.index(edge.evidence)):
         ends, sampled = (edge.parent, edge.child), edge.evidence in ("weights", "similar")
-        if edge.parent == edge.child or (edge.evidence not in WRITTEN and ends[::-1] in written):
+        if edge.parent == edge.child or (not edge.is_written and ends[::-1] in written):
             continue
-        if edge.evidence in WRITTEN and not edge.guess:
+        if edge.evidence == "declared":
+            declared.add(edge.child)
+        elif edge.evidence == "recorded" and edge.guess and edge.child in declared:
+            continue
+        if edge.is_written:
             written.add(ends)
         own = found.setdefault(ends, [])
         same = [n for n, e in enumerate(own) if e.step == edge.step or e.step in edge.steps]

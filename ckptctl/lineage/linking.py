@@ -12,7 +12,6 @@ from ckptctl.errors import InputError, NothingSaved, StorageError, Unfinished
 from ckptctl.lineage import evidence, indexed_runs, run_paths
 from ckptctl.lineage.evidence import MODEL_STEP, real
 from ckptctl.lineage.family import Family
-from ckptctl.lineage.graph import WRITTEN
 from ckptctl.lineage.run_paths import RunDirectory
 from ckptctl.model import Save
 from ckptctl.records import links
@@ -71,8 +70,8 @@ class NewLink(ExitStack):
         family.add(parent.storage, parent.root, parent_scan, self._parent_records(parent_scan))
         ours, theirs = child.real, parent.real
         # The user's word outranks what is inferred. Both ends are asked: one may lack its record.
-        up = family.walk(theirs, True, lambda edge: edge.evidence in WRITTEN)
-        down = family.walk(ours, False, lambda edge: edge.evidence in WRITTEN)
+        up = family.walk(theirs, True, lambda edge: edge.is_written)
+        down = family.walk(ours, False, lambda edge: edge.is_written)
         if any(edge.parent == ours for edge in up) or any(edge.child == theirs for edge in down):
             raise InputError(
                 f"{theirs} already descends from {ours}, so this link would make a cycle. "

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from ckptctl import text
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
 from ckptctl.formats.trail import Trail
-from ckptctl.lineage import bases, indexed_records, indexed_runs, resumes, secrets
+from ckptctl.lineage import bases, indexed_records, indexed_runs, resumes, secrets, spelling
 from ckptctl.lineage.bases import Base
 from ckptctl.lineage.graph import Edge, NodeKind
 from ckptctl.lineage.places import Places
@@ -158,7 +160,26 @@ class Recorded:
         return _by_end(self._resumes())
 
     def resumes_of(self, path: str) -> list[Edge]:
-        return self._resumes_by_end.get(path, [])
+        return self._resumes_by_end.get(path) or [*self._moved_with(path)]
+
+    @cached_property
+    def _resumes_by_name(self) -> dict[str, list[Edge]]:
+        """By the parent's."""
+        found: dict[str, list[Edge]] = {}
+        for path, edges in self._resumes_by_end.items():
+            found.setdefault(text.name(path), []).extend(e for e in edges if e.parent == path)
+        return found
+
+    def _moved_with(self, path: str) -> Iterator[Edge]:
+        """A change reads no history, so it must know the runs of a folder that has since moved."""
+        exists = self.places.exists
+        for edge in self._resumes_by_name.get(text.name(path), ()):
+            if exists(edge.parent) is False:
+                way = posixpath.relpath(edge.child, edge.parent).split("/")
+                down = [name for name in way if name != ".."]
+                child = "/".join([spelling.without(path, len(way) - len(down)), *down])
+                if exists(child):
+                    yield replace(edge, parent=path, child=child)
 
     @cached_property
     def _graph(self) -> tuple[dict[str, list[Edge]], dict[str, NodeKind]]:

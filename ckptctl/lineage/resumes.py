@@ -2,6 +2,7 @@
 
 One seed run twice has equal histories too, so those alone prove nothing. The parent saved the step
 at which they part, and the child has no save up to there, with no other reason for that.
+Where its own rotation is such a reason, the edge is a guess.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def edges(trails: Mapping[str, Trail]) -> Iterator[Edge]:
             if forks:
                 forks = [f for f in forks if f.parent in resumed or _trained(trails[f.parent], f)]
                 for edge in _edge(child, trails, forks):
-                    resumed.add(child)
+                    resumed |= set() if edge.guess else {child}
                     yield edge
                 break
 
@@ -43,15 +44,17 @@ def edges(trails: Mapping[str, Trail]) -> Iterator[Edge]:
 def _edge(child: str, trails: Mapping[str, Trail], forks: list[_Fork]) -> Iterator[Edge]:
     own = trails[child]
     named = [fork for fork in forks if _names(own.resumed, fork)]
-    forks = named or [fork for fork in forks if _is_proven(own, trails[fork.parent], fork)]
+    parted = [fork for fork in forks if _parts(own, trails[fork.parent], fork)]
+    proven = named or [fork for fork in parted if _is_proven(own, fork)]
+    forks = proven or (parted if own.rotated else [])
     # Of a run and its copies, take the one that has the name under which it was trained.
     if len({trails[fork.parent].output for fork in forks}) == 1:
         forks = [fork for fork in forks if _is_original(fork.parent, trails)] or forks
     if len({fork.parent for fork in forks}) == 1:
         steps = tuple(fork.step for fork in forks)
         step, steps = (None, steps) if steps[1:] else (steps[0], ())
-        note = "resumed from it, by their shared history"
-        yield Edge(forks[0].parent, child, step, "recorded", note=note, steps=steps)
+        note = "resumed from it, by their shared history" if proven else "their histories part here"
+        yield Edge(forks[0].parent, child, step, "recorded", not proven, note, steps=steps)
 
 
 def _names(resumed: str | None, fork: _Fork) -> bool:
@@ -68,13 +71,14 @@ def _trained(parent: Trail, fork: _Fork) -> bool:
     return not parent.first == fork.step < parent.saves[-1][0] or fork.step == parent.interval
 
 
-def _is_proven(child: Trail, parent: Trail, fork: _Fork) -> bool:
-    step = fork.step
-    # What both went on to record alike shows no parting: a twin, or a copy of the later saves.
+def _parts(child: Trail, parent: Trail, fork: _Fork) -> bool:
+    """What both went on to record alike shows no parting: a twin, or a copy of the later saves."""
     later = {digest for _, digest in child.saves} - {fork.mark.digest}
-    if any(digest in later for _, digest in parent.saves):
-        return False
-    interval = child.interval or 0
+    return not any(digest in later for _, digest in parent.saves)
+
+
+def _is_proven(child: Trail, fork: _Fork) -> bool:
+    step, interval = fork.step, child.interval or 0
     follows = child.first <= step + interval
     if fork.mark.timed:
         return follows or child.rotated or not interval

@@ -27,6 +27,8 @@ def _doubt(edge: Edge) -> str:
         return ""
     if edge.evidence == "content":
         return "direction is a guess"
+    if edge.evidence == "recorded":
+        return "a guess: a resume, or one seed run twice"
     return "a guess" + (f", margin {edge.margin:.1f}" if edge.margin else "")
 
 

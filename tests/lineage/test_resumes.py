@@ -14,8 +14,8 @@ from tests.support import cli, cli_json
 EARLY = (50, 100, 150)
 
 
-def edges(folder):
-    found = cli_json("lineage", "show", folder)["edges"]
+def edges(folder, guess=False):
+    found = [e for e in cli_json("lineage", "show", folder)["edges"] if e["guess"] == guess]
     ends = ((e["parent"], e["step"], e["child"]) for e in found if e["evidence"] == "recorded")
     return [
         (parent.rpartition("/")[2], step, child.rpartition("/")[2]) for parent, step, child in ends
@@ -35,6 +35,14 @@ def test_the_branch_point_is_found_and_kept_and_outlives_a_prune(share):
     assert edges(share) == expected
     assert f"parent of {share}/branch (recorded)" in kept(share, "--apply")["pretrain@100"]
     assert edges(share) == expected
+
+
+def test_the_branch_point_is_kept_after_the_folder_has_moved(tmp_path):
+    old = copy(pretrain(tmp_path / "old/pretrain", EARLY).parent, "branch")
+    cli("audit", old)
+    new = old.rename(tmp_path / "new")
+    assert kept(new / "pretrain") == {"pretrain@100": f"parent of {new}/branch (recorded)"}
+    assert kept(pretrain(tmp_path / "other/pretrain", EARLY)) == {}
 
 
 def test_a_twin_that_was_pruned_is_no_child(tmp_path):
@@ -57,7 +65,13 @@ def test_a_job_that_rotates_its_saves_needs_more_proof(share):
         for name, data in members.items():
             head, key, tail = data.partition(b"save_total_limit")
             new.writestr(name, head + key + tail.replace(b"N", b"K\x01", bool(key)))
-    assert edges(share) == []
+    assert (edges(share), edges(share, guess=True)) == ([], [("pretrain", 100, "branch")])
+    assert "one seed run twice; see lineage link)" in kept(share)["pretrain@100"]
+    cli("lineage", "link", share / "branch", f"{share}/pretrain@50")
+    assert [*kept(share)] == ["pretrain@50"]
+    cli("lineage", "unlink", share / "branch", share / "pretrain")
+    cli("lineage", "link", share / "pretrain", f"{share}/branch@150")  # a guess makes no cycle
+    cli("lineage", "unlink", share / "pretrain", share / "branch")
     for state in share.glob("*/*/trainer_state.json"):
         content = json.loads(state.read_text())
         content["log_history"].insert(1, {"step": 50, "eval_steps_per_second": 41.3})
@@ -85,7 +99,19 @@ CHILD = Trail(150, 50, False, "b", None, ((150, "w"),), (Mark("y", 100, 149, Fal
 )
 def test_what_proves_a_resume(parent, child, steps):
     found = resumes.edges({"/a": parent, "/b": child})
-    assert [edge.possible_steps for edge in found] == steps
+    assert [edge.possible_steps for edge in found if not edge.guess] == steps
+
+
+@pytest.mark.parametrize(
+    ("child", "guesses"),
+    [
+        (CHILD._replace(first=300, rotated=True), 1),
+        (CHILD._replace(first=300), 0),
+        (CHILD._replace(rotated=True, saves=((150, "z"),)), 0),
+    ],
+)
+def test_only_rotation_makes_a_guess_of_a_history_that_parts(child, guesses):
+    assert [edge.guess for edge in resumes.edges({"/a": PARENT, "/b": child})] == [True] * guesses
 
 
 def test_of_two_twins_neither_is_named_as_the_parent():
