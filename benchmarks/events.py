@@ -35,10 +35,10 @@ from ckptctl.storage import open_storage
 storage, path = open_storage(sys.argv[1], None)
 timed(EventReader(storage, storage.stat(path)))
 """
-# Its leanest loader, which converts nothing. TensorFlow's record reader does the checksums.
+# TensorBoard reads with EventFileLoader. The legacy one is its leanest, and converts nothing.
 PEER = """
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-events = LegacyEventFileLoader(sys.argv[1]).Load()
+from tensorboard.backend.event_processing import event_file_loader
+events = getattr(event_file_loader, sys.argv[3])(sys.argv[1]).Load()
 timed((v.tag, e.step, e.wall_time, v.simple_value) for e in events for v in e.summary.value)
 """
 
@@ -82,17 +82,21 @@ def measure(bench: Bench) -> None:
     Path("read.py").write_text(TIMED + READ)
     Path("peer.py").write_text(TIMED + PEER)
     count, scripts = round(10_000 * bench.share) * 100, ("read.py", "peer.py")
-    for name, other in (("scalars", 0), ("mixed", 950_000_000)):
-        path = write(name, count, round(other * bench.share))
-        ours, peer = (bench.time(f"{PYTHON} {script} {path} {count}") for script in scripts)
+    for name, scalars, other, loader in (
+        ("few", count // 10, 0, "EventFileLoader"),
+        ("scalars", count, 0, "LegacyEventFileLoader"),
+        ("mixed", count, 950_000_000, "LegacyEventFileLoader"),
+    ):
+        path = write(name, scalars, round(other * bench.share))
+        ours, peer = (bench.time(f"{PYTHON} {s} {path} {scalars} {loader}") for s in scripts)
         own, theirs = (float(Path(f"{script}.cpu").read_text()) for script in scripts)
         faster = theirs / own
-        work = f"Read {count:,} scalars in {os.path.getsize(path) / 1e9:.2f} GB"
+        work = f"Read {scalars:,} scalars in {os.path.getsize(path) / 1e9:.2f} GB"
         result, met = (
             f"{faster:.1f}x faster in CPU time, start-up aside",
             faster > 1 and ours.mib < 200,
         )
-        row(work, ours, f"TensorBoard: {peer}", result, "1x, 200 MiB", met)
+        row(work, ours, f"TensorBoard's {loader}: {peer}", result, "1x, 200 MiB", met)
     count *= 5
     size = os.path.getsize(write("dense", count, round(760_000_000 * bench.share)))
     ours = once(f"{CKPTCTL} ls dense --by eval/loss")

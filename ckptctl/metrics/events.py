@@ -70,8 +70,11 @@ class EventReader:
                 continue
             if self.started is None:
                 self.started = time
-            for value in event.summary.value:
-                if (kind := value.WhichOneof("kind")) is None:
+            # For speed: iterating a field ends in an exception, and `WhichOneof` looks up names.
+            for value in event.summary.value[:]:
+                number: float | None = value.simple_value
+                kind = "simple_value" if number else value.WhichOneof("kind")
+                if kind is None:
                     continue
                 if (tag := tags.get(raw := value.tag)) is None:
                     if len(tags) == TAG_LIMIT or len(raw) > _LONGEST_TAG:
@@ -79,7 +82,8 @@ class EventReader:
                         continue
                     is_scalar = value.metadata.plugin.name in (b"", b"scalars")
                     tag = tags[raw] = raw.decode(errors="replace") if is_scalar else ""
-                number = value.simple_value if kind == "simple_value" else _number(value.tensor)
+                if kind == "tensor":
+                    number = _number(value.tensor)
                 if tag and number is not None:
                     yield tag, event.step, time, number
 
