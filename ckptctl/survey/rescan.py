@@ -93,7 +93,7 @@ class Rescan:
 
     def _entry(self, analysed: AnalysedRun, audit: RunAudit) -> Entry | None:
         run, now, answers = analysed.scan.run, analysed.now, self._watch.answers()
-        if self._key is None or run.over_limit:
+        if self._key is None or run.over_limit or not _is_settled(analysed):
             return None
         until = timeline.live_until(run, analysed.cadence.moments) if analysed.live else math.inf
         newest = max((save.timestamp or 0 for c in run.checkpoints for save in c.saves), default=0)
@@ -101,3 +101,14 @@ class Rescan:
             return None
         kept = Kept(audit, analysed.judged, now, until, tuple(answers), self._stamps)
         return Entry(self._key, plain.dumps(kept))
+
+
+def _is_settled(analysed: AnalysedRun) -> bool:
+    """The next audit starts from the history that this one stores, and must find the same life."""
+    scan, stored = analysed.scan, analysed.speed.moments
+    run = scan.run
+    line = timeline.whole_life(run, scan.history)
+    has_files = any(c.saves[0].files for c in run.checkpoints)
+    if timeline.continues(line, stored, run.origin is not None, has_files):
+        line = timeline.whole_life(run, [*scan.history, *stored])
+    return [*line] == [*analysed.cadence.moments]

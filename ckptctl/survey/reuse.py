@@ -64,7 +64,8 @@ def key(session: Session, site: RunLocation) -> str | None:
     patterns = [own and own.pattern for own in (options.rank_pattern, options.step_pattern)]
     formats = registry.names(options), sorted(options.formats or ())
     # Relative patterns start at the PATH that was named, and at the working directory.
-    left_out = session.exclude and (session.exclude, session.exclusion(site).top, os.getcwd())
+    here = [os.path.abspath(own) for own in session.exclude if "/" in own.rstrip("/")]
+    left_out = session.exclude and (session.exclude, session.exclusion(site).top, here)
     user = os.geteuid(), os.getgroups(), time.tzname, time.timezone
     parts = site, given, patterns, formats, left_out, session.stopped, user
     return watching.digest([_code(), repr(parts)])

@@ -77,5 +77,7 @@ class Pair:
         assert self._outcome(path, self.db, options) == fresh
         self.ways[self.way] += 1
         if other.exists():
-            assert rows(self.db) == rows(other)
+            ours, theirs = rows(self.db), rows(other)
+            for name, own in ours.items():
+                assert own == theirs[name], (self.way, own - theirs[name], theirs[name] - own)
         return fresh[0]

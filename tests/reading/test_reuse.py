@@ -151,6 +151,13 @@ def test_a_write_by_another_release_or_by_hand(pair, job, statement):
     audit(pair, job.root, "reused")
 
 
+def test_a_history_that_the_next_audit_would_put_in_another_order(pair, job):
+    for step in 100, 200:  # swept saves of one moment
+        edit(pair, f"INSERT INTO history SELECT id, {step}, 'ckpt', {step}, 9, 0, NULL FROM runs")
+    for _ in range(2):
+        pair.audit(job.root)
+
+
 def test_an_adapter_that_the_index_has_forgotten(pair, tmp_path):
     config = min((FIXTURES / "lineage-runs").glob("*/checkpoint-*/adapter_config.json"))
     run, pair.now = shutil.copytree(config.parent.parent, tmp_path / "run"), 2e9
