@@ -20,8 +20,9 @@ class Scores:
     notes: Sequence[str] = ()
     rounded: bool = False  # so that equal values may hide a better and a worse one
     curves: Sequence[Curve] = ()  # one for each attempt, oldest first
-    rivals: Sequence[Scores] = ()  # the same, if the log's steps are one off the saves' numbers
+    rivals: Mapping[str, Sequence[Scores]] = field(default_factory=dict)  # by when they would hold
     rises: bool = False  # its name or the trainer suggests that higher is better
+    literal: bool = False  # a table's column, or a record's exact name: only `:max` turns it round
 
     def of(self, checkpoint: Checkpoint) -> float | None:
         return self.values.get(checkpoint.saves[0].path)

@@ -24,6 +24,8 @@ RECORD_LIMIT = 4 << 20  # larger ones hold images or graphs, and are not read
 SEARCH_LIMIT = 32 << 20  # bytes of a file that are searched for a record after damage
 TAG_LIMIT = 20_000
 _LONGEST_TAG = 500
+# The profiler's stub, and tables that are named after the file that they were exported from.
+_NO_EVENTS = ("-empty", ".csv", ".tsv", ".txt", ".json", ".jsonl")
 _HEAD, _FOOT = struct.Struct("<QI"), struct.Struct("<I")
 _LENGTH = re.compile(rb"(?=(?!\0\0\0)...\0{5})", re.DOTALL)
 _BFLOAT16, _HALF = 14, 19
@@ -39,7 +41,7 @@ _TYPES = {
 
 
 def is_event_file(name: str) -> bool:
-    return "tfevents" in name and not name.startswith(".") and not name.endswith("-empty")
+    return "tfevents" in name and not name.startswith(".") and not name.lower().endswith(_NO_EVENTS)
 
 
 def checksum(data: bytes) -> int:

@@ -132,7 +132,8 @@ class Logs:
         matchers = self._matchers(own, every)
         found, *rivals = (self._scores(matcher, own, every) for matcher in matchers)
         notes = [*self.notes, *([_ONE_OFF] if rivals else ())]
-        return replace(found, notes=notes, curves=self._curves(matchers[0]), rivals=rivals)
+        curves = self._curves(matchers[0])
+        return replace(found, notes=notes, curves=curves, rivals={"the log is one off": rivals})
 
     def _scores(self, matcher: Matcher, own: Sequence[Track], every: Sequence[Track]) -> Scores:
         tag = own[0].tag

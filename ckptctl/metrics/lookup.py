@@ -73,10 +73,10 @@ class RunLogs:
             files += places.find(self._tree, self._run, self._options, name.__eq__).files
         return Logs(self._tree.storage, self._run, files, self._past, timed=False)
 
-    def _recorded(self) -> list[_Metric]:
+    def _recorded(self, wanted: str) -> list[_Metric]:
         rows = {c.saves[0].path: c.metrics for c in self._run.checkpoints}
         dead = self._logging.after_divergence(self._run)
-        return self._of_saves(rows, self._logging.record, dead, self._logging.rough)
+        return self._of_saves(rows, self._logging.record, dead, self._logging.rough, wanted)
 
     def _in_names(self) -> list[_Metric]:
         rows = {c.saves[0].path: self._logging.in_name(c) for c in self._run.checkpoints}
@@ -88,6 +88,7 @@ class RunLogs:
         source: str,
         dead: Sequence[str],
         rounded: bool,
+        literal: str | None = None,
     ) -> list[_Metric]:
         def scores(name: str) -> Scores:
             tag = self._logging.tag(name)
@@ -95,9 +96,12 @@ class RunLogs:
                 p: self._logging.value(tag, row[name]) for p, row in rows.items() if name in row
             }
             values |= {path: math.nan for path in dead if path in values}
+            found = Scores(name, source, values, rounded=rounded, literal=name == literal)
             if "val" in names.key(name) and self._logging.lags(self._tree, self._run, name):
-                return Scores(name, source, {}, dict.fromkeys(values, _LAGS))
-            return Scores(name, source, values, rounded=rounded)
+                # Policies have gone by this record, so the logs may only add to what it keeps.
+                rivals = {f"{source} is right": [found]} if found.literal else {}
+                return Scores(name, source, {}, dict.fromkeys(values, _LAGS), rivals=rivals)
+            return found
 
         tags = {name: self._logging.tag(name) for row in rows.values() for name in row}
         return [
@@ -142,7 +146,7 @@ class RunLogs:
 
     def _sources(self, wanted: str) -> Iterator[list[_Metric]]:
         if not self._given:
-            yield self._recorded()
+            yield self._recorded(wanted)
         yield self._logged(self._events, wanted)
         if not self._given:
             yield self._logged(self._tables, wanted)
@@ -187,6 +191,8 @@ class RunLogs:
                 tried.append(error)
                 continue
             if found.values:
+                if tried and isinstance(tried[0], Scores):
+                    found = replace(found, rivals={**found.rivals, **tried[0].rivals})
                 break
             tried.append(found)
         else:

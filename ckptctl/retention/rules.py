@@ -228,13 +228,14 @@ def _keep_best(view: Candidates, count: int, policy: Policy, scores: Scores) -> 
     def by(reading: Scores) -> Kept:
         yield from _unscored(view, name, reading)
         yield from best(view, count, name, highest, reading)
-        if scores.rises and policy.by == name:  # with no `:min` or `:max`
+        if scores.rises and not reading.literal and policy.by == name:  # with no `:min` or `:max`
             for n, _ in best(view, count, name, True, reading):
                 yield n, f"its {name} is the highest, which may be best"
 
     yield from (kept := [*by(scores)])
-    others = {n for rival in scores.rivals for n, _ in by(rival)} - {n for n, _ in kept}
-    yield from ((n, f"it may be the best by {name}, if the log is one off") for n in sorted(others))
+    for case, rivals in scores.rivals.items():
+        others = {n for rival in rivals for n, _ in by(rival)} - {n for n, _ in kept}
+        yield from ((n, f"it may be the best by {name}, if {case}") for n in sorted(others))
 
 
 def best(view: Candidates, count: int, metric: str, highest: bool, scores: Scores) -> Kept:

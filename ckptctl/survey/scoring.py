@@ -72,7 +72,7 @@ def _from_file(session: Session, scan: Scan, name: str, path: str) -> Scores:
     if not values and text.name(path) == logging.table:
         directory = text.quote(path.rpartition("/")[0] or ".")
         notes += [f"To read it by the trainer's steps, name its directory: --metrics {directory}"]
-    return Scores(name, text.printable(path), values, notes=notes)
+    return Scores(name, text.printable(path), values, notes=notes, literal=True)
 
 
 def origin(found: Scores, policy: Policy) -> str:
@@ -86,6 +86,9 @@ def origin(found: Scores, policy: Policy) -> str:
 def _which_end(found: Scores, policy: Policy) -> str | None:
     if not found.rises or policy.by != (name := policy.metric[0]):
         return None
+    if found.literal:
+        highest = text.quote(f"{name}:max")
+        return f"Warning: the lowest wins, but higher may be better. If so, write {highest}"
     choices = " or ".join(text.quote(f"{name}:{end}") for end in ("max", "min"))
     return f"Higher may be better, so keep-best keeps both ends. To choose, write {choices}"
 

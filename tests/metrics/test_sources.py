@@ -205,6 +205,17 @@ def test_a_metric_that_may_rise_keeps_both_ends_until_one_is_named(tmp_path):
     assert "write" not in cli(*command, "val_accuracy:min").stdout
 
 
+@pytest.mark.parametrize("name", ["scores.csv", "events.out.tfevents.1.host-tag-accuracy.csv"])
+def test_in_a_table_the_lowest_wins_whatever_its_name_with_a_warning(name, tmp_path):
+    run, table = save(tmp_path / "run", range(1, 5)), tmp_path / name
+    table.write_text("step,accuracy\n1,0.5\n2,0.9\n3,0.6\n4,0.7\n")
+    assert kept(run, "accuracy", "--metrics", table) == [1, 4]
+    command = ("prune", run, "--keep-best", 1, "--metrics", table, "--by")
+    said = " ".join(cli(*command, "accuracy").stdout.split())
+    assert "the lowest wins, but higher may be better. If so, write accuracy:max" in said
+    assert "Warning" not in cli(*command, "accuracy:min").stdout
+
+
 def monitored(run, scores, label=""):
     """A ModelCheckpoint that keeps every save and monitors `val_q`, with its `label`."""
     top = {}
@@ -219,8 +230,12 @@ def monitored(run, scores, label=""):
 
 def test_the_trainer_may_show_that_a_metric_rises(tmp_path):
     monitored(tmp_path, {1: 1.0, 2: 9.0, 3: 8.0, 4: 2.0, 5: 3.0}, "'mode': 'max'")
-    plan = cli_json("prune", tmp_path, "--keep-best", 2, "--by", "val_q")["runs"][0]
-    assert not plan["remove"]
+    command = ("prune", tmp_path, "--keep-best", 2, "--by")
+    assert not cli_json(*command, "eval/q")["runs"][0]["remove"]
+    # By its exact name the lowest two win, and the trainer's own best stays.
+    plan = cli_json(*command, "val_q")["runs"][0]
+    assert [item["step"] for item in plan["remove"]] == [3]
+    assert "write val_q:max" in plan["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -232,6 +247,14 @@ def test_a_callback_that_saves_by_steps_records_the_validation_before(label, tmp
     assert "saves before it validates" in cli("ls", tmp_path, "--by", "val_q").stderr
     write_events(tmp_path, [("val_q", 2 * n + 1, n, q) for n, q in enumerate([9, 1, 8, 7, 6])])
     assert values(as_copied(tmp_path), "val_q") == {4: 1, 6: 8, 8: 7, 10: 6}
+
+
+def test_logs_only_add_to_what_a_lagging_record_keeps(tmp_path):
+    monitored(tmp_path, {2: 9.0, 4: 8.0, 6: 1.0, 8: 2.0, 10: 7.0}, "'every_n_train_steps': 2")
+    write_events(tmp_path, [("val_q", 2 * n + 1, n, q) for n, q in enumerate([8, 1, 2, 7, 6])])
+    command = ("prune", as_copied(tmp_path), "--keep-best", 2, "--by", "val_q")
+    for options, gone in (((), [2]), (("--metrics", tmp_path), [2, 8])):
+        assert [item["step"] for item in cli_json(*command, *options)["runs"][0]["remove"]] == gone
 
 
 def test_single_files_that_tie_by_their_rounded_names_all_stay(tmp_path):
