@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ckptctl import text
 from ckptctl.analysis import divergence, resume
 from ckptctl.errors import StorageError
 from ckptctl.model import Depth, Run
@@ -28,7 +29,7 @@ def newest(
     if scan.depth is Depth.state:  # which can only preview
         return scan, latest
     ends = divergence.ends(scan.run)
-    scan = nan_search.these(storage, scan, ends)
+    scan = nan_search.of_every_rank(storage, scan, ends)
     known = scan.run.checkpoints
     for n in (n for n in ends if known[n].unsampleable == nan_search.DENIED):
         raise StorageError(
@@ -39,6 +40,11 @@ def newest(
     scan = nan_search.these(storage, scan, (n - 1 for n in ends if n and known[n].unsampleable))
     if not divergence.found(scan.run):
         return scan, latest
+    if scan.suspect_rank:
+        session.observer.warn(
+            f"Only some ranks of {scan.run.path} are NaN, which latest and audit may miss until "
+            f"you run: ckptctl verify {text.quote(scan.run.path)}"
+        )
     unread = [save for save in checks.whole_saves(scan.run) if save.path not in scan.results]
     scan = nan_search.everything(storage, checks.indexes(storage, scan, unread))
     depth = max(Depth.index, session.options.depth)

@@ -46,6 +46,7 @@ class Scan:
     cuts: Cuts = field(default_factory=dict)  # the saves that repairs have abandoned
     taken_up: frozenset[str] = frozenset()  # recorded as cut off, yet the job goes on from them
     resume_only: bool = False  # older saves may have been taken on trust
+    suspect_rank: bool = False  # a change saw signs of NaN in a rank
     # Shared by the copies of one scan, so that several plans read each sample once.
     samples: dict[str, Sample] = field(default_factory=dict, compare=False)
 
@@ -55,8 +56,9 @@ class Scan:
 
     @property
     def hides_nan(self) -> bool:
-        """An earlier verify found NaN that the default sample misses."""
-        return any(known.is_nan for home in self.homes for known in home.records.damage)
+        """There may be NaN that the default sample misses, as an earlier verify found."""
+        recorded = (known.is_nan for home in self.homes for known in home.records.damage)
+        return self.suspect_rank or any(recorded)
 
     @cached_property
     def pins(self) -> dict[int, Pin]:

@@ -70,6 +70,26 @@ def these(storage: Storage, scan: Scan, positions: Iterable[int]) -> Scan:
     return _with(scan, dict(zip(wanted, samples, strict=True)))
 
 
+def of_every_rank(storage: Storage, scan: Scan, positions: Sequence[int]) -> Scan:
+    """As `these`. If a rank that it left out seems NaN, all samples are thorough from here on."""
+    scan = these(storage, scan, positions)
+    known, format = scan.run.checkpoints, scan.run.format
+
+    def suspect(checkpoint: Checkpoint) -> bool:
+        try:
+            return sampling.any_rank_suspect(storage, format, checkpoint)
+        except StorageError:  # the thorough sample tells why
+            return True
+
+    finite = (known[n] for n in positions if known[n].sampled and not known[n].diverged)
+    if scan.depth is Depth.data or scan.hides_nan or not any(map(suspect, finite)):
+        return scan
+    run = replace(
+        scan.run, checkpoints=tuple(replace(c, sampled=c.sampled and c.diverged) for c in known)
+    )
+    return these(storage, replace(scan, run=run, suspect_rank=True, samples={}), positions)
+
+
 def everything(storage: Storage, scan: Scan) -> Scan:
     return these(storage, scan, range(len(scan.run.checkpoints)))
 

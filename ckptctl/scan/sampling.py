@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from typing import Any, Literal, NamedTuple, cast
 
@@ -77,6 +78,22 @@ def _look(
     if not any(map(may_be_weight, found)):
         return None, fault or str(NoFloats())
     return _judge(found, sample_plan.to_judge(found, suspect, count)), fault
+
+
+def any_rank_suspect(storage: Storage, format: str, checkpoint: Checkpoint) -> bool:
+    """Whether one window of any rank's save shows NaN, where `sample` leaves some ranks out."""
+    saves = [save for save in checkpoint.saves if save.files]
+
+    def suspect(at: int) -> bool:
+        with suppress(CannotSample, Archived):
+            found = registry.get(format).find_arrays(storage, saves[at], 1, True)
+            for array in sample_plan.tensors([array.as_stored() for array in found], 1):
+                return _share(next(sample_plan.windows(array)).read()) >= _SOME
+        return False
+
+    # No more than a thorough sample would go on to judge.
+    chosen = [*islice(ends_first(len(saves)), _ALL_FILES)]
+    return len(saves) > _FILES and any(storage.each(suspect, chosen))
 
 
 def middle_rank(ranks: Sequence[int]) -> int:

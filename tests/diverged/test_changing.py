@@ -316,3 +316,10 @@ def test_a_run_that_was_archived_whole_is_not_told_to_go_on_from_nan(tmp_path):
     said = cli("archive", run, "--whole-run", "--to", tmp_path / "cold", *r.NOW).stdout
     assert (r.present(run), "latest:" in said) == ([30], False)
     assert "--to 30" not in cli("latest", run, code=4).stderr
+
+
+def test_a_change_finds_nan_in_any_one_rank(tmp_path):
+    run = r.ranks(tmp_path, 6, "ffffNN", odd=4)
+    assert r.latest(run) == 60
+    assert "Only some ranks" in cli("prune", run, *ONE, *r.NOW).stderr
+    assert r.present(run / "rank_4") == [20, 30, 40, 50, 60]
