@@ -9,6 +9,7 @@ from ckptctl.model import Checkpoint, Divergence, Run
 
 # A job is ruined some time before its weights overflow, so the last finite save is not enough.
 KEPT = 3
+LOOK_ELSEWHERE = "If the job was resumed from another directory, look there."
 
 
 def has_weights(checkpoint: Checkpoint) -> bool:
@@ -76,6 +77,18 @@ def _last_finite(earlier: Sequence[Checkpoint], nan: Checkpoint) -> list[Checkpo
                 # One that could not be sampled may be NaN too, so it uses up no count.
                 step, left = c.step, left - (not c.unsampleable)
     return [finite[n] for n in sorted(chosen)]
+
+
+def inherited(run: Run, fork: int, one: Divergence) -> list[Divergence]:
+    """`one` is of a job that went on elsewhere from step `fork`. The same, as each phase's own."""
+    found = []
+    for line in _lines(run, lambda c: c.phase):
+        earlier = [c for n in line if (c := run.checkpoints[n]).step is not None and c.step <= fork]
+        if earlier:
+            nan = Checkpoint(fork + 1, (), abandoned=earlier[-1].abandoned)
+            finite = tuple(c.step for c in _last_finite(earlier, nan))
+            found.append(one._replace(phase=earlier[0].phase, finite=finite))
+    return found
 
 
 def is_past(checkpoints: Iterable[Checkpoint], one: Divergence) -> bool:

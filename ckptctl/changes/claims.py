@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ckptctl import records, text
 from ckptctl.changes.bases import Bases
+from ckptctl.changes.successors import Successors
 from ckptctl.database import scans
 from ckptctl.errors import StorageError
 from ckptctl.formats import registry
@@ -45,6 +46,7 @@ class Neighbours:
         self._marked: dict[str, bool] = {}
         self.evidence = evidence.Evidence(session)
         self.bases = Bases(session, self.evidence.recorded)
+        self.successors = Successors(session)
         for finder in finders:
             for found in session.runs([finder]):
                 self.runs.append((finder, found.site))
@@ -53,6 +55,7 @@ class Neighbours:
                     self._add(session, found)
             self.links |= finder.links
             self.bases.add_rest(finder)
+            self.successors.add_excluded(finder)
 
     def excludes(self, run: str) -> bool:
         """A search never finds such a run, but a shell's `runs/*` names it."""
@@ -85,6 +88,7 @@ class Neighbours:
             )
         except StorageError:
             return
+        self.successors.add(found, run)
         for save in (save for checkpoint in run.checkpoints for save in checkpoint.saves):
             if save.outside:
                 self.listed[_real(tree.storage, save.path)] = run.path
@@ -131,7 +135,9 @@ def gather(
             steps.setdefault(where, []).append(reason)
         else:
             paths.setdefault(where, []).append(reason)
-    return Claims(steps, paths, neighbours.bases.needs(storage, run, trash))
+    declared = evidence.declared_edges(storage, run.path, scan.records.lineage)
+    successors = [*neighbours.successors.of(storage, scan, [*declared, *neighbours.declared])]
+    return Claims(steps, paths, neighbours.bases.needs(storage, run, trash), successors)
 
 
 def _excluded(run: Run, trash: Sequence[Trashed], exclusions: Sequence[Exclusion]) -> Iterator[str]:

@@ -124,6 +124,14 @@ class Format(ABC):
         """The run to resume, if these are the launches of one job, each in its own directory."""
         return Choice(None)
 
+    def is_later_launch(self, path: str, other: str) -> bool:
+        """Whether a job that was resumed from the run `path` might save in `other`, by names."""
+        return False
+
+    def may_share_model(self, tree: Tree, run: Run, other: Run) -> bool:
+        """False if the last saves of two launches show different models."""
+        return True
+
     def is_scratch(self, tree: Tree, parent: Listing, name: str) -> bool:
         """Whether a subdirectory holds this trainer's files and yet no run."""
         return False

@@ -10,6 +10,7 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from ckptctl import text
+from ckptctl.analysis import divergence
 from ckptctl.analysis.timeline import last_write
 from ckptctl.model import STRIPPED, Checkpoint, Depth, Divergence, File, Leftover, Run, Save
 from ckptctl.retention import diverged, rules
@@ -75,6 +76,7 @@ class Claims:
     steps: Mapping[int, Sequence[str]] = field(default_factory=dict)
     paths: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of saves, files, directories
     bases: Mapping[str, Sequence[Need]] = field(default_factory=dict)  # of adapters
+    diverged: Sequence[tuple[str, Divergence]] = ()  # runs that went on from this one, to NaN
 
 
 @dataclass(frozen=True)
@@ -141,13 +143,17 @@ def protections(facts: Facts, allowed: Permissions) -> Iterator[Protection]:
 
 def _before_the_nan(facts: Facts) -> Iterator[Protection]:
     trashed_steps = [step for trashed in facts.trash for step in trashed.steps]
-    for one in diverged.in_force(facts.run, facts.recorded):
+    held = [(one, diverged.reason(one)) for one in diverged.in_force(facts.run, facts.recorded)]
+    for path, one in facts.claims.diverged:
+        if not divergence.is_past(facts.run.checkpoints, one):
+            held.append((one, f"{diverged.reason(one)} in {path}"))
+    for one, reason in held:
         for n in diverged.in_the_run(facts.run, one):
-            yield Protection(n, diverged.reason(one), Stops.PRUNE | Stops.SILENT_MOVE)
+            yield Protection(n, reason, Stops.PRUNE | Stops.SILENT_MOVE)
         # A prune may have put them in the trash before the job turned to NaN.
         needed = diverged.last_steps(one, trashed_steps)
         for trashed in (trashed for trashed in facts.trash if needed.intersection(trashed.steps)):
-            yield Protection(trashed.path, f"it holds {diverged.reason(one)}", Stops.EMPTYING)
+            yield Protection(trashed.path, f"it holds {reason}", Stops.EMPTYING)
 
 
 def _by_place(run: Run, latest: int, allowed: Permissions) -> Iterator[Protection]:

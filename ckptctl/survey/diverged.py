@@ -140,7 +140,7 @@ def at_the_end(storage: Storage, scan: Scan, chosen: int | None) -> Finding | No
     said, sane = (_NONE, None) if finite is None else _by_the_loss(storage, scan, finite)
     more = [*_elsewhere(scan, last, nan[0])]
     if not more and nan[0] is run.checkpoints[0]:
-        more = ["If the job was resumed from another directory, look there."]
+        more = [divergence.LOOK_ELSEWHERE]
     message = " ".join([f"The weights are NaN at {_where(nan)}.", said, *more])
     steps = numbers(c.step for c in (last, *nan) if c)
     return Finding("diverged", "error", message, _way_back(run, chosen, sane), steps=steps)

@@ -185,7 +185,8 @@ def require(session: Session, scan: Scan, position: int | None, named: bool = Fa
         cause = run.needs_repair or ""
     elif nan := divergence.passed_over(run, None):
         where = text.steps(checkpoint.step for checkpoint in nan)
-        cause = f"The weights are NaN at {where}. See: ckptctl audit {text.quote(run.path)}"
+        look = f" {divergence.LOOK_ELSEWHERE}" if nan[0] is run.checkpoints[0] else ""
+        cause = f"The weights are NaN at {where}.{look} See: ckptctl audit {text.quote(run.path)}"
     elif scan.depth and not any(s.files or s.directories for c in run.checkpoints for s in c.saves):
         cause = "Saves are listed, and none has any file here (--check state reads the list alone)."
     elif run.absent_ranks:

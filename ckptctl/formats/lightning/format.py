@@ -119,6 +119,12 @@ class Lightning(FileFormat):
     def newest_launch(self, tree: Tree, sites: Sequence[RunLocation], options: Options) -> Choice:
         return launches.choose(tree, sites, lambda site: self.load(tree, site, options, {}))
 
+    def is_later_launch(self, path: str, other: str) -> bool:
+        return launches.is_later(path, other)
+
+    def may_share_model(self, tree: Tree, run: Run, other: Run) -> bool:
+        return len({launches.model(tree, run), launches.model(tree, other)} - {None}) < 2
+
     def check_index(self, storage: Storage, save: Save) -> Verdict:
         verdict = super().check_index(storage, _checked(save))
         return verdict._replace(fingerprint=None) if save.directories else verdict

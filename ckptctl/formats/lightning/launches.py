@@ -19,6 +19,20 @@ from ckptctl.storage import Tree
 _LAUNCH = re.compile(r"(.*)/(version_([0-9]{1,18}))/checkpoints")
 
 
+def is_later(path: str, other: str) -> bool:
+    one, later = _LAUNCH.fullmatch(path), _LAUNCH.fullmatch(other)
+    return bool(one and later and one[1] == later[1] and int(one[3]) < int(later[3]))
+
+
+def model(tree: Tree, run: Run) -> int | None:
+    """As `Record.model`, of the last save that can be read."""
+    for save in (checkpoint.saves[0] for checkpoint in reversed(run.checkpoints)):
+        if save.whole and not save.unjudged:
+            record = records.read(tree, save.files[0], "").record
+            return record.model if record else None
+    return None
+
+
 def choose(tree: Tree, sites: Sequence[RunLocation], load: Callable[[RunLocation], Run]) -> Choice:
     """The newest that has a whole save, if it has taken the same model past the one before."""
     found = {site: match for site in sites if (match := _LAUNCH.fullmatch(site.path))}
