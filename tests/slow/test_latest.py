@@ -71,6 +71,25 @@ def test_and_of_one_that_was_killed_as_it_saved_an_older_step_again(tmp_path):
     assert "step 3 came after 5 steps" in said and "parts of two attempts" in said
 
 
+@pytest.mark.parametrize("step", [3, 7, 8])
+def test_a_save_that_one_rank_wrote_again_does_not_move_the_point(step, tmp_path):
+    os.utime(shard(verl(tmp_path), step), (h.START + 9000, h.START + 9000))
+    found = answer(tmp_path)[:2]
+    with mock.patch.object(skimming, "resolve", lambda *_: None):
+        assert found == answer(tmp_path)[:2]
+
+
+def test_nor_does_it_hide_that_the_newest_lacks_the_jobs_own_state(tmp_path):
+    verl(tmp_path)
+    state = min(h.RUNS.glob("dcp-2rank/**/.metadata")).parent
+    for step in range(1, 8):
+        own = shutil.copytree(state, tmp_path / f"global_step_{step}/ema")
+        h.date(own, h.START + (9000 if step == 7 else 600 * step))
+    os.utime(shard(tmp_path, 7), (h.START + 9000, h.START + 9000))
+    as_in_full(tmp_path)
+    assert cli_json("latest", tmp_path)["step"] == 7
+
+
 @pytest.mark.parametrize("broken", [1, 2, 5])
 @pytest.mark.parametrize("harm", [h.cut, os.unlink])
 def test_an_older_save_is_checked_in_full_before_it_is_named(broken, harm, tmp_path):

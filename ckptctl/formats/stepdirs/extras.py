@@ -40,7 +40,7 @@ def compare(folders: Sequence[Folder]) -> list[Finding]:
 
 
 def _written_with(folder: Folder, name: str) -> bool:
-    return folder.file(name).mtime <= (folder.time or 0) + LONG
+    return folder.was_written_until(folder.file(name).mtime - LONG)
 
 
 def _resume_parts(folder: Folder, own: dict[str, str]) -> set[str]:

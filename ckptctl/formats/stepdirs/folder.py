@@ -195,11 +195,18 @@ class Folder:
 
     @property
     def time(self) -> float | None:
+        return self._time(self.skimmed)
+
+    def was_written_until(self, moment: float) -> bool:
+        """Exact even if it is skimmed: the files that were passed over can only be later."""
+        return moment <= (self.time or 0) or moment <= (self._time(skim=False) or 0)
+
+    def _time(self, skim: bool) -> float | None:
         """Only files that a resume reads count: people edit a config or add notes later."""
         if self.timestamp is not None or not self.timed:
             return self.timestamp
         names = self.needed or [name for name in self.own if not name.startswith(STRIPPED)]
-        if self.skimmed:
+        if skim:
             # A job that saves the step again may be killed before it comes to the marker.
             marker = [name for name in self.own[:1] if name in names]
             firsts = {self._trainer.role(n): n for n in reversed(names) if n not in marker}
