@@ -13,11 +13,9 @@ import io
 import os
 import shlex
 import shutil
-import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -107,8 +105,6 @@ class Slow(Bench):
         )
 
     def store(self) -> None:
-        if not find_spec("obstore"):
-            sys.exit("obstore is not installed: pip install '.[s3]'")
         for number in range(100):
             runs.make(Path(f"many/{number}"), 2, 10)
         with s3.serving(Path("s3")):

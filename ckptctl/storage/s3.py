@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
@@ -95,7 +94,7 @@ class S3Storage(ObjectStorage):
         if "session" not in options:
             parsers = fs.session.get_component("response_parser_factory")
             parsers.set_parser_defaults(timestamp_parser=_timestamp)
-        self._quick = QuickReads(fs, self._split(self._url)[0])
+        self._quick = QuickReads(fs)
         return fs
 
     def _ambiguous(self, key: str) -> bool:
@@ -149,11 +148,12 @@ class S3Storage(ObjectStorage):
         return entries + [Entry(item["Prefix"]) for item in page.get("CommonPrefixes", ())], token
 
     def _read(self, bucket: str, key: str, start: int, end: int | None) -> bytes:
-        self.open()
-        usual = partial(super()._read, bucket, key, start, end)
-        return self._quick.read(bucket, key, start, end, usual)
+        # A session of the user's may have hooks that must see every call.
+        return self._get(bucket, key, start, end, quick="session" not in self._options)[0]
 
-    def _get(self, bucket: str, key: str, start: int, end: int | None) -> tuple[bytes, str]:
+    def _get(
+        self, bucket: str, key: str, start: int, end: int | None, quick: bool = False
+    ) -> tuple[bytes, str]:
         from s3fs.core import S3_RETRYABLE_ERRORS
 
         ranged = start or end is not None
@@ -161,7 +161,10 @@ class S3Storage(ObjectStorage):
 
         async def fetch(fs: Any) -> tuple[Any, bytes | Exception]:
             # One visit to the loop's thread for both: each costs a tenth of a small read.
-            found = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fields)
+            if quick:
+                found = await self._quick.get(bucket, key, fields)
+            else:
+                found = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fields)
             try:
                 return found, bytes(await found["Body"].read())
             except S3_RETRYABLE_ERRORS as error:  # the client retries a request, but not its body

@@ -1,124 +1,73 @@
-"""Many small reads from S3 through obstore, for a fraction of botocore's CPU.
+"""Many reads from S3, for half of botocore's CPU.
 
-s3fs still settles the address, the region and the credentials: obstore only repeats a request
-that s3fs has just made with success, for other keys. It never has the last word on a failure.
+botocore works out the same address and headers anew for each key. Here the request of an earlier
+read is given another key, and the same client signs it, sends it and checks its checksum.
 """
 
 from __future__ import annotations
 
-import os
-import re
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from fsspec.asyn import sync
+AFTER = 32  # reads: fewer save nothing to speak of, and a missing file costs a second request
 
-AFTER = 32  # reads: fewer would not repay the import
-SMALL = 1 << 20  # of a longer range, the request is no longer the cost
+_listener: ContextVar[Callable[[Any, Any], None] | None] = ContextVar("listener", default=None)
 
-_KEY = re.compile(r"[\w./=-]+", re.ASCII)  # which the two clients cannot spell differently
-_REGION = re.compile(r"AWS4-HMAC-SHA256 Credential=[^/]+/\d+/([^/]+)/s3/")
-# Any other header, such as a requester's consent to pay or a customer's key, means something.
-_USUAL = re.compile(
-    r"authorization|range|user-agent|accept-encoding|amz-sdk-.*"
-    r"|x-amz-(date|content-sha256|security-token|checksum-mode)"
-)
-_forked = threading.Event()  # obstore's threads do not survive a fork
-os.register_at_fork(after_in_child=_forked.set)
+
+class _Pattern(NamedTuple):
+    path: str  # of its key, as the address ends
+    operation: Any
+    request: dict[str, Any]  # not a copy: botocore corrects it if the bucket is in another region
+
+
+def _overhear(model: Any, params: Any, **_: object) -> None:
+    if listener := _listener.get():
+        listener(model, params)
 
 
 class QuickReads:
-    def __init__(self, fs: Any, bucket: str) -> None:
-        self._fs, self._bucket = fs, bucket
-        self._store: Any = None
-        self._reads, self._counting = 0, threading.Lock()
-        self._sent: list[Any] | None = None
-        fs.s3.meta.events.register("before-send.s3.GetObject", self._note)
+    """Used only on the client's event loop."""
 
-    def read(
-        self, bucket: str, key: str, start: int, end: int | None, usual: Callable[[], bytes]
-    ) -> bytes:
-        """What `usual`, the same read through s3fs, would give."""
-        small = start == 0 if end is None else end - start <= SMALL
-        if _forked.is_set() or not (small and bucket == self._bucket and _KEY.fullmatch(key)):
-            return usual()
-        if (store := self._store) is None:
-            with self._counting:
-                self._reads += 1
-                due = self._reads == AFTER
-            return self._learn_from(key, usual) if due else usual()
-        with suppress(Exception):
-            if end is None:
-                return bytes(store.get(key).bytes())
-            return bytes(store.get_range(key, start=start, end=end))
-        data = usual()
-        # The two differ, as when credentials have expired. A later request may show how.
-        if self._store is store:
-            self._store, self._reads = None, -10 * AFTER
-        return data
+    def __init__(self, fs: Any) -> None:
+        self._fs, self._reads = fs, 0
+        self._patterns: dict[str, _Pattern] = {}  # by bucket
+        # Once for each client, which a worker's storages share.
+        fs.s3.meta.events.register("before-call.s3.GetObject", _overhear, unique_id=__name__)
 
-    def _learn_from(self, key: str, usual: Callable[[], bytes]) -> bytes:
-        self._sent = sent = list[Any]()
-        try:
-            data = usual()
-        except Exception:
-            self._reads = 0
-            raise
-        finally:
-            self._sent = None
-        with suppress(Exception):  # obstore is optional, and so is whatever it refuses
-            self._store = self._like(key, sent)
-        return data
+    async def get(self, bucket: str, key: str, span: dict[str, str]) -> Any:
+        """As `get_object`, which has the last word on any failure."""
+        path = f"/{quote(key)}"
+        self._reads += 1
+        if self._reads > AFTER and bucket in self._patterns:
+            with suppress(Exception):
+                if found := await self._repeat(self._patterns[bucket], path, span):
+                    return found
+        _listener.set(partial(self._learn, bucket, path))  # for this read's task alone
+        return await self._fs._call_s3("get_object", Bucket=bucket, Key=key, **span)
 
-    def _note(self, request: Any, **_: object) -> None:
-        if (sent := self._sent) is not None:
-            sent.append(request)
+    def _learn(self, bucket: str, path: str, operation: Any, request: Any) -> None:
+        self._patterns[bucket] = _Pattern(path, operation, request)
 
-    def _like(self, key: str, sent: Sequence[Any]) -> Any:
-        """None unless obstore would send the same, to the same place, in the same way."""
-        request = [one for one in sent if unquote(one.url).endswith(f"/{key}")][-1]
-        headers = {name.lower(): value for name, value in request.headers.items()}
-        signed = _REGION.match(os.fsdecode(headers.get("authorization", "")))
-        base = request.url.rsplit("/", key.count("/") + 1)[0]
-        url = urlsplit(base)
-        named = url.path == f"/{self._bucket}" or url.netloc.startswith(f"{self._bucket}.")
-        if not (signed and named and all(map(_USUAL.fullmatch, headers))):
+    async def _repeat(self, like: _Pattern, path: str, span: dict[str, str]) -> Any:
+        from aiobotocore.endpoint import convert_to_response_dict
+        from aiobotocore.httpchecksum import handle_checksum_body
+
+        request, endpoint = dict(like.request), self._fs.s3._endpoint
+        for name in request.keys() & {"url", "url_path", "auth_path"}:
+            if not request[name].endswith(like.path):  # an option has added a query
+                return None
+            request[name] = request[name].removesuffix(like.path) + path
+        request["headers"] = {k: v for k, v in request["headers"].items() if k != "Range"} | span
+        request["context"] = {k: v for k, v in request["context"].items() if k != "retries"}
+        signed = await endpoint.create_request(request, like.operation)
+        answer = await endpoint.http_session.send(signed)
+        parts = await convert_to_response_dict(answer, like.operation)
+        if answer.status_code >= 300:
             return None
-        if _connects_in_its_own_way(self._fs, url.scheme):
-            return None
-
-        import obstore
-
-        keys = sync(self._fs.loop, self._fs.s3._get_credentials().get_frozen_credentials)
-        token: dict[str, Any] = {"session_token": keys.token} if keys.token else {}
-        store = obstore.store.S3Store(
-            self._bucket,
-            endpoint=base,
-            virtual_hosted_style_request=True,  # which is to say that `base` names the bucket
-            region=signed[1],
-            access_key_id=keys.access_key,
-            secret_access_key=keys.secret_key,
-            client_options={"allow_http": url.scheme == "http", "timeout": timedelta(seconds=10)},
-            retry_config={"max_retries": 1},
-            **token,
-        )
-        # It reads the environment too, where it may find another endpoint.
-        address = obstore.sign(store, "GET", key, timedelta(seconds=1)).partition("?")[0]
-        return store if unquote(address) == unquote(request.url) else None
-
-
-def _connects_in_its_own_way(fs: Any, scheme: str) -> bool:
-    config = fs.s3.meta.config
-    if config.proxies or config.client_cert or {scheme, "all"} & getproxies().keys():
-        return True
-    authorities = (
-        fs.client_kwargs.get("verify") is not None,
-        fs.session.get_config_variable("ca_bundle"),
-        os.environ.get("REQUESTS_CA_BUNDLE"),
-    )
-    return scheme == "https" and any(authorities)
+        await handle_checksum_body(answer, parts, request["context"], like.operation)
+        ranged = "content-range" in answer.headers
+        return {"Body": parts["body"], **({"ContentRange": True} if ranged else {})}

@@ -19,7 +19,7 @@ PRIVATE = {
     "generic_reading.py": {"_get_kwargs_from_urls", "_strip_protocol"},
     "hdfs.py": {"_call"},
     "s3.py": {"_call_s3"},
-    "s3_quick.py": {"_get_credentials"},
+    "s3_quick.py": {"_call_s3", "_endpoint"},
 }
 OURS = ("self", "super()", "File")
 
