@@ -41,6 +41,7 @@ class Cadence:
     event_files: tuple[str, ...] = ()  # where all times but those of `moments` come from, if any
     logged_steps: tuple[int, int] | None = None  # their first and last. Saves may date the rest
     save_times: Mapping[int, float] = field(default_factory=dict)  # by those, of each save's step
+    earlier_work: float = 0.0  # seconds, in other runs of the job. `interruptions` has theirs too
     no_events: str | None = None  # why event files do not stand in for poor times of saves
 
     @property
@@ -62,7 +63,7 @@ class Cadence:
     def working_seconds(self) -> float:
         """Steps that were trained twice were work both times."""
         again = sum(stall.repeated for stall in self.stalls) * (self.seconds_per_step or 0)
-        return self.elapsed_seconds - max(0.0, self.stalled_seconds - again)
+        return self.earlier_work + self.elapsed_seconds - max(0.0, self.stalled_seconds - again)
 
     @property
     def slow(self) -> list[Skew]:

@@ -82,6 +82,22 @@ def measure(
     )
 
 
+def since(job: Cadence, time: float) -> Cadence:
+    """Less the stalls and drift up to `time`, which another run shows. Advice rests on it all."""
+    intervals = tuple(span for span in job.intervals if span.start + span.seconds > time + 1e-3)
+    if len(intervals) == len(job.intervals) or not intervals or not job.logged_steps:
+        return job
+    first = intervals[0].after
+    own = replace(
+        job,
+        intervals=intervals,
+        stalls=tuple(stall for stall in job.stalls if stall.after >= first),
+        drift=tuple(move for move in job.drift if move.to_step > first),
+        logged_steps=(first, job.logged_steps[1]),
+    )
+    return replace(own, earlier_work=job.working_seconds - own.working_seconds)
+
+
 def _matters(move: timing.Drift, spans: Sequence[Interval]) -> bool:
     """In a job of a few seconds, a passing load on the machine looks like a lasting change."""
     since = sum(span.seconds - span.routine for span in spans if span.before >= move.to_step)

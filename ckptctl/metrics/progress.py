@@ -35,6 +35,12 @@ class _Track:
 
     def add(self, step: int, time: float) -> None:
         steps, times = self.steps, self.times
+        if self.apart and step > steps[-1] > steps[-2] and self.falls <= _FALLS:
+            last = times[-1]  # for speed, what becomes of nearly every point of a long log
+            if 0 <= time - last < self.apart > last - times[-2] and len(steps) > UNTHINNED:
+                steps[-1], times[-1] = step, time
+                self.count += 1
+                return
         if len(steps) > 1 and times[-2] <= time < times[-1] and steps[-2] < steps[-1] < step:
             del steps[-1], times[-1]  # one time in the future must not hide all that follow
         if time <= 0 or (steps and (step == steps[-1] or time < times[-1])):

@@ -20,6 +20,7 @@ from ckptctl.storage import Tree
 
 # TensorBoard loggers that number their directories open a new one for each launch.
 _VERSION = re.compile(r"(.*/version_)([0-9]{1,9})")
+_SAVES = "checkpoints"
 _SKIPPED = 3  # versions in a row that logged nothing, as when a launch fails at once
 
 
@@ -66,9 +67,22 @@ def measure(tree: Tree, run: Run, saved: Cadence, options: Options, limit: float
         for job in reversed(launches.jobs(whole, first_save)):
             if covers(job, saves, curve.sure):
                 if timed := logged.measure(saved, job, sorted(evaluations), ended):
-                    return timed
+                    return logged.since(timed, _end_of_earlier_run(tree, curve, whole))
                 reason = "they were written faster than the job trained"
     raise NoTimes(reason)
+
+
+def _end_of_earlier_run(
+    tree: Tree, curve: progress.Curve, whole: Sequence[launches.Launch]
+) -> float:
+    """A version that has saves is a run, and shows its stalls itself."""
+    for launch in sorted(whole[len(curve.launches) :], key=lambda launch: -launch.times[-1]):
+        folder = launch.file.rpartition("/")[0]
+        if _SAVES in tree.list(folder).dirs:
+            saves = tree.list(f"{folder}/{_SAVES}")
+            if any(name.endswith(".ckpt") for name in (*saves.files, *saves.dirs)):
+                return launch.times[-1]
+    return 0.0
 
 
 def _versions_before(tree: Tree, logs: Sequence[LogFile]) -> Iterator[list[LogFile]]:

@@ -36,6 +36,8 @@ def job(tmp_path):
 @pytest.mark.parametrize("name", ["trainer", "lightning", "keras"])
 def test_real_jobs_that_were_copied(tmp_path, name):
     copy = shutil.copytree(PAUSED / name, tmp_path / name, copy_function=shutil.copyfile)
+    if name == "lightning":  # with no saves, the first launch is no run of its own
+        shutil.rmtree(copy / "lightning_logs/version_0/checkpoints")
     run = drift(copy)
     assert (run["times_from"], run["estimated"], len(run["event_files"])) == ("events", False, 2)
     assert run["seconds_per_step"] == pytest.approx(0.2, abs=0.01)
@@ -183,6 +185,14 @@ def test_a_long_log_is_thinned_and_keeps_its_pauses(job, monkeypatch):
     job.launch(0, 12300, {7730: 900}).launch(12000, 20000, wait=60)
     found = stalls(drift(job.saves(19500, 20000)))
     assert [stall[1:] for stall in found] == [(900, 0), (360, 300)] and found[0][0] == 7730
+
+
+def test_each_version_has_its_own_stalls_and_the_advice_rests_on_all():
+    first, second = cli_json("drift", PAUSED / "lightning", "--save-time", "1s")["runs"]
+    assert [[stall["after"] for stall in run["stalls"]] for run in (first, second)] == [[32], [60]]
+    assert second["elapsed_seconds"] == pytest.approx(34, abs=1) and len(second["drift"]) == 1
+    advice = second["advice"]
+    assert (advice["interruptions"], round(advice["working_seconds"])) == (2, 44)
 
 
 def test_an_unrelated_version_before_is_no_restart(tmp_path):
