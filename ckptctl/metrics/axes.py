@@ -114,10 +114,12 @@ def _from_logs(own: Sequence[Track], every: Sequence[Track], saves: Saves) -> li
         likely = [0]
     else:
         likely = [1] if votes == {1} or (lead == 1 and votes != {0}) else [0]
-    if len(votes) == 1 and votes <= {*likely}:
-        return [*votes]
-    # Times alone overrule nothing: a slow save lies close to the next entry too.
-    likely += sorted(votes - {*likely}) if len(votes) == 1 and lead <= min(votes) else ()
+    if len(votes) == 1:
+        # Times alone overrule nothing: a slow save lies close to the next entry too.
+        if (vote := votes.pop()) not in likely:
+            likely.append(vote)
+        elif vote == likely[0] or lead <= vote:
+            return [vote]
     return [offset for offset in likely if offset in hits] or [0]
 
 
@@ -128,15 +130,15 @@ def _by_ends(saves: Saves, first: int, lead: int) -> list[int]:
     # Every fifth of the epochs that are counted from 0 is 4, 9, 14, or begins with 0.
     from_one = even and oldest > 0 and gcd(*saves.numbers) > 1
     if first == 1 and oldest == 0:
-        return [-1, 0] if lead < 0 else [0]
+        return [-1, 0] if lead < 0 else [0, -1]
     if first == 1:
         # A job that saves on a better score always saves its first epoch.
         from_one |= oldest == 1 and lead < -1 and min(saves.gaps) == 1
         return [0] if lead >= 0 or from_one else [0, -1]
     if oldest == 0:
         return [0, lead] if lead in (-1, 1) else [0]
-    if lead == 1:
-        return [1]
+    if lead == 1:  # or the oldest saves are gone, and the log's last line is not flushed
+        return [1] if oldest == 1 or from_one else [1, 0]
     return [1, 0] if from_one else [0, 1, -1] if lead < 0 else [0, 1]
 
 

@@ -175,6 +175,22 @@ def test_times_show_that_a_script_logs_from_one_and_saves_from_zero(tmp_path):
     assert kept(tmp_path) == [2, 5]
 
 
+@pytest.mark.parametrize(
+    ("logs_from", "saves_from", "oldest", "copied"),
+    [(0, 0, 2, False), (0, 0, 2, True), (0, 0, 1, False), (1, 0, 0, True), (1, 0, 2, False)],
+)
+def test_a_log_whose_last_epoch_is_not_flushed_yet(logs_from, saves_from, oldest, copied, tmp_path):
+    """The ends then look as they do for a script that counts another way."""
+    save(tmp_path, range(saves_from + oldest, saves_from + 8), at=100 * oldest)
+    log(tmp_path, [8, 7, 6, 5, 1, 4, 3], first=logs_from)
+    assert saves_from + 4 in kept(as_copied(tmp_path) if copied else tmp_path)
+
+
+def test_slow_saves_that_end_near_the_next_entry_settle_nothing(tmp_path):
+    log(save(tmp_path, range(3, 9), at=290), [8, 7, 6, 5, 1, 4, 3, 2], first=0)
+    assert kept(tmp_path) == [4, 5, 8]
+
+
 def test_times_that_the_ends_do_not_bear_out_keep_both_readings(tmp_path):
     log(save(tmp_path, [1, 2, 3, 4, 5], at=100), [8, 7, 1, 6, 5, 4, 4, 4])
     assert kept(tmp_path) == [2, 3, 5]
