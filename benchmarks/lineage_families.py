@@ -50,13 +50,18 @@ SETS = {
         Recipe("torch", "mlp", 2100, 2e-3, "cosine", 0.01, 128, 100),
         Recipe("torch", "gru", 2200, 3e-3, "constant", 0.0, 48, 50),
         Recipe("keras", "dense", 2300, 1e-3, "constant", 0.0, 64, 100),
-    ),
-    "held-out": (
         Recipe("trainer", "phi", 7100, 3e-3, "cosine", 0.1),
         Recipe("trainer", "electra", 7200, 2e-3, "linear", 0.01, 48),
         Recipe("torch", "lstm", 7300, 3e-3, "linear", 0.0, 40, 50),
         Recipe("torch", "gated", 7400, 1e-3, "constant", 0.05, 192, 100),
         Recipe("keras", "conv", 7500, 1e-3, "cosine", 0.01, 16, 100),
+    ),
+    "held-out": (
+        Recipe("trainer", "olmo", 8100, 3e-3, "cosine", 0.1),
+        Recipe("trainer", "megatron-bert", 8200, 2e-3, "linear", 0.01),
+        Recipe("torch", "rnn", 8300, 2e-3, "linear", 0.01, 64, 50),
+        Recipe("torch", "bottleneck", 8400, 1e-3, "constant", 0.05, 192, 100),
+        Recipe("keras", "separable", 8500, 2e-3, "cosine", 0.01, 24, 60),
     ),
 }
 

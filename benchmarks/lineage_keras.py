@@ -13,6 +13,9 @@ tf.config.threading.set_inter_op_parallelism_threads(1)
 LAYERS = {
     "dense": lambda width, name: keras.layers.Dense(width, activation="relu", name=name),
     "conv": lambda width, name: keras.layers.Conv2D(width, 2, activation="relu", name=name),
+    "separable": lambda width, name: keras.layers.SeparableConv2D(
+        width, 2, activation="tanh", name=name
+    ),
 }
 
 

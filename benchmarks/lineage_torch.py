@@ -21,6 +21,10 @@ BLOCKS = {
     "mlp": lambda width: nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()),
     "gru": lambda width: nn.GRU(width, width, batch_first=True),
     "lstm": lambda width: nn.LSTM(width, width, batch_first=True),
+    "rnn": lambda width: nn.RNN(width, width, batch_first=True),
+    "bottleneck": lambda width: nn.Sequential(
+        nn.LayerNorm(width), nn.Linear(width, width // 4), nn.SiLU(), nn.Linear(width // 4, width)
+    ),
     "gated": lambda width: nn.Sequential(
         nn.RMSNorm(width), nn.Linear(width, 2 * width), nn.GLU(), nn.Linear(width, width)
     ),

@@ -25,6 +25,8 @@ ARCHITECTURES = {
     "phi": (_CAUSAL, ["q_proj", "v_proj"]),
     "gpt2": (_CAUSAL, ["c_attn"]),
     "opt": (_CAUSAL, ["q_proj", "v_proj"]),
+    "olmo": (_CAUSAL, ["q_proj", "v_proj"]),
+    "megatron-bert": (_MASKED, ["query", "value"]),
     "electra": (_MASKED, ["query", "value"]),
 }
 

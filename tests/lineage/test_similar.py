@@ -155,3 +155,11 @@ def test_a_guess_keeps_a_checkpoint_until_a_link_corrects_it(tmp_path):
     assert [*kept(parent)] == [100, 400]
     assert edges(child, "ancestors") == [("pretrain", 100, "declared")]
     assert found(tmp_path) == set()
+
+
+@pytest.mark.parametrize(("end", "steps"), [(0.1, [500]), (0.7, [])])
+def test_a_thin_margin_names_the_last_save_only_of_a_run_that_came_to_rest(tmp_path, end, steps):
+    saves = train(new(), 4, 0.05, "web")
+    saves[500] = train(saves[400], 1, 0.05 * end, "late")[100]
+    tune(tmp_path, run(tmp_path / "pretrain", saves)[500], rate=0.04)
+    assert [edge.possible_steps[-1] for edge in lineage.scan(tmp_path).edges] == steps

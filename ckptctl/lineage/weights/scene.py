@@ -55,6 +55,11 @@ class Scene:
         others = [self.far(n) for n in around if n is not None]
         return min(min(others) / (self.distance or 1e-30), _MOST_MARGIN) if others else None
 
+    def slowing(self, position: int) -> float:
+        """The parent's stride to this save, over the one before. 1 where that is not known."""
+        before = self.gap(position - 2, position - 1) if position > 1 else 0.0
+        return self.gap(position - 1, position) / before if before else 1.0
+
     @cached_property
     def there(self) -> Point | None:
         """The child's next save."""

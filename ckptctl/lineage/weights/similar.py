@@ -24,6 +24,7 @@ _RIVAL = 2.0  # times the distance
 _SHORTEST, _LONGEST = 0.4, 6.0  # the way to the child's first save, over that on to its next
 _OFF_THE_SAVE = 0.15  # of the way to another save
 _LONE_SAVE = 4  # its step, over that of the child's first save
+_SLOWING, _STOPPING = 0.8, 0.5  # a stride, over the one before
 _GENERATIONS = 8
 # Cosines.
 _ONWARD = 0.25
@@ -101,6 +102,18 @@ def _off_the_path(scene: Scene, span: range) -> str:
     return ""
 
 
+def _may_have_gone_on(scene: Scene) -> bool:
+    """Whether a save after the last, deleted unseen, would look the same as the last.
+
+    A rate that decays to nothing ends on a stride that is suddenly shorter. One that does not decay
+    leaves a stride so long that the child's own motion tells.
+    """
+    end = scene.slowing(scene.last)
+    if end < min(_STOPPING, _SLOWING * scene.slowing(scene.last - 1)):
+        return False
+    return end < _SLOWING or scene.onward is None
+
+
 def _unsupported(scene: Scene, span: range, margin: float) -> str:
     parent, onward = scene.parent, scene.onward
     away = "" if onward is None or onward >= _ONWARD else "does not move away from it"
@@ -123,6 +136,8 @@ def _unsupported(scene: Scene, span: range, margin: float) -> str:
     # A sibling that has hardly moved is as near as the parent that both came from.
     if scene.gap(0, span[0]) < scene.distance:
         return "may only share its parent"
+    if span[-1] == scene.last and _may_have_gone_on(scene):
+        return "may come from a later save that was never sampled"
     if onward is not None:
         return away
     inside = min(map(abs, scene.lean(span[0], max(span[0] - 1, 0)))) < _OFF_THE_SAVE
@@ -238,8 +253,6 @@ def _edge(child: Line, one: Fit) -> Edge:
         note = "some matrices are unchanged; no earlier save shows that the parent trained them"
     elif len(one.parent.saves) == 1:
         note = f"the child moves away from these weights, and differs by {one.distance:.1%}"
-    elif one.nearest == len(one.parent.saves) - 1:
-        note += "; a later save that was deleted unseen would look the same"
     margin = one.margin and round(one.margin, 2)
     return one.parent.edge(
         child, one.positions, "similar", note, likeliest=one.nearest, margin=margin
