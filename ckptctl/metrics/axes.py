@@ -118,7 +118,7 @@ def _from_logs(own: Sequence[Track], every: Sequence[Track], saves: Saves) -> li
         # Times alone overrule nothing: a slow save lies close to the next entry too.
         if (vote := votes.pop()) not in likely:
             likely.append(vote)
-        elif vote == likely[0] or lead <= vote:
+        elif vote in (likely[0], max(likely), lead):
             return [vote]
     return [offset for offset in likely if offset in hits] or [0]
 
@@ -132,8 +132,6 @@ def _by_ends(saves: Saves, first: int, lead: int) -> list[int]:
     if first == 1 and oldest == 0:
         return [-1, 0] if lead < 0 else [0, -1]
     if first == 1:
-        # A job that saves on a better score always saves its first epoch.
-        from_one |= oldest == 1 and lead < -1 and min(saves.gaps) == 1
         return [0] if lead >= 0 or from_one else [0, -1]
     if oldest == 0:
         return [0, lead] if lead in (-1, 1) else [0]

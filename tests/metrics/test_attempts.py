@@ -157,6 +157,7 @@ def test_where_a_scripts_log_starts_counting(first, saved, name, value, tmp_path
         (0, range(8), [3, 7]),
         (1, range(8), [0, 3, 4, 7]),  # or there is a save from before training
         (1, range(2, 8), [3, 4, 7]),  # or the last save is missing
+        (1, range(1, 7), [3, 4, 6]),  # or the first and the last were deleted
         (0, range(1, 8), [3, 4, 7]),
         (1, [1, 3, 5], [3, 5]),
         (0, range(9), [0, 3, 4, 8]),  # or the log lacks its last line
