@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckptctl import records, text
 from ckptctl.changes.bases import Bases
@@ -130,14 +131,15 @@ def gather(
         paths.setdefault(path, []).append("left out by --exclude")
     for path, reason in _linked(storage, scan, {**neighbours.links, **scan.links}).items():
         paths.setdefault(path, []).append(reason)
-    for where, reason in _descendants(storage, scan, neighbours):
+    guesses: dict[int, list[str]] = {}
+    for where, reason, guess in _descendants(storage, scan, neighbours):
         if isinstance(where, int):
-            steps.setdefault(where, []).append(reason)
+            (guesses if guess else steps).setdefault(where, []).append(reason)
         else:
             paths.setdefault(where, []).append(reason)
     declared = evidence.declared_edges(storage, run.path, scan.records.lineage)
     successors = [*neighbours.successors.of(storage, scan, [*declared, *neighbours.declared])]
-    return Claims(steps, paths, neighbours.bases.needs(storage, run, trash), successors)
+    return Claims(steps, paths, neighbours.bases.needs(storage, run, trash), successors, guesses)
 
 
 def _excluded(run: Run, trash: Sequence[Trashed], exclusions: Sequence[Exclusion]) -> Iterator[str]:
@@ -151,10 +153,14 @@ def _excluded(run: Run, trash: Sequence[Trashed], exclusions: Sequence[Exclusion
         yield from (path for path in paths if everything or exclusion.covers(path))
 
 
-def _descendants(
-    storage: Storage, scan: Scan, neighbours: Neighbours
-) -> Iterator[tuple[int | str, str]]:
-    """Each step or save that another run descends from, with the reason."""
+class _Hold(NamedTuple):
+    where: int | str  # a step, or a save
+    reason: str
+    guess: bool = False  # --include-doubtful lifts it
+
+
+def _descendants(storage: Storage, scan: Scan, neighbours: Neighbours) -> Iterator[_Hold]:
+    """What other runs descend from."""
     known = neighbours.evidence
     run, root = scan.run, storage.real(scan.run.path)
 
@@ -172,19 +178,17 @@ def _descendants(
     for edge in declared:
         if edge.parent in names and edge.step is not None:
             whose = "parent" if edge.parent == root else f"linked in {edge.parent} as parent"
-            yield edge.step, f"{whose} of {edge.child}{absent(edge.child, 'lineage unlink')}"
+            yield _Hold(edge.step, f"{whose} of {edge.child}{absent(edge.child, 'lineage unlink')}")
     for edge in known.listing_children(run.path, (series.path for series in run.series)):
         if edge.step is not None:
-            yield edge.step, f"listed by the run {edge.child}{absent(edge.child, 'index --forget')}"
+            gone = absent(edge.child, "index --forget")
+            yield _Hold(edge.step, f"listed by the run {edge.child}{gone}")
 
-    inferred = [*known.recorded.resumes_of(root), *known.sampled_children(storage, run)]
-    # A link from the child to any parent corrects a guess.
-    guessed = {edge.child for edge in inferred if edge.guess}
-    corrections = [edge for child in guessed for edge in known.declared(None, child, ())]
-    for edge in graph.merged([*declared, *corrections, *inferred]):
-        if edge.parent == root and edge.evidence != "declared":
-            reason = f"{lineage_words.reason(edge)}{absent(edge.child, 'index --forget')}"
-            yield from ((step, reason) for step in edge.possible_steps)
+    for edge in _inferred(storage, run, known, declared):
+        reason = lineage_words.reason(edge)
+        if evidence.is_missing(storage, root, edge.child):
+            reason += ", which has moved or is gone (see lineage scan, or index --forget)"
+        yield from (_Hold(step, reason, edge.guess) for step in edge.possible_steps)
 
     # Only the last checkpoint that two runs share is kept, so a backup holds back one, not all.
     own = known.fingerprints(scan)
@@ -201,7 +205,25 @@ def _descendants(
         else:
             what = "the last checkpoint copied to" if match.copy_only else "parent of"
         how = "same content" + "; the direction is a guess, see index --forget" * match.guess
-        yield save.path, f"{what} {other.path} ({how}){absent(other.path, 'index --forget')}"
+        yield _Hold(save.path, f"{what} {other.path} ({how}){absent(other.path, 'index --forget')}")
+
+
+def _inferred(
+    storage: Storage, run: Run, known: evidence.Evidence, declared: Sequence[Edge]
+) -> Iterator[Edge]:
+    """The children that histories and samples show."""
+    root = storage.real(run.path)
+    resumed, sampled = known.recorded.resumed_from(root), known.sampled_children(storage, run)
+    # A link from the child to any parent corrects a guess.
+    guessed = {edge.child for edge in (*resumed, *sampled) if edge.guess}
+    links = [*declared, *(edge for child in guessed for edge in known.declared(None, child, ()))]
+    proofs = [edge for edge in (*resumed, *sampled) if not edge.guess]
+    for edge in graph.merged([*links, *proofs, *(edge for edge in sampled if edge.guess)]):
+        if edge.parent == root and edge.evidence != "declared":
+            yield edge
+    # Not merged: such a guess would take the place of a proof of the same step.
+    settled = {edge.child for edge in links} | {e.parent for e in links if e.child == root}
+    yield from (edge for edge in resumed if edge.guess and edge.child not in settled)
 
 
 def _linked(storage: Storage, scan: Scan, links: Mapping[str, str]) -> dict[str, str]:

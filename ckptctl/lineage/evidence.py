@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
 from ckptctl import text
 from ckptctl.errors import CkptctlError, StorageError
@@ -26,6 +27,9 @@ from ckptctl.scan.load import Scan
 from ckptctl.session import Session
 from ckptctl.storage import Storage
 from ckptctl.storage.local import LocalStorage
+
+if TYPE_CHECKING:
+    from ckptctl.lineage.moved import Held
 
 MODEL_STEP = 0  # in the record of a link to an exported model, which has no steps
 
@@ -168,20 +172,19 @@ class Evidence:
         return self._sampled.get(path, [])
 
     @cached_property
-    def _sampled_saves(self) -> dict[tuple[str, str], list[str]]:
-        from ckptctl.lineage.weights import stored
+    def _held(self) -> Held:
+        from ckptctl.lineage.moved import Held
 
-        return self._session.try_index(stored.runs_by_save) or {}
+        edges = (e for path, own in self._sampled.items() for e in own if e.parent == path)
+        return Held(self._session, edges)
 
     def sampled_children(self, storage: Storage, run: Run) -> list[Edge]:
-        """With those that were found before the run was moved: only a scan moves its samples."""
+        """With those found before the run was moved or copied, since only a scan follows that."""
         if not self._sampled:
             return []
-        from ckptctl.lineage import sampling
-
         root = storage.real(run.path)
-        paths = [root, *sampling.former_paths(storage, run, self._sampled_saves)]
-        return [replace(e, parent=root) for p in paths for e in self.sampled(p) if e.parent == p]
+        own = (edge for edge in self.sampled(root) if edge.parent == root)
+        return [*own, *self._held.carried_to(storage, run)]
 
     def declared(self, storage: Storage | None, root: str, records: Iterable[Link]) -> list[Edge]:
         """The run's own records, and links to it that only the other run could record."""

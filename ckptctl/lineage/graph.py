@@ -39,7 +39,7 @@ class Edge:
 
     @property
     def is_written(self) -> bool:
-        return self.evidence in WRITTEN and not self.guess
+        return self.evidence in WRITTEN
 
     @property
     def pruned(self) -> bool:
@@ -125,14 +125,10 @@ def outline(edges: Sequence[Edge]) -> Iterator[tuple[str, Edge | None, tuple[boo
 def merged(edges: Iterable[Edge]) -> list[Edge]:
     """One edge for each parent, step and child. Stronger evidence overrules what disagrees."""
     found: dict[tuple[str, str], list[Edge]] = {}
-    written, placed, declared = set(), set(), set()
+    written, placed = set(), set()
     for edge in sorted(edges, key=lambda edge: _STRENGTH.index(edge.evidence)):
         ends, sampled = (edge.parent, edge.child), edge.evidence in ("weights", "similar")
         if edge.parent == edge.child or (not edge.is_written and ends[::-1] in written):
-            continue
-        if edge.evidence == "declared":
-            declared.add(edge.child)
-        elif edge.evidence == "recorded" and edge.guess and edge.child in declared:
             continue
         if edge.is_written:
             written.add(ends)

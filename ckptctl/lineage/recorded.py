@@ -149,18 +149,20 @@ class Recorded:
     def base(self, adapter: Adapter) -> Base:
         return bases.resolve(adapter, self.places, self._adapter_runs)
 
-    def _resumes(self) -> Iterator[Edge]:
+    @cached_property
+    def _all_trails(self) -> dict[str, Trail]:
         trails = (self._session.try_index(indexed_records.trails) or {}) | self._trails
         moved = self._moved((path, trail.saves[:1]) for path, trail in trails.items())
-        there = {self.places.real(p): trail for p, trail in trails.items() if p not in moved}
-        return resumes.edges(there)
+        return {self.places.real(p): trail for p, trail in trails.items() if p not in moved}
 
     @cached_property
     def _resumes_by_end(self) -> dict[str, list[Edge]]:
-        return _by_end(self._resumes())
+        return _by_end(resumes.edges(self._all_trails))
 
-    def resumes_of(self, path: str) -> list[Edge]:
-        return self._resumes_by_end.get(path) or [*self._moved_with(path)]
+    def resumed_from(self, path: str) -> list[Edge]:
+        """For what a change keeps: with the guesses, which `edges` never gives."""
+        own = (edge for edge in self._resumes_by_end.get(path, ()) if edge.parent == path)
+        return [*own, *self._moved_with(path)]
 
     @cached_property
     def _resumes_by_name(self) -> dict[str, list[Edge]]:
@@ -178,8 +180,9 @@ class Recorded:
                 way = posixpath.relpath(edge.child, edge.parent).split("/")
                 down = [name for name in way if name != ".."]
                 child = "/".join([spelling.without(path, len(way) - len(down)), *down])
-                if exists(child):
-                    yield replace(edge, parent=path, child=child)
+                if not {path, child} <= self._all_trails.keys() and exists(child):
+                    note = f"the two may be {edge.parent} and {edge.child}, moved"
+                    yield replace(edge, parent=path, child=child, guess=True, note=note)
 
     @cached_property
     def _graph(self) -> tuple[dict[str, list[Edge]], dict[str, NodeKind]]:
@@ -188,7 +191,8 @@ class Recorded:
 
     def edges(self, path: str) -> list[Edge]:
         """Those that have this run or model at either end."""
-        return [*self._graph[0].get(path, ()), *self.resumes_of(path)]
+        proven = (edge for edge in self._resumes_by_end.get(path, ()) if not edge.guess)
+        return [*self._graph[0].get(path, ()), *proven]
 
     def outside(self, name: str) -> NodeKind | None:
         """For a base that is only a name, at which nothing is to be looked for."""

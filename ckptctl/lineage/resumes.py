@@ -2,11 +2,13 @@
 
 One seed run twice has equal histories too, so those alone prove nothing. The parent saved the step
 at which they part, and the child has no save up to there, with no other reason for that.
-Where its own rotation is such a reason, the edge is a guess.
+Where the files fit a twin or a copy as well, the edge is a guess: a reason to keep the save, and
+no ancestry.
 """
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from ckptctl import text
 from ckptctl.formats.trail import Mark, Trail
 from ckptctl.lineage import spelling
 from ckptctl.lineage.graph import Edge
+
+_RIVALS = 4  # of the runs that fit equally, those nearest on the disk
 
 
 class _Fork(NamedTuple):
@@ -45,16 +49,24 @@ def _edge(child: str, trails: Mapping[str, Trail], forks: list[_Fork]) -> Iterat
     own = trails[child]
     named = [fork for fork in forks if _names(own.resumed, fork)]
     parted = [fork for fork in forks if _parts(own, trails[fork.parent], fork)]
-    proven = named or [fork for fork in parted if _is_proven(own, fork)]
-    forks = proven or (parted if own.rotated else [])
+    likely = [fork for fork in parted if _follows(own, fork)]
+    forks = named or likely or (parted if own.rotated else [])
     # Of a run and its copies, take the one that has the name under which it was trained.
     if len({trails[fork.parent].output for fork in forks}) == 1:
         forks = [fork for fork in forks if _is_original(fork.parent, trails)] or forks
-    if len({fork.parent for fork in forks}) == 1:
-        steps = tuple(fork.step for fork in forks)
+    parents = sorted({fork.parent for fork in forks})
+    for parent in heapq.nlargest(_RIVALS, parents, key=lambda p: spelling.shared_start(p, child)):
+        steps, theirs = tuple(f.step for f in forks if f.parent == parent), trails[parent]
+        doubt = ""
+        if not (named or likely):
+            doubt = "a resume, or one seed run twice"
+        elif not named and theirs.output == own.output and theirs.saves[-1][0] in steps:
+            doubt = "a resume, or a copy of its own earlier save"
+        elif parents[1:]:
+            doubt = "another run has that history too"
         step, steps = (None, steps) if steps[1:] else (steps[0], ())
-        note = "resumed from it, by their shared history" if proven else "their histories part here"
-        yield Edge(forks[0].parent, child, step, "recorded", not proven, note, steps=steps)
+        note = doubt or "resumed from it, by their shared history"
+        yield Edge(parent, child, step, "recorded", bool(doubt), note, steps=steps)
 
 
 def _names(resumed: str | None, fork: _Fork) -> bool:
@@ -77,7 +89,7 @@ def _parts(child: Trail, parent: Trail, fork: _Fork) -> bool:
     return not any(digest in later for _, digest in parent.saves)
 
 
-def _is_proven(child: Trail, fork: _Fork) -> bool:
+def _follows(child: Trail, fork: _Fork) -> bool:
     step, interval = fork.step, child.interval or 0
     follows = child.first <= step + interval
     if fork.mark.timed:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Sampled:
     seen: set[tuple[str, str]] = field(default_factory=set)  # real paths, with their formats
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     entry: Entry
     format: str
     saves: Sequence[Save]
@@ -75,7 +75,7 @@ def signature(format: str, saves: Sequence[Save]) -> str:
     return load.signature(saves[0]._replace(files=files, also_checked=()))
 
 
-def _of_run(run: Run, root: str) -> Iterator[_Source]:
+def of_run(run: Run, root: str) -> Iterator[Source]:
     for checkpoint in run.checkpoints:
         if saves := with_weights(checkpoint):
             first = saves[0]
@@ -85,16 +85,16 @@ def _of_run(run: Run, root: str) -> Iterator[_Source]:
                 signature(run.format, saves),
             )
             entry = Entry(None, root, run.format, name, series, first.step, files, "present")
-            yield _Source(entry, run.format, saves, all(save.weights_whole for save in saves))
+            yield Source(entry, run.format, saves, all(save.weights_whole for save in saves))
 
 
-def _of_model(model: Model, root: str, format: str = "") -> _Source:
+def _of_model(model: Model, root: str, format: str = "") -> Source:
     saves = [model.as_save()]
     entry = Entry(None, root, format, "", "", None, signature("", saves), "present")
-    return _Source(entry, "", saves)
+    return Source(entry, "", saves)
 
 
-def _read(storage: Storage, source: _Source) -> Stored | Skipped:
+def sample_of(storage: Storage, source: Source) -> Stored | Skipped:
     try:
         sample = take(storage, source.format, source.saves)
     except (CannotSample, StorageError) as error:
@@ -132,17 +132,7 @@ def _moved_here(index: Index, storage: Storage, new: Sequence[Stored]) -> bool:
     return False
 
 
-def former_paths(
-    storage: Storage, run: Run, known: Mapping[tuple[str, str], Iterable[str]]
-) -> list[str]:
-    """Where a run's saves were when they were sampled, if it has been moved since."""
-    root = storage.real(run.path)
-    keys = ((source.entry.path, source.entry.signature) for source in _of_run(run, root))
-    others = {other for key in keys for other in known.get(key, ())} - {root}
-    return [other for other in sorted(others) if evidence.is_missing(storage, root, other)]
-
-
-def _same_weights(index: Index, old: Entry, new: Stored) -> bool:
+def same_weights(index: Index, old: Entry, new: Stored) -> bool:
     """A save that was cast in place is still what its children came from."""
     if new.entry.digest == old.digest:
         return True
@@ -153,7 +143,7 @@ def _same_weights(index: Index, old: Entry, new: Stored) -> bool:
 def _store(
     index: Index,
     storage: Storage,
-    sources: Sequence[_Source],
+    sources: Sequence[Source],
     new: Sequence[Stored],
     owner: tuple[str, str],
 ) -> None:
@@ -165,7 +155,7 @@ def _store(
     now, touched = {}, []
     for entry in before:
         current, status = there.get(entry.path), "gone"
-        if entry.path in fresh and _same_weights(index, entry, fresh[entry.path]):
+        if entry.path in fresh and same_weights(index, entry, fresh[entry.path]):
             touched.append(fresh.pop(entry.path).entry._replace(id=entry.id))
             status = "present"
         elif current and current.signature == entry.signature:
@@ -183,7 +173,7 @@ def _update(
     index: Index,
     storage: Storage,
     owner: tuple[str, str],
-    sources: Sequence[_Source],
+    sources: Sequence[Source],
     result: Sampled,
 ) -> None:
     known = {(entry.path, entry.signature) for entry in stored.entries(index, *owner)}
@@ -202,7 +192,7 @@ def _update(
     size = max(len(wanted), 1) if known else _BATCH
     for start in range(0, max(len(wanted), 1), size):
         batch = wanted[start : start + size]
-        outcomes = storage.each(lambda source: _read(storage, source), batch)
+        outcomes = storage.each(lambda source: sample_of(storage, source), batch)
         new = [one for one in outcomes if isinstance(one, Stored)]
         failed = [
             (s, one) for s, one in zip(batch, outcomes, strict=True) if isinstance(one, Skipped)
@@ -223,10 +213,10 @@ def update(
 ) -> Sampled:
     """Sample a run's checkpoints and these models, and add to `result`. A repeat reads nothing."""
     result = result or Sampled()
-    owners: dict[tuple[str, str], list[_Source]] = {}
+    owners: dict[tuple[str, str], list[Source]] = {}
     own = (storage.real(scan.run.path), scan.run.format) if scan else ("", "")
     if scan and not scan.site.part_of:
-        owners[own] = [*_of_run(scan.run, own[0])]
+        owners[own] = [*of_run(scan.run, own[0])]
     for model in models:
         root = storage.real(model.path)
         owner = own if root == own[0] else (root, "")

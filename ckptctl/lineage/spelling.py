@@ -63,6 +63,11 @@ def _shared(a: Sequence[str], b: Sequence[str]) -> int:
     return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
+def shared_start(a: str, b: str) -> int:
+    """How near two paths lie on the disk."""
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(min(a, b)))
+
+
 def without(path: str, count: int) -> str:
     """The path less its last names."""
     return path.rsplit("/", count)[0]

@@ -77,6 +77,7 @@ class Claims:
     paths: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of saves, files, directories
     bases: Mapping[str, Sequence[Need]] = field(default_factory=dict)  # of adapters
     diverged: Sequence[tuple[str, Divergence]] = ()  # runs that went on from this one, to NaN
+    guesses: Mapping[int, Sequence[str]] = field(default_factory=dict)  # steps that may be parents
 
 
 @dataclass(frozen=True)
@@ -257,6 +258,9 @@ def _of_save(
         yield Protection(subject, "belongs to another directory", _LEAVING)
     if facts.claims.steps or facts.claims.paths:
         yield from _claimed(subject, facts.claims, [save.step], paths_of(save))
+    if save.step is not None and not allowed.doubtful:
+        for reason in facts.claims.guesses.get(save.step, ()):
+            yield Protection(subject, f"{reason} (see --include-doubtful)", _NEEDED)
     if facts.claims.bases and save.presence == "present":
         yield from _as_base(subject, save, facts.claims, allowed)
     if save.problem and save.problem.unfinished:
@@ -334,6 +338,9 @@ def _of_trash(trashed: Trashed, facts: Facts) -> Iterator[Protection]:
     run, path = facts.run, trashed.path
     here = [*trashed.directories, *(file.path for file in trashed.files)]
     yield from _claimed(path, facts.claims, trashed.steps, [*trashed.origins, *here])
+    for step in (step for step in trashed.steps if step is not None):
+        for reason in facts.claims.guesses.get(step, ()):
+            yield Protection(path, reason, Stops.EMPTYING)
     for origin in () if trashed.state_only else trashed.origins:
         for need in facts.claims.bases.get(origin, ()):
             yield Protection(path, need.reason, Stops.EMPTYING)

@@ -28,7 +28,7 @@ def _doubt(edge: Edge) -> str:
     if edge.evidence == "content":
         return "direction is a guess"
     if edge.evidence == "recorded":
-        return "a guess: a resume, or one seed run twice"
+        return f"a guess: {edge.note}"
     return "a guess" + (f", margin {edge.margin:.1f}" if edge.margin else "")
 
 
@@ -63,7 +63,9 @@ def source(edge: Edge, parent: Node) -> str:
 def reason(edge: Edge) -> str:
     """Why a change keeps the parent's checkpoint."""
     sure = not edge.guess and not edge.steps[1:]
-    facts = ", ".join(filter(None, [_NAMES.get(edge.evidence, edge.evidence), _doubt(edge)]))
+    unproven = edge.guess and edge.evidence == "recorded"
+    name = "shared history" if unproven else _NAMES.get(edge.evidence, edge.evidence)
+    facts = ", ".join(filter(None, [name, _doubt(edge)]))
     lift = "" if sure else "; see lineage link"
     return f"{'parent' if sure else 'perhaps the parent'} of {edge.child} ({facts}{lift})"
 

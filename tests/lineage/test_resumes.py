@@ -8,18 +8,36 @@ import pytest
 
 from ckptctl.formats.trail import Mark, Trail
 from ckptctl.lineage import resumes
-from tests.lineage.family import copy, kept, pretrain
+from tests.lineage.family import FAMILY, copy, kept, pretrain
 from tests.support import cli, cli_json
 
 EARLY = (50, 100, 150)
 
 
-def edges(folder, guess=False):
-    found = [e for e in cli_json("lineage", "show", folder)["edges"] if e["guess"] == guess]
+def edges(folder):
+    found = cli_json("lineage", "show", folder)["edges"]
     ends = ((e["parent"], e["step"], e["child"]) for e in found if e["evidence"] == "recorded")
     return [
         (parent.rpartition("/")[2], step, child.rpartition("/")[2]) for parent, step, child in ends
     ]
+
+
+def limit_saves(save):
+    """As with save_total_limit=1."""
+    path = save / "training_args.bin"
+    with zipfile.ZipFile(path) as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w") as new:
+        for name, data in members.items():
+            head, key, tail = data.partition(b"save_total_limit")
+            new.writestr(name, head + key + tail.replace(b"N", b"K\x01", bool(key)))
+
+
+def evaluate(folder):
+    for state in folder.glob("*/*/trainer_state.json"):
+        content = json.loads(state.read_text())
+        content["log_history"].insert(1, {"step": 50, "eval_steps_per_second": 41.3})
+        state.write_text(json.dumps(content))
 
 
 @pytest.fixture
@@ -41,8 +59,29 @@ def test_the_branch_point_is_kept_after_the_folder_has_moved(tmp_path):
     old = copy(pretrain(tmp_path / "old/pretrain", EARLY).parent, "branch")
     cli("audit", old)
     new = old.rename(tmp_path / "new")
-    assert kept(new / "pretrain") == {"pretrain@100": f"parent of {new}/branch (recorded)"}
+    assert f"perhaps the parent of {new}/branch" in kept(new / "pretrain")["pretrain@100"]
     assert kept(pretrain(tmp_path / "other/pretrain", EARLY)) == {}
+
+
+def test_new_runs_with_the_names_of_deleted_ones_do_not_take_their_edge(tmp_path):
+    cli("audit", copy(pretrain(tmp_path / "old/pretrain", EARLY).parent, "branch"))
+    shutil.rmtree(tmp_path / "old")
+    new = pretrain(tmp_path / "new/pretrain", (100, 150)).parent
+    shutil.copytree(FAMILY / "unrelated", new / "branch")
+    assert (edges(new), kept(new / "pretrain")) == ([], {})
+
+
+def test_a_longer_twin_that_rotates_its_saves_is_no_child(tmp_path):
+    pretrain(tmp_path / "short", (50, 100))
+    limit_saves(pretrain(tmp_path / "long", (200,)) / "checkpoint-200")
+    assert edges(tmp_path) == []
+
+
+def test_a_save_that_was_copied_out_before_it_rotated_is_no_parent(tmp_path):
+    pretrain(tmp_path / "keep", (50,))
+    limit_saves(pretrain(tmp_path / "pretrain", (200,)) / "checkpoint-200")
+    evaluate(tmp_path)
+    assert edges(tmp_path) == []
 
 
 def test_a_twin_that_was_pruned_is_no_child(tmp_path):
@@ -58,24 +97,18 @@ def test_a_twin_whose_early_saves_were_deleted_by_hand_is_no_child(tmp_path):
 
 
 def test_a_job_that_rotates_its_saves_needs_more_proof(share):
-    path = share / "branch/checkpoint-150/training_args.bin"
-    with zipfile.ZipFile(path) as old:
-        members = {name: old.read(name) for name in old.namelist()}
-    with zipfile.ZipFile(path, "w") as new:
-        for name, data in members.items():
-            head, key, tail = data.partition(b"save_total_limit")
-            new.writestr(name, head + key + tail.replace(b"N", b"K\x01", bool(key)))
-    assert (edges(share), edges(share, guess=True)) == ([], [("pretrain", 100, "branch")])
-    assert "one seed run twice; see lineage link)" in kept(share)["pretrain@100"]
+    limit_saves(share / "branch/checkpoint-150")
+    assert edges(share) == []
+    reason = kept(share)["pretrain@100"]
+    assert "one seed run twice" in reason and "--include-doubtful" in reason
+    assert "recorded" not in reason and kept(share, "--include-doubtful") == {}
     cli("lineage", "link", share / "branch", f"{share}/pretrain@50")
     assert [*kept(share)] == ["pretrain@50"]
     cli("lineage", "unlink", share / "branch", share / "pretrain")
     cli("lineage", "link", share / "pretrain", f"{share}/branch@150")  # a guess makes no cycle
+    assert kept(share) == {}
     cli("lineage", "unlink", share / "pretrain", share / "branch")
-    for state in share.glob("*/*/trainer_state.json"):
-        content = json.loads(state.read_text())
-        content["log_history"].insert(1, {"step": 50, "eval_steps_per_second": 41.3})
-        state.write_text(json.dumps(content))
+    evaluate(share)
     assert edges(share) == [("pretrain", 100, "branch")]
 
 
@@ -94,6 +127,8 @@ CHILD = Trail(150, 50, False, "b", None, ((150, "w"),), (Mark("y", 100, 149, Fal
         (PARENT, CHILD._replace(rotated=True, resumed="/x/c/checkpoint-100"), []),
         (PARENT._replace(first=100), CHILD, []),  # either may have begun with a copy
         (PARENT._replace(first=100, saves=((100, "y"),)), CHILD, [(100,)]),
+        (PARENT._replace(saves=PARENT.saves[:2]), CHILD._replace(output="a"), []),  # a backup
+        (PARENT, CHILD._replace(output="a"), [(100,)]),  # both went on, so one is no mere copy
         (PARENT._replace(saves=((100, "y"), (125, "y"))), CHILD, [(100, 125)]),
     ],
 )
@@ -115,7 +150,8 @@ def test_only_rotation_makes_a_guess_of_a_history_that_parts(child, guesses):
 
 
 def test_of_two_twins_neither_is_named_as_the_parent():
-    assert not [*resumes.edges({"/a": PARENT, "/b": CHILD, "/c": PARENT._replace(output="c")})]
+    found = resumes.edges({"/a": PARENT, "/b": CHILD, "/c": PARENT._replace(output="c")})
+    assert [(e.parent, e.step, e.guess) for e in found] == [("/a", 100, True), ("/c", 100, True)]
 
 
 def test_a_resumed_job_is_resumed_from_its_first_save():

@@ -153,13 +153,42 @@ def test_samples_follow_a_move_and_a_touch(tmp_path):
     assert not edge.guess and lineage.scan(top).sampled == 0
 
 
-def test_holds_follow_a_move_before_any_scan(tmp_path):
+@pytest.mark.parametrize("how", [shutil.copy2, shutil.copy])
+def test_holds_follow_a_move_or_a_copy_before_any_scan(tmp_path, how):
     export(tmp_path / "old/out", pretrain(tmp_path / "old")[300])
     lineage.scan(tmp_path / "old")
-    shutil.copytree(tmp_path / "old", tmp_path / "copy")
-    assert [*kept(tmp_path / "copy/pretrain")] == [500]
-    (tmp_path / "old").rename(tmp_path / "new")
-    assert [*kept(tmp_path / "new/pretrain")] == [300, 500]
+    copy = shutil.copytree(tmp_path / "old/pretrain", tmp_path / "new/pretrain", copy_function=how)
+    assert [*kept(copy)] == [300, 500]
+    assert [*kept(copy, "--include-doubtful")] == [500]
+    shutil.rmtree(tmp_path / "old")
+    assert [*kept(copy.rename(tmp_path / "renamed"), "--include-doubtful")] == [300, 500]
+
+
+def test_a_stranger_does_not_take_the_holds_of_a_deleted_run(tmp_path):
+    export(tmp_path / "old/out", pretrain(tmp_path / "old")[300])
+    lineage.scan(tmp_path / "old")
+    shutil.rmtree(tmp_path / "old")
+    run(tmp_path / "pretrain", train(new(1), 5, 0.05, "books"))
+    assert [*kept(tmp_path / "pretrain")] == [500]
+
+
+def test_a_moved_save_that_cannot_be_sampled_stays_on_a_guess(tmp_path):
+    export(tmp_path / "old/out", pretrain(tmp_path / "old")[300])
+    lineage.scan(tmp_path / "old")
+    moved = (tmp_path / "old/pretrain").rename(tmp_path / "moved")
+    write(moved / "step-300.safetensors", {name: [0.0] * 128 for name in new()})
+    assert "--include-doubtful" in kept(moved)[300]
+
+
+def test_include_doubtful_lifts_a_guess_and_no_proof(tmp_path):
+    saves, parent = pretrain(tmp_path), tmp_path / "pretrain"
+    export(tmp_path / "out", saves[200])
+    run(tmp_path / "tune", train(saves[300], 2, 0.005, "chat", every=30))
+    lineage.scan(tmp_path)
+    assert "--include-doubtful" in kept(parent)[300]
+    assert [*kept(parent, "--include-doubtful", "--trash", "--stopped", "--apply")] == [200, 500]
+    assert "perhaps the parent of" in cli("empty-trash", parent).output
+    assert [*parent.glob(".ckptctl/trash/*/step-300.safetensors")]
 
 
 def test_a_save_that_is_cast_in_place_stays_the_parent(tmp_path):

@@ -242,6 +242,17 @@ def test_a_merged_adapter_proves_its_base_even_with_no_run(tmp_path):
     assert ("lora", (), "weights") not in rounded and rounded
 
 
+def test_a_sibling_that_trained_only_its_biases_is_not_the_base(tmp_path):
+    base, changes = new(), adapter(tmp_path / "lora", 1)
+    bias, shapes = "blocks.0.bias", {"blocks.0.bias": (128,)}
+    export(tmp_path / "sibling", base | {bias: noise("tuned")}, shapes=shapes)
+    merged = {n: [v + 0.3 * c for v, c in zip(base[n], changes[n], strict=True)] for n in changes}
+    export(tmp_path / "merged", base | merged | {bias: noise("base")}, shapes=shapes)
+    assert found(tmp_path) == set()
+    export(tmp_path / "base", base | {bias: noise("base")}, shapes=shapes)
+    assert found(tmp_path) == {("merged", name, (), "weights") for name in ("base", "lora")}
+
+
 def test_a_sibling_with_the_adapted_layers_frozen_is_not_the_base(tmp_path):
     base, changes = new(), adapter(tmp_path / "lora", 1)
     export(tmp_path / "sibling", train(base, 1, 0.01, "chat", frozen=NAMES[1:])[100])

@@ -44,7 +44,7 @@ def _differs_elsewhere(model: Sample, base: Sample, adapter: Layout) -> bool:
         _layer(model.layout.tensors[n].name) not in touched
         and model.head(n) != rounded(base.head(theirs[role]), model.precision)
         for role, n in model.layout.roles.items()
-        if role in theirs and model.layout.tensors[n].kind == "matrix"
+        if role in theirs and model.layout.tensors[n].kind != "change"
     )
 
 

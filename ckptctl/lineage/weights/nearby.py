@@ -5,11 +5,12 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from itertools import repeat, takewhile
-from operator import eq, sub
+from itertools import repeat
+from operator import sub
 from statistics import fmean
 from typing import NamedTuple
 
+from ckptctl.lineage import spelling
 from ckptctl.lineage.weights import space
 from ckptctl.lineage.weights.lines import Line
 from ckptctl.lineage.weights.samples import Layout
@@ -77,9 +78,7 @@ class Nearby:
 
     def _closest_copies(self, line: Line, child: Line) -> list[Line]:
         """Those that lie nearest to the child on the disk."""
-
-        def shared_path(copy: Line) -> int:
-            return sum(takewhile(bool, map(eq, copy.run, child.run)))
-
         copies = (copy for copy in self._copies[line.digests] if copy is not child)
-        return heapq.nlargest(_COPIES, copies, key=shared_path)
+        return heapq.nlargest(
+            _COPIES, copies, key=lambda c: spelling.shared_start(c.run, child.run)
+        )

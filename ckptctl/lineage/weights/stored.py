@@ -80,13 +80,10 @@ def namesakes(index: Index, entry: Entry) -> list[str]:
     ]
 
 
-def runs_by_save(index: Index) -> dict[tuple[str, str], list[str]]:
-    """By a save's name and signature, which a move of its run leaves as they were."""
-    found: dict[tuple[str, str], list[str]] = {}
-    query = "SELECT path, signature, run FROM samples WHERE status = 'present' AND format != ''"
-    for path, signature, run in index.rows(query):
-        found.setdefault((path, signature), []).append(run)
-    return found
+def with_steps(index: Index) -> list[Entry]:
+    """The saves of all runs, less those that were replaced."""
+    query = f"SELECT {_ENTRY} FROM samples WHERE {_CURRENT} AND step IS NOT NULL"
+    return [Entry(*row) for row in index.rows(query)]
 
 
 def move(index: Index, old: str, new: str, format: str) -> None:
