@@ -54,7 +54,7 @@ class ClientStorage(Storage):
         self._threads = Threads()
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_client", "_connecting", "_threads", "_snapshot", "_quick")
+        local = ("_client", "_connecting", "_threads", "_snapshot")
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -85,9 +85,6 @@ class ObjectStorage(ClientStorage):
     def _get(self, bucket: str, key: str, start: int, end: int | None) -> tuple[bytes, str]:
         """The bytes and their version."""
 
-    def _read(self, bucket: str, key: str, start: int, end: int | None) -> bytes:
-        return self._get(bucket, key, start, end)[0]
-
     @abstractmethod
     def _put(self, bucket: str, key: str, data: bytes, version: str | None, inherit: bool) -> str:
         """Return the new version. `inherit`: keep the old object's encryption key and class."""
@@ -207,7 +204,7 @@ class ObjectStorage(ClientStorage):
             return b""
         with self._doing("read", path):
             try:  # servers ignore or reject a range that overflows
-                return self._read(bucket, key, start, None if end is None or end >> 60 else end)
+                return self._get(bucket, key, start, None if end is None or end >> 60 else end)[0]
             except Exception as error:
                 if self._status(error) == 416:  # starts past the end
                     return b""

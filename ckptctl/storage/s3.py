@@ -20,7 +20,6 @@ from ckptctl.storage.client import conflict
 from ckptctl.storage.keys import Entry
 from ckptctl.storage.objects import ABSENT, ObjectStorage
 from ckptctl.storage.remote_uploads import S3Upload, Target
-from ckptctl.storage.s3_quick import QuickReads
 from ckptctl.storage.threads import WIDTH
 
 COPY_PART = 512 << 20  # one request can copy 5 GB, but may time out on the way
@@ -94,7 +93,6 @@ class S3Storage(ObjectStorage):
         if "session" not in options:
             parsers = fs.session.get_component("response_parser_factory")
             parsers.set_parser_defaults(timestamp_parser=_timestamp)
-        self._quick = QuickReads(fs)
         return fs
 
     def _ambiguous(self, key: str) -> bool:
@@ -147,13 +145,7 @@ class S3Storage(ObjectStorage):
         entries = [_entry(item["Key"], item["Size"], item) for item in page.get("Contents", ())]
         return entries + [Entry(item["Prefix"]) for item in page.get("CommonPrefixes", ())], token
 
-    def _read(self, bucket: str, key: str, start: int, end: int | None) -> bytes:
-        # A session of the user's may have hooks that must see every call.
-        return self._get(bucket, key, start, end, quick="session" not in self._options)[0]
-
-    def _get(
-        self, bucket: str, key: str, start: int, end: int | None, quick: bool = False
-    ) -> tuple[bytes, str]:
+    def _get(self, bucket: str, key: str, start: int, end: int | None) -> tuple[bytes, str]:
         from s3fs.core import S3_RETRYABLE_ERRORS
 
         ranged = start or end is not None
@@ -161,10 +153,7 @@ class S3Storage(ObjectStorage):
 
         async def fetch(fs: Any) -> tuple[Any, bytes | Exception]:
             # One visit to the loop's thread for both: each costs a tenth of a small read.
-            if quick:
-                found = await self._quick.get(bucket, key, fields)
-            else:
-                found = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fields)
+            found = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fields)
             try:
                 return found, bytes(await found["Body"].read())
             except S3_RETRYABLE_ERRORS as error:  # the client retries a request, but not its body

@@ -25,7 +25,7 @@ class Stub(Store):
         return None
 
     @contextlib.contextmanager
-    def serving(self, tls=None):
+    def serving(self):
         stub, lock, self.seen = self, threading.Lock(), []
 
         class Handler(BaseHTTPRequestHandler):
@@ -33,7 +33,6 @@ class Stub(Store):
                 url = urlsplit(self.path)
                 request = SimpleNamespace(
                     method=self.command,
-                    target=self.path,
                     parts=[unquote(part) for part in url.path.split("/")[1:]],
                     query=dict(parse_qsl(url.query, keep_blank_values=True)),
                     headers=self.headers,
@@ -60,8 +59,6 @@ class Stub(Store):
             request_queue_size = 64
 
         with Server((HOST, 0), Handler) as server:
-            if tls:
-                server.socket = tls.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             self.connect(f"{HOST}:{server.server_port}")
             yield self

@@ -11,7 +11,7 @@ from ckptctl.storage import open_storage
 from tests.storage.conftest import DiskFileSystem, opened
 from tests.support import ROOT
 
-# No public name serves for these. Each has a test here, in test_filesystems.py or in tests/slow.
+# No public name serves for these. Each has a test here or in test_filesystems.py.
 PRIVATE = {
     "azure.py": {"_config"},
     "gcs.py": {"_request"},
@@ -19,7 +19,6 @@ PRIVATE = {
     "generic_reading.py": {"_get_kwargs_from_urls", "_strip_protocol"},
     "hdfs.py": {"_call"},
     "s3.py": {"_call_s3"},
-    "s3_quick.py": {"_call_s3", "_endpoint"},
 }
 OURS = ("self", "super()", "File")
 
