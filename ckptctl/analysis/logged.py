@@ -26,7 +26,7 @@ def measure(
     logged_steps = job.steps[0], job.steps[-1]
     job = launches.with_saves(job, saved.moments) if saved.intervals else job
     points = pairwise(zip(job.steps, job.times, strict=True))
-    spans = [Interval(a, b, t1 - t0, phase, t0) for (a, t0), (b, t1) in points]
+    spans = [Interval(a, b, t1 - t0, phase).plus(start=t0) for (a, t0), (b, t1) in points]
     restarts: dict[int, list[Restart]] = {}
     for restart in job.restarts:
         if (at := bisect_right(job.times, restart.stopped) - 1) < len(spans):
@@ -60,7 +60,8 @@ def measure(
         start = again[0].stopped if places[0] in restarts else whole.start
         end = again[-1].started if places[-1] in restarts else whole.start + whole.seconds
         excess, repeated = sum(stalled[n] for n in places), sum(r.repeated for r in again)
-        stalls.append(Stall(whole.after, whole.before, excess, phase, start, end, repeated))
+        stall = Stall(whole.after, whole.before, excess, phase)
+        stalls.append(stall.plus(start=start, end=end, repeated=repeated))
         interruptions += max(1, len(again)) - (not repeated and planned(whole))
     ordinary = [span for span in ordinary if span.per_step > 0]
     rate = _rate(ordinary) or rate
@@ -110,7 +111,8 @@ def _rate(spans: Sequence[Interval]) -> float:
 
 def _joined(spans: Sequence[Interval]) -> Interval:
     seconds, routine = sum(s.seconds for s in spans), sum(s.routine for s in spans)
-    return spans[0]._replace(before=spans[-1].before, seconds=seconds, routine=routine)
+    whole = Interval(spans[0].after, spans[-1].before, seconds, spans[0].phase)
+    return whole.plus(start=spans[0].start, routine=routine)
 
 
 def _averaged(spans: Sequence[Interval], size: float) -> Iterator[Interval]:
@@ -187,5 +189,5 @@ def _less_routine(
         usual = max(usual, middle) if regular and saves else usual
         for n in places:
             own = excess(n)
-            result[n] = spans[n]._replace(routine=own if own <= 2 * usual else usual)
+            result[n] = spans[n].plus(routine=own if own <= 2 * usual else usual)
     return result

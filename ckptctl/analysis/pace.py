@@ -86,7 +86,7 @@ def _logged_saves(cadence: Cadence) -> list[Beat]:
     for a, b in pairwise([Moment(first.phase, first.after, first.start), *line]):
         interval = None
         if a.time is not None and b.time is not None and a.step < b.step:
-            interval = timing.Interval(a.step, b.step, b.time - a.time, a.phase, a.time)
+            interval = timing.Interval(a.step, b.step, b.time - a.time, a.phase).plus(start=a.time)
         beats.append(Beat(b, interval))
     return beats
 

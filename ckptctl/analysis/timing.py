@@ -8,17 +8,21 @@ from statistics import median
 from typing import NamedTuple
 
 from ckptctl.model import Moment
+from ckptctl.tuples import Extras
 
 _WINDOW = 5
 LEAST_STALL, ALWAYS_A_STALL = 2.0, 300.0  # seconds
 _DRIFT = 0.10 - 1e-3  # an exact 10% must not be lost to jitter
 
 
-class Interval(NamedTuple):
+class _Interval(NamedTuple):
     after: int
     before: int
     seconds: float
     phase: str = ""
+
+
+class Interval(_Interval, Extras):
     start: float = 0.0  # Unix time
     routine: float = 0.0  # of `seconds`, what went on saving and evaluating, where that shows
 
@@ -27,11 +31,14 @@ class Interval(NamedTuple):
         return (self.seconds - self.routine) / (self.before - self.after)
 
 
-class Stall(NamedTuple):
+class _Stall(NamedTuple):
     after: int
     before: int
     excess_seconds: float
     phase: str = ""
+
+
+class Stall(_Stall, Extras):
     start: float = 0.0  # the job's last sign of life before it, as Unix time
     end: float = 0.0  # and the first after it
     repeated: int = 0  # steps that a restart trained again, where the event files show them
@@ -46,7 +53,10 @@ class Drift(NamedTuple):
 
 def intervals(stretch: Sequence[Moment]) -> list[Interval]:
     dated = [(moment, moment.time) for moment in stretch if moment.time is not None]
-    found = [Interval(a.step, b.step, t1 - t0, a.phase, t0) for (a, t0), (b, t1) in pairwise(dated)]
+    found = [
+        Interval(a.step, b.step, t1 - t0, a.phase).plus(start=t0)
+        for (a, t0), (b, t1) in pairwise(dated)
+    ]
     backwards = [n for n, interval in enumerate(found) if interval.seconds <= 0]
     if any(moment.estimated for moment in stretch):
         copied = len(backwards) > len(found) / 5 or (found and median(i.seconds for i in found) < 1)
@@ -104,8 +114,8 @@ def stalls(
         scale = max(steps, usual_steps)
         least = max(LEAST_STALL, share * rate * scale, 6 * noise * scale)
         if excess > (min(least, ALWAYS_A_STALL) if interval.before in starts else least):
-            dates = interval.start, interval.start + interval.seconds
-            found.append(Stall(interval.after, interval.before, excess, interval.phase, *dates))
+            stall = Stall(interval.after, interval.before, excess, interval.phase)
+            found.append(stall.plus(start=interval.start, end=interval.start + interval.seconds))
     return found
 
 

@@ -24,7 +24,8 @@ def _iso(time: float) -> str | None:
 
 
 def _stall(stall: Stall) -> dict[str, Any]:
-    return {**stall._asdict(), "start": _iso(stall.start), "end": _iso(stall.end)}
+    dates = {"start": _iso(stall.start), "end": _iso(stall.end)}
+    return {**stall._asdict(), **dates, "repeated": stall.repeated}
 
 
 @dataclass(frozen=True)

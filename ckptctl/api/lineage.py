@@ -63,7 +63,8 @@ class Identity:
     matches: tuple[Match, ...]  # the save itself comes last, if it is indexed
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "matches": [match._asdict() for match in self.matches]}
+        matches = [{**m._asdict(), "evidence": m.evidence, "note": m.note} for m in self.matches]
+        return {**vars(self), "matches": matches}
 
 
 @dataclass(frozen=True)

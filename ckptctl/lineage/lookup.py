@@ -23,14 +23,18 @@ from ckptctl.scan import load, models
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.session import Path, Session
 from ckptctl.storage import Storage, Tree
+from ckptctl.tuples import Extras
 
 
-class Match(NamedTuple):
+class _Match(NamedTuple):
     run: str  # or an exported model
     step: int | None
     rank: int | None
     path: str
     status: str  # at the run's last scan: whole, broken, pruned, swept, or replaced
+
+
+class Match(_Match, Extras):
     evidence: str = "content"  # or weights
     note: str = ""  # of weights: whether they were cast
 
@@ -121,10 +125,8 @@ def _same_weights(session: Session, storage: Storage, here: str, sample: Sample)
         if any(heads & other.cast(precision).heads() for precision in casts):
             shared = overlap.between(sample, other)
             if shared.same:
-                note = equal.same_weights(shared)
-                yield Match(
-                    entry.run, entry.step, None, entry.location, status(entry), "weights", note
-                )
+                match = Match(entry.run, entry.step, None, entry.location, status(entry))
+                yield match.plus(evidence="weights", note=equal.same_weights(shared))
 
 
 def identify(session: Session, given: Path) -> tuple[str, str, list[Match]]:
