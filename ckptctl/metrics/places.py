@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptctl import text
-from ckptctl.errors import StorageError
 from ckptctl.formats import known, registry
 from ckptctl.formats.base import Options, RunLocation
 from ckptctl.metrics.events import is_event_file
 from ckptctl.model import Checkpoint, File, Run
-from ckptctl.storage import Listing, Tree, is_denied
+from ckptctl.storage import Listing, Tree
 
 DEPTH = 4
 LISTING_LIMIT = 2000  # directories that one search looks into
@@ -68,7 +67,7 @@ class _Search:
             if not queue:
                 return self
             path, depth, for_logs = queue.popleft()
-            listing = _list(self.tree, path)
+            listing = self.tree.list_if_open(path)
             files = (listing.files.get(name) for name in sorted(listing.files) if self.wanted(name))
             self.files += filter(None, files)
             members = self._members(listing) if path not in own else ()
@@ -136,15 +135,6 @@ def _above(path: str) -> str:
     return "" if above.endswith(":/") else above
 
 
-def _list(tree: Tree, path: str) -> Listing:
-    try:
-        return tree.list(path)
-    except StorageError as error:
-        if not is_denied(error):
-            raise
-        return Listing(path, {})
-
-
 def _saves(run: Run) -> set[str]:
     paths = {save.path for checkpoint in run.checkpoints for save in checkpoint.saves}
     return paths | {leftover.path for leftover in run.leftovers}
@@ -185,7 +175,7 @@ def _mirrors(tree: Tree, run: str) -> Iterator[str]:
         path = above
         if parts[1:] and not _FOR_SAVES.fullmatch(parts[0]):
             continue
-        for name in sorted(_list(tree, path).dirs):
+        for name in sorted(tree.list_if_open(path).dirs):
             if name != parts[0] and _FOR_LOGS.fullmatch(name) and not _FOR_SPLIT.fullmatch(name):
                 yield "/".join([path, name, *(parts[1:] or parts)])
             elif name.startswith((f"{parts[0]}_", f"{parts[0]}-")) and not parts[1:]:
@@ -198,11 +188,11 @@ def _beside(tree: Tree, run: Run, options: Options, wanted: Callable[[str], bool
     """Only where no other run is near that could have written them."""
     if not (above := _above(run.path)):
         return Located()
-    listing, name = _list(tree, above), text.name(run.path)
+    listing, name = tree.list_if_open(above), text.name(run.path)
     folders = {n for n in listing.dirs if n != name and _FOR_LOGS.fullmatch(n)}
     for_saves = bool(_FOR_SAVES.fullmatch(name))
     if not for_saves:  # it is named for its job, as `logs/NAME` would be for another
-        inside = {n: _list(tree, f"{above}/{n}").dirs for n in folders}
+        inside = {n: tree.list_if_open(f"{above}/{n}").dirs for n in folders}
         folders = {n for n in folders if all(map(_FOR_SPLIT.fullmatch, inside[n]))}
     if not folders and not any(map(wanted, listing.files)):
         return Located()

@@ -55,6 +55,15 @@ class Tree:
             self.refresh(path)
         return self._listings[path]
 
+    def list_if_open(self, path: str) -> Listing:
+        """A directory that is closed to this user shows nothing."""
+        try:
+            return self.list(path)
+        except StorageError as error:
+            if not is_denied(error):
+                raise
+            return Listing(path, {})
+
     def has(self, path: str) -> bool:
         return path in self._listings
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import takewhile
 from typing import Literal
 
@@ -73,23 +72,13 @@ def files(tree: Tree, path: str) -> dict[str, Listing]:
     found = {name: top for name in top.files if _is_candidate(name)}
     below = [f"{path}/{n}" for n in top.dirs if names.ends_at_slash(n) and n not in top.links]
     for _ in range(_MOST_SLASHES):
-        listings, below = tree.storage.each(partial(_list_if_open, tree), below), []
+        listings, below = tree.storage.each(tree.list_if_open, below), []
         for listing in listings:
             own = (n for n in listing.files if _is_candidate(n) and names.follows_slash(n))
             found |= {f"{listing.path}/{name}"[len(path) + 1 :]: listing for name in own}
             deeper = (n for n in listing.dirs if names.follows_slash(n) and n not in listing.links)
             below += [f"{listing.path}/{n}" for n in deeper if not n.endswith(names.SUFFIX)]
     return found
-
-
-def _list_if_open(tree: Tree, path: str) -> Listing:
-    """The search for unread files reports a directory that is closed to this user."""
-    try:
-        return tree.list(path)
-    except StorageError as error:
-        if not is_denied(error):
-            raise
-        return Listing(path, {})
 
 
 def _is_candidate(name: str) -> bool:
@@ -100,7 +89,7 @@ def directories(tree: Tree, path: str) -> list[str]:
     """The saves of the FSDP and DeepSpeed strategies. Others name directories `.ckpt` too."""
 
     def is_save(name: str) -> bool:
-        inside = _list_if_open(tree, f"{path}/{name}")
+        inside = tree.list_if_open(f"{path}/{name}")
         pointed = any(n in inside.files for n in known.named("deepspeed").pointers)
         tagged = _DEEPSPEED_TAG in inside.dirs
         if _SHARDED_NOTES in inside.files or (tagged and pointed):

@@ -10,14 +10,13 @@ from dataclasses import replace
 from ckptctl import text
 from ckptctl.containers.ocdbt import MANIFEST
 from ckptctl.containers.reading import Damage
-from ckptctl.errors import StorageError
 from ckptctl.formats.base import Options
 from ckptctl.formats.orbax import names, notes, trees
 from ckptctl.formats.orbax.names import AGGREGATE, COMMIT, MARKER, METRICS, TREE, inside
 from ckptctl.formats.stepdirs.folder import Folder, Piece
 from ckptctl.formats.stepdirs.layout import Layout
 from ckptctl.model import Problem, Role
-from ckptctl.storage import Archived, Listing, Tree, is_denied
+from ckptctl.storage import Archived, Tree
 
 ITEMS = ""  # the scope of every piece that is an item
 LISTED = "listed"  # the scope of a save that lists its items
@@ -33,16 +32,6 @@ _NO_ITEM = re.compile(
 _PER_PROCESS = re.compile(r"process_[0-9]{1,5}-of-([0-9]{1,5})\.json")  # Grain's iterators
 
 
-def listing_if_open(tree: Tree, path: str) -> Listing:
-    """A directory that is closed to this user shows nothing."""
-    try:
-        return tree.list(path)
-    except StorageError as error:
-        if not is_denied(error):
-            raise
-        return Listing(path, {})
-
-
 def unlisted_items(tree: Tree, path: str) -> list[str]:
     """The items of a save that does not list them. "" is the save itself."""
     top = tree.list(path)
@@ -51,7 +40,7 @@ def unlisted_items(tree: Tree, path: str) -> list[str]:
     found = []
     for name in sorted(top.dirs):
         if name != ".ckptctl" and not (_NO_ITEM.fullmatch(name) or names.TEMPORARY.search(name)):
-            inner = listing_if_open(tree, f"{path}/{name}")
+            inner = tree.list_if_open(f"{path}/{name}")
             if names.is_tree(inner) or {*inner.files} - {COMMIT} in ({"metadata"}, {AGGREGATE}):
                 found.append(name)
     return found
@@ -79,7 +68,7 @@ class Contents(Layout):
                 self._unread = error
         self._handlers = dict(self.marker.handlers or dict.fromkeys(unlisted_items(tree, path), ""))
         scored = "metrics" in top.dirs and "" not in self._handlers
-        if scored and "metrics" in listing_if_open(tree, f"{path}/metrics").files:
+        if scored and "metrics" in tree.list_if_open(f"{path}/metrics").files:
             self._handlers.setdefault("metrics", "")
         self._trees = {item: self._trees_of(item) for item in self._handlers}
         with_trees = [item for item, found in self._trees.items() if found]
@@ -99,7 +88,7 @@ class Contents(Layout):
         return [
             f"{item}/{name}"
             for name in below
-            if names.is_tree(listing_if_open(self._tree, f"{listing.path}/{name}"))
+            if names.is_tree(self._tree.list_if_open(f"{listing.path}/{name}"))
         ]
 
     def _use(self, name: str) -> names.Use | None:

@@ -14,7 +14,7 @@ from ckptctl.containers.reading import Damage
 from ckptctl.errors import StorageError
 from ckptctl.formats.base import Options
 from ckptctl.formats.orbax import names, notes
-from ckptctl.formats.orbax.contents import listing_if_open, unlisted_items
+from ckptctl.formats.orbax.contents import unlisted_items
 from ckptctl.formats.orbax.names import COMMIT, MARKER, TEMPORARY
 from ckptctl.formats.stepdirs.draft import Steps
 from ckptctl.storage import Archived, Listing, Tree
@@ -138,7 +138,7 @@ def _kind(tree: Tree, path: str) -> Literal["managed", "listed", "items", "singl
 
     Items are `listed` in the save, or in older ones are not. Only a manager chooses the number.
     """
-    listing = listing_if_open(tree, path)
+    listing = tree.list_if_open(path)
     if names.is_tree(listing):
         return "single"
     if MARKER in listing.files:
@@ -161,13 +161,13 @@ def _kind(tree: Tree, path: str) -> Literal["managed", "listed", "items", "singl
 
 def _is_scored(tree: Tree, save: Listing) -> bool:
     there = "metrics" in save.dirs
-    return there and "metrics" in listing_if_open(tree, f"{save.path}/metrics").files
+    return there and "metrics" in tree.list_if_open(f"{save.path}/metrics").files
 
 
 def _has_root_metadata(tree: Tree, listing: Listing) -> bool:
     if "metadata" not in listing.dirs:
         return False
-    files = listing_if_open(tree, f"{listing.path}/metadata").files
+    files = tree.list_if_open(f"{listing.path}/metadata").files
     return "_ROOT_METADATA" in files or "metadata" in files
 
 
@@ -198,7 +198,7 @@ def rotated(tree: Tree, path: str, run: Found, options: Options) -> dict[str, li
     }
     origin = None
     for name in sorted(others, key=lambda n: (not _DELETED.match(n), n))[:_MOST_SUBDIRECTORIES]:
-        inner = _spellings(listing_if_open(tree, f"{path}/{name}"), options).get(prefix, [])
+        inner = _spellings(tree.list_if_open(f"{path}/{name}"), options).get(prefix, [])
         save = f"{path}/{name}/{inner[-1][1]}" if inner else None
         if save is None or not _kind(tree, save):
             continue
@@ -213,7 +213,7 @@ def rotated(tree: Tree, path: str, run: Found, options: Options) -> dict[str, li
 def _origin(tree: Tree, saves: Sequence[str]) -> bytes | None:
     """The directory that the commit file says a save was written to."""
     for save in saves:
-        if COMMIT in listing_if_open(tree, save).files:
+        if COMMIT in tree.list_if_open(save).files:
             with suppress(StorageError):
                 said = tree.storage.read(f"{save}/{COMMIT}", 0, 4096).strip()
                 directory, _, name = said.rpartition(b"/")

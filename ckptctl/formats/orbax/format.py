@@ -12,7 +12,7 @@ from ckptctl.containers.arrays import Array, CannotSample
 from ckptctl.containers.reading import Damage, TooLarge
 from ckptctl.formats.base import Options, Part, RunLocation
 from ckptctl.formats.orbax import checks, discovery, leftovers, names, notes, policy
-from ckptctl.formats.orbax.contents import ITEMS, LISTED, Contents, is_gcs, listing_if_open
+from ckptctl.formats.orbax.contents import ITEMS, LISTED, Contents, is_gcs
 from ckptctl.formats.orbax.names import COMMIT, MARKER, METRICS
 from ckptctl.formats.stepdirs import neighbours
 from ckptctl.formats.stepdirs.checks import Broken, Inspection
@@ -50,7 +50,7 @@ class Orbax(StepFormat):
         listing = tree.list(path)
         if MARKER in listing.files or names.is_tree(listing):
             return True
-        return "default" in listing.dirs and names.is_tree(listing_if_open(tree, f"{path}/default"))
+        return "default" in listing.dirs and names.is_tree(tree.list_if_open(f"{path}/default"))
 
     def detect(self, tree: Tree, path: str, options: Options) -> RunLocation | None:
         found = discovery.find(tree, path, options)
