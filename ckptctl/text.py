@@ -130,6 +130,11 @@ def name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
+def natural(name: str) -> str:
+    """A sort key under which 9 comes before 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
 def ancestry(path: str) -> Iterator[str]:
     """The path and each directory above it: to look up in a set, and not scan it."""
     while path:

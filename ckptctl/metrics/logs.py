@@ -41,7 +41,7 @@ class Logs:
     ) -> None:
         """`timed`: they are event files, and not tables. `vouched`: the user named them."""
         self._storage, self._run, self._timed, self._vouched = storage, run, timed, vouched
-        self._files = sorted(files, key=lambda log: _in_natural_order(log.file.path))
+        self._files = sorted(files, key=lambda log: text.natural(log.file.path))
         self._logging = registry.get(run.format).logging
         numbered = ((c, self._number(c)) for c in run.checkpoints)
         self._numbered = [(c, number) for c, number in numbered if number is not None]
@@ -180,10 +180,6 @@ def _shows_divergence(track: Track) -> bool:
     """A validation loss may be NaN for a fault in its data."""
     of_training = "val" not in track.key and "test" not in track.key
     return of_training and (names.is_loss(track.key) or {"grad", "norm"} <= {*track.key})
-
-
-def _in_natural_order(path: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
 
 
 def _from(run: str, path: str) -> str:

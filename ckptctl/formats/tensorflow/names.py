@@ -78,11 +78,6 @@ def is_numbered(prefix: str) -> bool:
     return prefix[-1:].isdigit() and prefix.rstrip("0123456789")[-1:] == "-"
 
 
-def natural(name: str) -> str:
-    """A sort key under which 9 comes before 10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
-
-
 def rank_of(name: str, pattern: re.Pattern[str] | None) -> tuple[str, int] | None:
     """The name less its rank number, and that number."""
     match = (pattern or _RANK).search(name)

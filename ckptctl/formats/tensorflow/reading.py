@@ -121,7 +121,7 @@ def read_tracks(
         if f"{here}/{name}" not in listed
         and ownership.is_save(tree.storage, listing, name, on_disk[name])
     ]
-    for name in sorted(unlisted, key=names.natural):
+    for name in sorted(unlisted, key=text.natural):
         found[f"{here}/{name}"] = (Place(here, name), None, None)
 
     labels = [place.name for place, _, _ in found.values()]

@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import TypeVar
 
+from ckptctl import text
 from ckptctl.containers.arrays import Array, CannotSample, Whole, wholes
 from ckptctl.lineage.weights.samples import BLANK, SPOT, Layout, Sample, Tensor, pack
 from ckptctl.storage import Storage
@@ -39,10 +40,6 @@ def _starts(size: int) -> tuple[int, ...]:
     """However many are taken from the front, they are spread over the tensor."""
     slots = (int(size // SPOT * ((0.2 + n * _GOLDEN) % 1)) for n in range(_MOST_SPOTS))
     return tuple(SPOT * slot for slot in dict.fromkeys(slots))
-
-
-def _natural(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def _evenly(items: Sequence[T], count: int) -> Sequence[T]:
@@ -115,7 +112,7 @@ def _changes(tensors: dict[str, Whole]) -> Iterator[Source]:
 
 def _sources(arrays: Iterable[Array]) -> list[Source]:
     found = wholes(array for array in arrays if array.weight is not False)
-    tensors = {name: found[name] for name in sorted(found, key=_natural)}
+    tensors = {name: found[name] for name in sorted(found, key=text.natural)}
     matrices: list[Whole] = []
     vectors: list[Whole] = []
     for tensor in (tensor for tensor in tensors.values() if tensor.size >= SPOT):
