@@ -18,11 +18,6 @@ class Advice(NamedTuple):
     loss_now: float | None  # a share of the working time; None where the interval is unknown
     loss_advised: float
 
-    @property
-    def mean_seconds(self) -> float:
-        """Working time between interruptions."""
-        return self.working_seconds / self.interruptions
-
 
 def _rate_after_drift(cadence: Cadence) -> float | None:
     """The advice is for the steps to come, so an earlier speed does not count."""

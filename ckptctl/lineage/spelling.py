@@ -51,21 +51,17 @@ def is_common(name: str) -> bool:
 
 def tail(path: str, names: Sequence[str]) -> int:
     """With how many of these names the path ends."""
-    return _shared(path.split("/")[::-1], names[::-1])
+    return shared_start(path.split("/")[::-1], names[::-1])
 
 
 def nearness(a: str, b: str) -> int:
-    return _shared(a.split("/"), b.split("/"))
+    return shared_start(a.split("/"), b.split("/"))
 
 
-def _shared(a: Sequence[str], b: Sequence[str]) -> int:
+def shared_start(a: Sequence[str], b: Sequence[str]) -> int:
+    """How many names or letters agree. Of two paths, how near they lie on the disk."""
     pairs = enumerate(zip(a, b, strict=False))
     return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))
-
-
-def shared_start(a: str, b: str) -> int:
-    """How near two paths lie on the disk."""
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(min(a, b)))
 
 
 def without(path: str, count: int) -> str:
