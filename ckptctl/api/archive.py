@@ -82,6 +82,11 @@ def archive(
             url, options = os.fspath(to), {} if url else options
         if url is None:
             raise InputError("Say where to archive: --to URL, or `to` under [archive] in a policy.")
+        if url.lower().startswith("memory://"):
+            raise InputError(
+                "An archive in memory:// would lose the checkpoints when this command ends. Name a "
+                "directory or a store: nothing moves there without --apply."
+            )
         there = destination.Destination(
             url, _options(session, {**options, **(to_options or {})}, paths)
         )

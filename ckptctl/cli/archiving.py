@@ -47,11 +47,6 @@ def archive(paths: tuple[str, ...], **given: Any) -> None:
     from ckptctl.api.archive import archive
     from ckptctl.views.terminal.archives import ARCHIVING
 
-    if (given["to"] or "").lower().startswith("memory://"):
-        raise InputError(
-            "--to memory:// would lose the checkpoints when this command ends. Name a directory "
-            "or a store. To try the command, leave out --apply."
-        )
     given["to_options"] = _parsed(given["to_options"], "--to-option")
     run_fate(archive, paths, given, ["to", "to_options", "whole_run"], ARCHIVING)
 

@@ -83,6 +83,15 @@ def test_bad_usage(run, cold, args, words):
     assert sorted(path.name for path in run.iterdir() if path.is_dir()) == []
 
 
+def test_memory_is_refused_from_python_and_from_a_policy(run, tmp_path):
+    with pytest.raises(ckptctl.InputError, match="memory://"):
+        ckptctl.archive(run, KEEP_ONE, to="MEMORY://cold", apply=True)
+    policy = tmp_path / "keep.toml"
+    policy.write_text('[archive]\nto = "memory://cold"\nkeep-last = 1\n')
+    assert "memory://" in cli("archive", run, "--policy", policy, "--apply", code=2).stderr
+    assert steps_on_disk(run) == [1, 2, 3]
+
+
 def test_an_archive_in_the_folder_would_be_pruned_with_it(run):
     assert "is inside" in move(run.parent, run.parent / "cold", code=2).stderr
 
