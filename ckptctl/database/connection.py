@@ -100,6 +100,11 @@ class Index:
     def reading(self) -> Iterator[None]:
         try:
             yield
+        except UnicodeEncodeError as error:
+            raise IndexUnusable(
+                f"The index cannot hold a name that is not UTF-8: {text.printable(error.object)}. "
+                "Rename that file or directory to have its run indexed."
+            ) from error
         except (sqlite3.Error, OSError, UnicodeError, OverflowError) as error:
             raise IndexUnusable(
                 f"The index {self.path} cannot be used: {error}. Choose another file with --db."

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ckptctl.storage.local import LocalStorage
-from tests.jobs import START, Job, codes
+from tests.jobs import START, Job, codes, write_series
 from tests.support import FIXTURES, cli, cli_json, copy_run
 
 
@@ -93,6 +93,12 @@ def test_an_unusable_index_is_left_alone_and_the_audit_answers(private_index, fa
     assert "12000" in result.stdout and str(private_index) in result.stderr
     assert "--db" in cli("index", run, code=5).stderr
     assert private_index.read_bytes() == before
+
+
+def test_a_name_that_is_not_utf8_is_blamed_and_not_the_index(tmp_path):
+    run = write_series(tmp_path / "run", [1, 2]).rename(tmp_path / "caf\udce9")
+    for said in (cli("audit", run).stderr, cli("index", run, code=5).stderr):
+        assert "caf\\udce9. Rename" in said and "--db" not in said
 
 
 def test_latest_does_not_open_it(private_index):
