@@ -138,7 +138,8 @@ def gather(
         else:
             paths.setdefault(where, []).append(reason)
     declared = evidence.declared_edges(storage, run.path, scan.records.lineage)
-    successors = [*neighbours.successors.of(storage, scan, [*declared, *neighbours.declared])]
+    declared = [*declared, *neighbours.declared]
+    successors = [*neighbours.successors.of(storage, scan, declared, trash)]
     return Claims(steps, paths, neighbours.bases.needs(storage, run, trash), successors, guesses)
 
 

@@ -1,9 +1,11 @@
 """A job that was resumed into another directory has its last finite saves in the earlier one."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
+from ckptctl.formats.huggingface import trails
 from tests.diverged import runs as r
 from tests.formats import helpers as h
 from tests.formats import lightning_runs as L
@@ -33,9 +35,7 @@ def launches(top, *later, name="version_1", **options):
 
 def test_the_trainer_is_followed_by_its_history_with_no_index(tmp_path):
     earlier = r.copy("hf-nan", tmp_path)
-    (later := tmp_path / "again").mkdir()
-    for save in [*earlier.glob("checkpoint-[4-8]0")]:
-        save.rename(later / save.name)
+    later = moved(earlier, tmp_path / "again", "[4-8]0")
     said = cli("prune", tmp_path, *ONE, *r.NOW, code=None).output
     assert r.present(earlier) == [10, 20, 30]
     assert f"before the NaN at step 40 in {later}" in said
@@ -45,6 +45,61 @@ def test_the_trainer_is_followed_by_its_history_with_no_index(tmp_path):
     for state in later.glob("*/trainer_state.json"):  # another job, of which the early saves went
         h.rewrite(state, state.read_bytes().replace(b'"loss": ', b'"loss": 1'))
     assert removed(tmp_path, earlier) == [10]
+
+
+def moved(earlier, later, pattern):
+    later.mkdir()
+    for save in [*earlier.glob(f"checkpoint-{pattern}")]:
+        save.rename(later / save.name)
+    return later
+
+
+def test_a_job_that_began_with_a_copy_of_the_save(tmp_path):
+    earlier = r.copy("hf-nan", tmp_path)
+    later = moved(earlier, tmp_path / "again", "[4-8]0")
+    shutil.copytree(earlier / "checkpoint-30", later / "checkpoint-30")
+    assert removed(tmp_path, earlier) == []
+
+    cli("prune", earlier, *ONE, "--trash", *r.NOW)
+    shutil.rmtree(earlier / "checkpoint-20")  # which stayed as the Trainer's best
+    assert "one of the last finite saves" in cli("empty-trash", tmp_path, "--all-runs").stderr
+
+
+def test_a_job_that_went_through_three_directories(tmp_path):
+    earlier = r.copy("hf-nan", tmp_path)
+    moved(earlier, tmp_path / "second", "30")
+    moved(earlier, tmp_path / "third", "[4-8]0")
+    assert removed(tmp_path, earlier) == []
+
+
+def test_a_history_is_read_once_however_many_runs_it_may_follow(tmp_path):
+    def reads(count):
+        for n in range(count):
+            earlier = r.copy("hf-nan", tmp_path / f"{count}/{n}")
+            moved(earlier, earlier.parent / "again", "[4-8]0")
+        with mock.patch.object(trails, "read", wraps=trails.read) as read:
+            cli("prune", tmp_path / str(count), *ONE, code=None)
+        return read.call_count
+
+    assert reads(2) == 2 * reads(1)
+
+
+def test_a_damaged_save_is_not_one_of_the_childs_three(tmp_path):
+    earlier = r.made(tmp_path / "a", "fffff")
+    later = r.made(tmp_path / "b", "fffN", [60, 70, 80, 90])
+    cli("lineage", "link", later, f"{earlier}@50")
+    assert removed(tmp_path, earlier) == [10, 20, 30, 40]
+    h.rewrite(later / "ckpt-60.index", b"x" * 100)
+    assert removed(tmp_path, earlier) == [10, 20]
+
+
+def test_a_declared_child_with_one_rank_of_many_in_nan(tmp_path):
+    earlier = r.made(tmp_path / "a", "fffff")
+    (later := tmp_path / "b").mkdir()
+    for rank in range(6):
+        r.made(later / f"rank_{rank}", "fN" if rank == 1 else "ff", [60, 70])
+    cli("lineage", "link", later, f"{earlier}@50")
+    assert removed(tmp_path, earlier) == [10, 20]
 
 
 @pytest.mark.parametrize(
