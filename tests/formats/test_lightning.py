@@ -317,7 +317,9 @@ def test_latest_reads_few_pickles_of_a_long_run(template, tmp_path, monkeypatch)
         write(tmp_path, template.format(step), step)
     read, real = [], torch_files.read
     monkeypatch.setattr(torch_files, "read", lambda *args: read.append(args) or real(*args))
-    assert (L.latest(tmp_path), len(read)) == (template.format(30), 3)
+    assert L.latest(tmp_path) == template.format(30)
+    *records, (_, sampled) = read  # so small a file is walked again, to look for NaN
+    assert len(records) == 3 and sampled.path.endswith(template.format(30))
     for step in range(27, 31):
         write(tmp_path, template.format(step), step, **WEIGHTS_ONLY)
     assert L.latest(tmp_path) == template.format(26)

@@ -139,7 +139,7 @@ def test_one_save_can_be_named(tmp_path):
     run = copy("old-manager", tmp_path)
     data_file(run / "20/default").unlink()
     assert "broken-save" in findings(run / "20")
-    assert [*findings(run / "30")] == ["part-of-run"]
+    assert {*findings(run / "30")} == {"part-of-run", "unchecked"}
     cli("prune", run / "30", "--keep-last", 1, code=2)
 
 
@@ -273,7 +273,7 @@ def test_a_lost_multiple_of_the_period_is_a_gap():
 def test_an_old_save_under_any_name_is_no_tensorflow_run(tmp_path):
     run = copy("old-flax", tmp_path)
     shutil.copytree(run / "checkpoint_10", run / "best")
-    assert [*findings(run)] == ["unread"]
+    assert [*findings(run)] == ["unread", "unchecked"]
     remove(run, "checkpoint_*", "best/_METADATA")
     assert cli_json("latest", run, code=4)["unread"]
 
@@ -314,11 +314,11 @@ def test_a_first_save_that_was_finished_and_damaged_does_not(tmp_path):
 def test_saves_that_the_manager_moved_out_are_no_run(tmp_path):
     run = copy("handlers", tmp_path)
     assert latest(tmp_path) == 30
-    assert [*findings(tmp_path)] == ["moved-out"]
+    assert [*findings(tmp_path)] == ["moved-out", "unchecked"]
     for path in run.rglob(COMMIT):  # as an older Orbax leaves it, only the name tells
         path.unlink()
     (run / "old").rename(run / "to_delete")
-    assert [*findings(tmp_path)] == ["moved-out"]
+    assert [*findings(tmp_path)] == ["moved-out", "unchecked"]
     prune(run, "--leftovers", "--include-doubtful")
     assert (run / "to_delete/10" / MARKER).exists()
 

@@ -388,6 +388,6 @@ def test_times_are_those_that_orbax_recorded(tmp_path):
     assert [(c.time, c.estimated) for c in load(run).checkpoints] == [
         (START + 60 * step, False) for step in (10, 20, 30)
     ]
-    assert not findings(run)
+    assert [*findings(run)] == ["unchecked"]  # its arrays cannot be sampled
     edit(run / "10" / MARKER, commit_timestamp_nsecs=(START + 10**6) * 10**9)
     assert findings(run)["rollback"].startswith("By recorded times")
