@@ -72,6 +72,7 @@ class Evidence:
         self._session = session
         self._fingerprints: dict[int, RunFingerprints] = {}
         self._holders: dict[frozenset[str], content.Holders] = {}
+        self._digests: dict[str, dict[int | None, set[str]]] = {}
         self._real = cache(real)
         self.recorded = Recorded(session)
 
@@ -166,6 +167,23 @@ class Evidence:
 
         matches = content.relatives(own, others)
         return [m for m in matches if not moved_here(m.child if m.parent is own else m.parent)]
+
+    def digests(self, run: str, step: int | None) -> set[str]:
+        """Of the samples of one step, if it has any."""
+        from ckptctl.lineage.weights import stored
+
+        if run not in self._digests:
+            self._digests[run] = self._session.try_index(stored.digests, self._real(run)) or {}
+        return self._digests[run].get(step, set())
+
+    def is_refuted(self, match: ContentMatch) -> bool:
+        """Safetensors have no checksums, so saves with one fingerprint can differ in every weight.
+
+        For what is shown. A change keeps the save all the same, since no sample frees one.
+        """
+        ours = self.digests(match.parent.path, match.parent_save.step)
+        theirs = self.digests(match.child.path, match.child_save.step)
+        return bool(match.guess and ours and theirs and ours.isdisjoint(theirs))
 
     def sampled(self, path: str) -> list[Edge]:
         """The `weights` and `similar` edges that have this run or model at either end."""

@@ -124,11 +124,12 @@ class Family:
     ) -> Relative:
         known = self._evidence
         weights = known.fingerprints(scan) if scan else known.remembered(path)
+        matches = known.content_matches(storage, weights)
         edges = [
             *known.declared(storage, path, scan.records.lineage if scan else own),
             *known.listed_parents(storage, path, scan),
             *known.listing_children(path, [s.path for s in scan.run.series] if scan else [path]),
-            *map(evidence.content_edge, known.content_matches(storage, weights)),
+            *(evidence.content_edge(match) for match in matches if not known.is_refuted(match)),
             *self.recorded.edges(evidence.real(path)),
             *known.sampled(evidence.real(path)),
         ]
@@ -172,8 +173,7 @@ class Family:
 
     def _stands(self, edge: Edge) -> bool:
         """A guess at a parent gives way to what is known of the child, from any side."""
-        guessed = edge.guess and edge.evidence in ("weights", "similar")
-        return not guessed or edge in self.relative(edge.child).edges
+        return not edge.gives_way or edge in self.relative(edge.child).edges
 
     def walk(
         self, start: str, up: bool, follow: Callable[[Edge], bool] = lambda _: True

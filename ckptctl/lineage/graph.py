@@ -32,6 +32,7 @@ class Edge:
     steps: tuple[int, ...] = ()  # where the step is not certain: each that it may be
     margin: float | None = None  # of `similar`: the next best distance over the best
     final_model: bool = False  # it comes from the model at the top of the parent's directory
+    likely_resume: bool = False  # a guess from shared history that is good enough to show
 
     @property
     def possible_steps(self) -> tuple[int, ...]:
@@ -39,7 +40,12 @@ class Edge:
 
     @property
     def is_written(self) -> bool:
-        return self.evidence in WRITTEN
+        return self.evidence in WRITTEN and not self.likely_resume
+
+    @property
+    def gives_way(self) -> bool:
+        """To what is known of the child, as a guess at its parent does."""
+        return self.likely_resume or (self.guess and self.evidence in ("weights", "similar"))
 
     @property
     def pruned(self) -> bool:
@@ -49,7 +55,7 @@ class Edge:
     def to_json(self, run: str) -> dict[str, Any]:
         content = {"run": run, **vars(self), "also": [*self.also], "pruned": self.pruned}
         content["steps"] = [*self.possible_steps]
-        del content["fingerprint"]
+        del content["fingerprint"], content["likely_resume"]
         return content
 
 
@@ -136,7 +142,7 @@ def merged(edges: Iterable[Edge]) -> list[Edge]:
         same = [n for n, e in enumerate(own) if e.step == edge.step or e.step in edge.steps]
         if same and edge.evidence not in (own[same[0]].evidence, *own[same[0]].also):
             own[same[0]] = replace(own[same[0]], also=(*own[same[0]].also, edge.evidence))
-        elif not same and not (sampled and edge.guess and edge.child in placed):
+        elif not same and not (edge.gives_way and edge.child in placed):
             own.append(edge)
         if not edge.guess and not sampled:
             placed.add(edge.child)

@@ -144,6 +144,14 @@ def identify(session: Session, given: Path) -> tuple[str, str, list[Match]]:
         if not fingerprint or stored.any_sample(index):
             sample = sampling.take(storage, named.format, named.weights)
             fingerprint = fingerprint or stored.digest(sample)
+            # The fingerprint does not cover the weights in a safetensors file.
+            known, own = evidence.Evidence(session), stored.digest(sample)
+            matches = [
+                match
+                for match in matches
+                if real(match.path) == real(path)
+                or own in (known.digests(match.run, match.step) or {own})
+            ]
             seen = {real(match.path) for match in matches}
             found = _same_weights(session, storage, path, sample)
             matches += [

@@ -160,7 +160,7 @@ class Recorded:
         return _by_end(resumes.edges(self._all_trails))
 
     def resumed_from(self, path: str) -> list[Edge]:
-        """For what a change keeps: with the guesses, which `edges` never gives."""
+        """For what a change keeps: with all the guesses, of which `edges` gives few."""
         own = (edge for edge in self._resumes_by_end.get(path, ()) if edge.parent == path)
         return [*own, *self._moved_with(path)]
 
@@ -191,8 +191,8 @@ class Recorded:
 
     def edges(self, path: str) -> list[Edge]:
         """Those that have this run or model at either end."""
-        proven = (edge for edge in self._resumes_by_end.get(path, ()) if not edge.guess)
-        return [*self._graph[0].get(path, ()), *proven]
+        shown = (e for e in self._resumes_by_end.get(path, ()) if e.likely_resume or not e.guess)
+        return [*self._graph[0].get(path, ()), *shown]
 
     def outside(self, name: str) -> NodeKind | None:
         """For a base that is only a name, at which nothing is to be looked for."""

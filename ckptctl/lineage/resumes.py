@@ -3,7 +3,7 @@
 One seed run twice has equal histories too, so those alone prove nothing. The parent saved the step
 at which they part, and the child has no save up to there, with no other reason for that.
 Where the files fit a twin or a copy as well, the edge is a guess: a reason to keep the save, and
-no ancestry.
+seldom ancestry.
 """
 
 from __future__ import annotations
@@ -57,8 +57,10 @@ def _edge(child: str, trails: Mapping[str, Trail], forks: list[_Fork]) -> Iterat
     parents = sorted({fork.parent for fork in forks})
     for parent in heapq.nlargest(_RIVALS, parents, key=lambda p: spelling.shared_start(p, child)):
         steps, theirs = tuple(f.step for f in forks if f.parent == parent), trails[parent]
-        doubt = ""
+        doubt, fits = "", False
         if not (named or likely):
+            # Only the child's arguments, which are lost, could rule out rotation.
+            fits = len(forks) == 1 and own.output is None and _comes_next(own, theirs, steps[0])
             doubt = "a resume, or one seed run twice"
         elif not named and theirs.output == own.output and theirs.saves[-1][0] in steps:
             doubt = "a resume, or a copy of its own earlier save"
@@ -66,7 +68,9 @@ def _edge(child: str, trails: Mapping[str, Trail], forks: list[_Fork]) -> Iterat
             doubt = "another run has that history too"
         step, steps = (None, steps) if steps[1:] else (steps[0], ())
         note = doubt or "resumed from it, by their shared history"
-        yield Edge(parent, child, step, "recorded", bool(doubt), note, steps=steps)
+        yield Edge(
+            parent, child, step, "recorded", bool(doubt), note, steps=steps, likely_resume=fits
+        )
 
 
 def _names(resumed: str | None, fork: _Fork) -> bool:
@@ -87,6 +91,14 @@ def _parts(child: Trail, parent: Trail, fork: _Fork) -> bool:
     """What both went on to record alike shows no parting: a twin, or a copy of the later saves."""
     later = {digest for _, digest in child.saves} - {fork.mark.digest}
     return not any(digest in later for _, digest in parent.saves)
+
+
+def _comes_next(child: Trail, parent: Trail, step: int) -> bool:
+    """As `_follows`, with the interval that the saves show."""
+    later = [own for own, _ in child.saves if own > child.first]
+    theirs = [own for own, _ in parent.saves if own > step]
+    interval = later[0] - child.first if later else theirs[0] - step if theirs else 0
+    return child.first - step <= interval <= step
 
 
 def _follows(child: Trail, fork: _Fork) -> bool:

@@ -112,6 +112,25 @@ def test_a_job_that_rotates_its_saves_needs_more_proof(share):
     assert edges(share) == [("pretrain", 100, "branch")]
 
 
+def test_a_job_with_no_recorded_arguments_is_shown_as_a_guess(share):
+    for path in share.glob("*/*/training_args.bin"):
+        path.unlink()
+    (edge,) = cli_json("lineage", "show", share)["edges"]
+    assert (edge["step"], edge["evidence"], edge["guess"]) == (100, "recorded", True)
+    assert [*kept(share)] == ["pretrain@100"] and kept(share, "--include-doubtful") == {}
+    cli("lineage", "link", share / "branch", f"{share}/pretrain@50")
+    found = cli_json("lineage", "show", share)["edges"]
+    assert [(e["step"], e["evidence"]) for e in found] == [(50, "declared")]
+    cli("lineage", "unlink", share / "branch", share / "pretrain")
+    cli("lineage", "link", share / "pretrain", f"{share}/branch@150")  # a guess makes no cycle
+
+
+def test_a_job_with_no_recorded_arguments_that_has_lost_saves_is_not_shown():
+    child = CHILD._replace(first=200, rotated=True, output=None, saves=((200, "w"), (250, "v")))
+    (edge,) = resumes.edges({"/a": PARENT, "/b": child})
+    assert edge.guess and not edge.likely_resume
+
+
 PARENT = Trail(50, 50, False, "a", None, ((50, "x"), (100, "y"), (150, "z")), ())
 CHILD = Trail(150, 50, False, "b", None, ((150, "w"),), (Mark("y", 100, 149, False),))
 

@@ -251,3 +251,14 @@ def test_whole_copies_are_compared_in_linear_time(tmp_path, monkeypatch):
     monkeypatch.setattr(content.RunFingerprints, "contents", counted)
     cli("prune", tmp_path, "--keep-last", 1)
     assert 20 <= len(looks) <= 5 * 20
+
+
+def test_saves_that_differ_only_in_their_safetensors_are_no_copies(tmp_path):
+    for name in ("a", "copy", "other"):
+        shutil.copytree(FAMILY / "pretrain/checkpoint-100", tmp_path / name / "checkpoint-100")
+    weights = "checkpoint-100/model.safetensors"
+    shutil.copy(FAMILY / "pretrain/checkpoint-400/model.safetensors", tmp_path / "other" / weights)
+    edges = cli_json("lineage", "show", tmp_path)["edges"]
+    ends = {e[end] for e in edges if e["evidence"] == "content" for end in ("parent", "child")}
+    assert ends == {f"{tmp_path}/a", f"{tmp_path}/copy"}
+    assert matches(tmp_path / "a/checkpoint-100") == [("copy", 100, "whole")]

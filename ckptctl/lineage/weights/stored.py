@@ -53,6 +53,15 @@ def entries(index: Index, run: str, format: str) -> list[Entry]:
     return [Entry(*row) for row in index.rows(f"{query} ORDER BY id", [run, format], run)]
 
 
+def digests(index: Index, run: str) -> dict[int | None, set[str]]:
+    """Of a run's samples, by step."""
+    found: dict[int | None, set[str]] = {}
+    query = f"SELECT step, digest FROM samples WHERE run = ? AND {_CURRENT}"
+    for step, own in index.rows(query, [run], run):
+        found.setdefault(step, set()).add(own)
+    return found
+
+
 def blanks(index: Index, run: str) -> set[tuple[str, str]]:
     """The paths and signatures of the saves that were read and held nothing to sample."""
     query = "SELECT path, signature FROM samples WHERE run = ? AND status = 'blank'"
