@@ -56,7 +56,7 @@ def test_a_plain_repair_does_not_set_aside_what_no_crash_tore(name, gone, tmp_pa
 @pytest.mark.parametrize("named", [False, True])
 def test_weights_that_a_job_may_have_ended_with_outlive_the_trash(named, tmp_path):
     path = h.copy("hf-1rank", tmp_path)
-    h.remove(path / "checkpoint-40", "*.pt", "*.pth", "train*")
+    h.remove(path / "checkpoint-40", "*.pt", "*.pth", "trainer_state.json")
     cli("repair", path, *(("--to", 30) if named else ()), "--stopped", "--apply")
     cli("empty-trash", path)
     assert len(list(path.glob(".ckptctl/trash/*/*/model.safetensors"))) == (not named)

@@ -146,7 +146,8 @@ def test_directories_that_only_have_the_name_are_not_claimed(tmp_path):
 
 def test_parts_resume_together_and_keep_records_out_of_the_trainers_rotation(rlhf):
     [run] = cli_json("verify", rlhf, *RLHF)["runs"]
-    assert (run["format"], run["latest"]["step"], run["findings"]) == ("openrlhf", 6, [])
+    assert (run["format"], run["latest"]["step"]) == ("openrlhf", 6)
+    assert [found["code"] for found in run["findings"]] == ["unchecked"]  # they hold no floats
     shutil.rmtree(rlhf / "_critic/global_step6")
     (rlhf / "_critic/latest").write_text("global_step4")
     found = cli("latest", rlhf, *RLHF)

@@ -22,6 +22,7 @@ class Bytes(LocalStorage):
     """Real files, except that one has other content. Counts what is read."""
 
     def __init__(self, data=b"", path="file"):
+        super().__init__()
         self.data, self.path, self.bytes_read = data, path, 0
 
     def read(self, path, start=0, end=None):

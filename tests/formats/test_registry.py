@@ -124,7 +124,13 @@ def test_latest_on_a_tensorflow_project_imports_no_other_format(tmp_path):
     paths = tmp_path, tmp_path / "run_1", tmp_path / "run_1/checkpoints"
     loaded = subprocess.check_output([sys.executable, "-c", code, *paths], text=True)
     formats = set(re.findall(r"ckptctl\.formats\.(\w+)", loaded))
-    assert formats == {"base", "known", "naming", "registry", "tensorflow"}
+    assert formats - {"logs", "weight_files"} == {
+        "base",
+        "known",
+        "naming",
+        "registry",
+        "tensorflow",
+    }
 
 
 def test_deepspeeds_own_saves_beside_a_trainers_are_not_its_final_model(tmp_path):
