@@ -22,6 +22,7 @@ from ckptctl.scan.sample_plan import Window, is_matrix, is_named_matrix, may_be_
 from ckptctl.storage import Archived, Storage
 
 MOST_READS = 20  # of a checkpoint that shows no NaN
+IN_A_TIER = f"it has {ARCHIVED}"
 _FILES, _ALL_FILES = 3, 64  # opened for a sample, and for a thorough one
 _TENSORS, _ALL_TENSORS = 48, 256
 _MOST_WINDOWS = 96  # in a small file they take no reads
@@ -56,7 +57,7 @@ def sample(storage: Storage, format: str, checkpoint: Checkpoint, thorough: bool
     except CannotSample as error:
         return Sample("unknown", str(error))
     except Archived:
-        return Sample("unknown", f"it has {ARCHIVED}")
+        return Sample("unknown", IN_A_TIER)
     if dead:
         return Sample("nan", tensor=dead.label)
     return Sample("unknown", fault) if fault else Sample("finite")

@@ -70,6 +70,7 @@ class Threads:
         errors: dict[int, BaseException] = {}
         waiting = list(reversed(range(len(items))))
         helpers: list[threading.Lock] = []  # each is held while its thread works on these items
+        lent: list[None] = []  # one for each spare thread that is not given back yet
         outer, interrupted = _stops.get(), threading.Event()
 
         def step() -> None:
@@ -87,22 +88,30 @@ class Threads:
                 if not isinstance(error, Exception):
                     interrupted.set()
 
+        def give_back() -> None:
+            with suppress(IndexError):
+                lent.pop()
+                self._spare.release()
+
         def assist(busy: threading.Lock) -> None:
             with busy:
                 while waiting:
                     step()
-                self._spare.release()
+                give_back()
 
         def join() -> None:
             for busy in helpers:
                 with busy:  # one that has yet to begin will find nothing to do
                     pass
+            while lent:  # on a busy machine it may not begin before the next map wants help
+                give_back()
 
         try:
             while waiting:
                 wanted = len(waiting) - 1
                 while wanted > 0 and self._spare.acquire(blocking=False):
                     helpers.append(threading.Lock())
+                    lent.append(None)
                     wanted -= 1
                     with suppress(RuntimeError):  # a login node's limit: fewer threads will do
                         start(partial(assist, helpers[-1]), interrupted)

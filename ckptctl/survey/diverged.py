@@ -14,6 +14,7 @@ from ckptctl.formats.base import Options
 from ckptctl.model import Checkpoint, Finding, Run
 from ckptctl.scan import archived
 from ckptctl.scan.load import Scan
+from ckptctl.scan.sampling import IN_A_TIER
 from ckptctl.storage import Storage, Tree
 
 _RUINED = 10  # times the loss of the saves before. Noise does not come near, and a blow-up passes
@@ -169,7 +170,8 @@ def findings(storage: Storage, scan: Scan) -> Iterator[Finding]:
             steps=numbers(c.step for c in nan),
         )
     for reason in dict.fromkeys(c.unsampleable for c in run.checkpoints if c.unsampleable):
-        yield Finding("unchecked", "info", unsampled(reason))
+        if reason != IN_A_TIER:  # which has a note of its own
+            yield Finding("unchecked", "info", unsampled(reason))
 
 
 def unsampled(reason: str) -> str:

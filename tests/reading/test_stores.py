@@ -34,7 +34,7 @@ def test_requests_grow_with_ranks_and_not_with_saves(s3_store, tmp_path):
         with s3_store.requests() as seen:
             assert latest(url, *s3_store.args) == 500 * saves
         requests[saves] = len(seen)
-    assert requests[3] == requests[60] <= 5 * 3 + 5
+    assert requests[3] == requests[60] <= 5 * 3 + 5 + 6  # the last six sample the weights
 
     cli("audit", url, *s3_store.args)
     with s3_store.requests() as seen:

@@ -145,10 +145,9 @@ def test_unread_saves_inside_a_run_are_reported_once_and_never_deleted(tmp_path)
     write_series(tmp_path / "inner", [1])
     (tmp_path / "alias.pt").symlink_to("ema.pt")
     result = cli_json("audit", tmp_path)
-    variables = "export/1/variables/variables.data-00000-of-00001"
-    assert unread(result, tmp_path) == sorted([*names, variables, "inner/other.pt"])
+    assert unread(result, tmp_path) == ["ema.pt", "inner/other.pt", "iter_rank_01/buffer.pt"]
     outer, inner = ([f["message"] for f in run["findings"]] for run in result["runs"])
-    assert ("4 files" in outer[0], "other.pt" in inner[0]) == (True, True)
+    assert ("2 files" in outer[0], "other.pt" in inner[0]) == (True, True)
     assert "Not read" in cli("ls", tmp_path).stderr
     cli("prune", tmp_path, "--keep-last", 1, "--include-unlisted", "--leftovers", "--apply")
     assert set(names) <= tree(tmp_path).keys()

@@ -73,6 +73,18 @@ def test_a_slow_disk_has_several_operations_under_way(call, tmp_path, monkeypatc
     assert not waiting and not both.broken
 
 
+def test_threads_that_have_yet_to_begin_are_spare_for_the_next_map(monkeypatch):
+    late, pool = [], threads.Threads()
+    monkeypatch.setattr(threads, "start", lambda work, _: late.append(work))
+    for _ in range(2):
+        pool.map(str, range(100))
+    assert len(late) == 2 * (threads.WIDTH - 1)
+    while late:
+        late.pop()()
+    pool.map(str, range(100))
+    assert len(late) == threads.WIDTH - 1
+
+
 def test_looking_ahead_spares_a_large_directory_and_keeps_each_error(tmp_path):
     for number in range(400):
         (tmp_path / str(number)).touch()
