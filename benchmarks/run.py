@@ -27,7 +27,8 @@ import s3
 PYTHON = shlex.quote(sys.executable)
 CKPTCTL = f"{PYTHON} -m ckptctl"
 PEER = f"{PYTHON} {shlex.quote(str(Path(__file__).with_name('peer.py')))}"
-SIZES = "find {} -printf '%s %p\\n'"
+CAT, SIZES = "`find` and `cat`", "`find` with sizes"
+FLOORS = {CAT: "find {} -name '*.index' -exec cat {{}} +", SIZES: "find {} -printf '%s %p\\n'"}
 
 
 class Cost(NamedTuple):
@@ -54,6 +55,10 @@ def row(work: str, ours: Cost, peer: str, result: str, target: str, met: bool | 
     print(f"| {work} | {ours} | {peer} | {result} | {target} | {verdict} |", flush=True)
 
 
+def drop_index() -> None:
+    Path("index.db").unlink(missing_ok=True)
+
+
 class Bench:
     """Commands run in a scratch directory that holds the runs."""
 
@@ -61,18 +66,25 @@ class Bench:
         self.repeat, self.share, self.cpu = repeat, share, cpu
 
     def time(self, command: str, before: Callable[[], object] = int) -> Cost:
-        costs = []
+        return self.in_turn([command], before)[0]
+
+    def in_turn(self, commands: list[str], before: Callable[[], object] = int) -> list[Cost]:
+        """So that a passing load on the machine falls on them all."""
+        rounds = []
         for _ in range(self.repeat):
             before()
-            costs.append(once(command, self.cpu))
-        return Cost(statistics.median(c.seconds for c in costs), max(c.mib for c in costs))
+            rounds.append([once(command, self.cpu) for command in commands])
+        return [
+            Cost(statistics.median(c.seconds for c in costs), max(c.mib for c in costs))
+            for costs in zip(*rounds, strict=True)
+        ]
 
     def first_audit(self, run: str) -> Cost:
-        return self.time(f"{CKPTCTL} audit {run}", lambda: Path("index.db").unlink(missing_ok=True))
+        return self.time(f"{CKPTCTL} audit {run}", drop_index)
 
     def latest(self) -> None:
         for ranks, run, ratio in ((8, "small", 25), (256, "large", 18)):
-            ours, peer = self.time(f"{CKPTCTL} latest {run}"), self.time(f"{PEER} latest {run}")
+            ours, peer = self.in_turn([f"{CKPTCTL} latest {run}", f"{PEER} latest {run}"])
             faster = peer.seconds / ours.seconds
             target = f"{ratio}x{', 60 MiB' if ranks == 8 else ''}"
             met = faster >= ratio and (ranks > 8 or ours.mib < 60)
@@ -85,27 +97,35 @@ class Bench:
                 met,
             )
 
-    def over(self, work: str, ours: Cost, floor: str, command: str, most: float | None) -> None:
-        seconds = self.time(command).seconds
+    def over(
+        self,
+        work: str,
+        run: str,
+        floor: str,
+        most: float | None,
+        before: Callable[[], object] = int,
+    ) -> None:
+        ours, (seconds, _) = self.in_turn(
+            [f"{CKPTCTL} audit {run}", FLOORS[floor].format(run)], before
+        )
         ratio, target = ours.seconds / seconds, f"{most}x" if most else "none"
         met = ratio <= most if most else None
         row(work, ours, f"{floor}: {seconds:.2f} s", f"{ratio:.1f}x", target, met)
 
     def audit(self) -> None:
-        cat, sizes = "find large -name '*.index' -exec cat {} +", SIZES.format("large")
-        once(cat)
-        self.over("first `audit`", self.first_audit("large"), "`find` and `cat`", cat, 2)
-        audit = f"{CKPTCTL} audit large"
-        self.over("`audit`, unchanged", self.time(audit), "`find` with sizes", sizes, 3)
-        added = self.time(audit, lambda: runs.add(Path("large")))
-        self.over("`audit`, one checkpoint added", added, "`find` with sizes", sizes, 5)
+        once(FLOORS[CAT].format("large"))
+        self.over("first `audit`", "large", CAT, 2, drop_index)
+        self.over("`audit`, unchanged", "large", SIZES, 3)
+        self.over(
+            "`audit`, one checkpoint added", "large", SIZES, 5, lambda: runs.add(Path("large"))
+        )
 
     def _share(self, work: str, formats: list[str], count: int) -> None:
         """Small runs have few files, so the time for each says more than the ratio."""
         top = runs.share(Path("share"), formats, count)
         floor = self.time(f"find {top} -type f -exec head -qc 4096 {{}} +").seconds
         first, again = self.first_audit(str(top)), self.time(f"{CKPTCTL} audit {top}")
-        sizes = self.time(SIZES.format(top)).seconds
+        sizes = self.time(FLOORS[SIZES].format(top)).seconds
         one = f"{top}/team0/run0"  # its time is start-up
         new = 1000 * (first.seconds - self.first_audit(one).seconds) / (count - 1)
         old = 1000 * (again.seconds - self.time(f"{CKPTCTL} audit {one}").seconds) / (count - 1)
@@ -172,9 +192,9 @@ class Bench:
         slower = big.seconds / small.seconds
         work, met = "first `audit`, 10 times the large run", slower <= 11 and big.mib < 600
         row(work, big, f"the large run: {small}", f"{slower:.1f}x the time", "11x, 600 MiB", met)
-        added = self.time(f"{CKPTCTL} audit huge", lambda: runs.add(Path("huge")))
-        work, sizes = "the same, one checkpoint added", SIZES.format("huge")
-        self.over(work, added, "`find` with sizes", sizes, None)
+        self.over(
+            "the same, one checkpoint added", "huge", SIZES, None, lambda: runs.add(Path("huge"))
+        )
         shutil.rmtree("huge")
 
 

@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 import latency
 import runs
 import s3
-from run import CKPTCTL, Bench, Cost, once, row
+from run import CKPTCTL, Bench, Cost, drop_index, once, row
 
 CLONE = Path(__file__).resolve().parent.parent
 FIRST_RELEASE = "921fa0a"
@@ -63,7 +63,7 @@ class Slow(Bench):
         """Our cost and operations, then the first release's, which only waits, and runs once."""
 
         def fresh() -> None:
-            Path("index.db").unlink(missing_ok=True)
+            drop_index()
             before()
             disk.reset()
 
@@ -113,7 +113,7 @@ class Slow(Bench):
             os.environ.update(AWS_ENDPOINT_URL=proxy.url, RCLONE_CONFIG_COLD_ENDPOINT=proxy.url)
 
             def fresh() -> None:
-                Path("index.db").unlink(missing_ok=True)
+                drop_index()
                 proxy.reset()
 
             for work, before, target in (("first", fresh, 12), ("repeated", proxy.reset, 6)):
