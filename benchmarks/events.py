@@ -8,8 +8,10 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import statistics
 import struct
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import runs
@@ -26,7 +28,7 @@ import sys, time
 def timed(scalars):
     start = time.process_time()
     assert sum(1 for _ in scalars) == int(sys.argv[2])
-    with open(f"{sys.argv[0]}.cpu", "w") as file:
+    with open(f"{sys.argv[0]}.cpu", "a") as file:
         print(time.process_time() - start, file=file)
 """
 READ = """
@@ -78,6 +80,19 @@ def graph(size: int) -> bytes:
     return b"\x22" + length + bytes(size)
 
 
+def write_apart(name: str, scalars: int, other_bytes: int) -> str:
+    """A process starts with its parent's peak memory, so this one must stay small."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(write, name, scalars, other_bytes).result()
+
+
+def cpu_seconds(script: str) -> float:
+    times = Path(f"{script}.cpu")
+    seconds = statistics.median(map(float, times.read_text().split()))
+    times.unlink()
+    return seconds
+
+
 def measure(bench: Bench) -> None:
     Path("read.py").write_text(TIMED + READ)
     Path("peer.py").write_text(TIMED + PEER)
@@ -87,26 +102,26 @@ def measure(bench: Bench) -> None:
         ("scalars", count, 0, "LegacyEventFileLoader"),
         ("mixed", count, 950_000_000, "LegacyEventFileLoader"),
     ):
-        path = write(name, scalars, round(other * bench.share))
-        ours, peer = (bench.time(f"{PYTHON} {s} {path} {scalars} {loader}") for s in scripts)
-        own, theirs = (float(Path(f"{script}.cpu").read_text()) for script in scripts)
+        path = write_apart(name, scalars, round(other * bench.share))
+        ours, peer = bench.in_turn([f"{PYTHON} {s} {path} {scalars} {loader}" for s in scripts])
+        own, theirs = map(cpu_seconds, scripts)
         faster = theirs / own
-        work = f"Read {scalars:,} scalars in {os.path.getsize(path) / 1e9:.2f} GB"
+        work = f"Read {scalars:,} scalars in {os.path.getsize(path) / 1e6:,.0f} MB"
         result, met = (
             f"{faster:.1f}x faster in CPU time, start-up aside",
             faster > 1 and ours.mib < 200,
         )
         row(work, ours, f"TensorBoard's {loader}: {peer}", result, "1x, 200 MiB", met)
     count *= 5
-    size = os.path.getsize(write("dense", count, round(760_000_000 * bench.share)))
+    size = os.path.getsize(write_apart("dense", count, round(760_000_000 * bench.share)))
     ours = once(f"{CKPTCTL} ls dense --by eval/loss")
-    work = f"`ls --by`, {count:,} scalars in {size / 1e9:.2f} GB"
+    work = f"`ls --by`, {count:,} scalars in {size / 1e6:,.0f} MB"
     row(work, ours, "", f"{count / ours.seconds:,.0f} a second", "200 MiB", ours.mib < 200)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--share", type=float, default=1, help="of the full sizes")
     parser.add_argument("--in", dest="parent", help="where to put the scratch directory")
     args = parser.parse_args()

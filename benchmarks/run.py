@@ -121,17 +121,12 @@ class Bench:
         )
 
     def _share(self, work: str, formats: list[str], count: int) -> None:
-        """Small runs have few files, so the time for each says more than the ratio."""
         top = runs.share(Path("share"), formats, count)
         floor = self.time(f"find {top} -type f -exec head -qc 4096 {{}} +").seconds
         first, again = self.first_audit(str(top)), self.time(f"{CKPTCTL} audit {top}")
         sizes = self.time(FLOORS[SIZES].format(top)).seconds
-        one = f"{top}/team0/run0"  # its time is start-up
-        new = 1000 * (first.seconds - self.first_audit(one).seconds) / (count - 1)
-        old = 1000 * (again.seconds - self.time(f"{CKPTCTL} audit {one}").seconds) / (count - 1)
-        peers = f"`find` and `head`: {floor:.2f} s; `find` with sizes: {sizes:.2f} s"
-        result = f"{new:.1f} ms a run; unchanged {again.seconds:.2f} s, {old:.1f} ms a run"
-        row(f"first `audit`, {work}", first, peers, result, "none", None)
+        peers = f"`find` and `head`: {floor:.2f} s; {SIZES}: {sizes:.2f} s"
+        row(f"first `audit`, {work}", first, peers, f"unchanged: {again}", "none", None)
         shutil.rmtree(top)
 
     def formats(self) -> None:
