@@ -20,6 +20,11 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def in_ci(thorough, otherwise):
+    """The long simulations run a smaller sample on a desk, to keep the suite quick."""
+    return thorough if os.environ.get("CI") else otherwise
+
+
 def need(*modules):
     for module in modules:
         if importlib.util.find_spec(module) is None:

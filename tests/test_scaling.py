@@ -14,7 +14,7 @@ import ckptctl
 from ckptctl.analysis import overview
 from tests.formats import helpers
 from tests.jobs import Job
-from tests.support import cli
+from tests.support import cli, in_ci
 
 PACKAGE = os.path.dirname(ckptctl.__file__)
 
@@ -77,7 +77,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", in_ci(RUNS, ["untidy", "trainer"]))
 def test_four_times_the_ranks_is_about_four_times_the_work(tmp_path, kind):
     def work(ranks):
         (top := tmp_path / str(ranks)).mkdir()

@@ -17,7 +17,7 @@ from ckptctl.storage.local import LocalStorage
 from tests.changing.faults import EVERY_FORMAT, FORMATS, damaged_run, failing, run_until_killed
 from tests.formats.trainers import SPECIMENS
 from tests.jobs import Job, codes, latest, steps_on_disk, write_series
-from tests.support import cli, cli_json, tree, unavailable
+from tests.support import cli, cli_json, in_ci, tree, unavailable
 
 COMMANDS = {
     "prune": ["prune", "--keep-last", 1, "--apply", "--stopped"],
@@ -38,7 +38,7 @@ def points(name):
     """Where to stop a change: a rising sample, or in CI everywhere for one format of each kind."""
     if os.environ.get("EVERY_FAULT") or (os.environ.get("CI") and name in SWEPT):
         return itertools.count(1)
-    return itertools.accumulate(itertools.count(2 + len(name) % 3, 3))
+    return itertools.accumulate(itertools.count(2 + len(name) % 3, in_ci(3, 9)))
 
 
 class Trial:

@@ -11,7 +11,7 @@ from ckptctl.storage import open_storage
 from tests.changing.ends import APPLY, HIGHEST, dying, follow, job, resume, steps
 from tests.jobs import START, codes, latest
 from tests.lifetime.trainers import TRAINERS
-from tests.support import cli, cli_json, tree
+from tests.support import cli, cli_json, in_ci, tree
 
 every_format = pytest.mark.parametrize("format", TRAINERS)
 
@@ -171,7 +171,7 @@ def interrupt(change, format, run):
 
 @every_format
 @pytest.mark.parametrize("change", ["prune", "trash", "repair", "undo-trash", "undo-repair"])
-@pytest.mark.parametrize("between", ["nothing", "restore", "train"])
+@pytest.mark.parametrize("between", in_ci(["nothing", "restore", "train"], ["train"]))
 @pytest.mark.parametrize("way", ["finish", "give-up"])
 def test_an_unfinished_change_ends_whatever_ran_between(
     format, change, between, way, run, tmp_path

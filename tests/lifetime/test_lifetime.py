@@ -14,7 +14,7 @@ import pytest
 import ckptctl
 from tests.lifetime.oracle import Truth, listing, must_stay
 from tests.lifetime.trainers import INTERVAL, TRAINERS
-from tests.support import tree
+from tests.support import in_ci, tree
 
 MOVES = 20
 REFUSALS = (ckptctl.NoUsableCheckpoint, ckptctl.NothingSaved, ckptctl.StorageError)
@@ -283,7 +283,7 @@ class Life:
         assert {last - 2 * INTERVAL} & {*self.truth().steps} <= self.pins
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", in_ci(8, 2)))))
 @pytest.mark.parametrize("by_hand", [False, True], ids=["tidy", "by-hand"])
 @pytest.mark.parametrize("format", TRAINERS)
 def test_the_promises_hold_through_a_life(format, by_hand, seed, tmp_path, caplog):

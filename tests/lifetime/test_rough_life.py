@@ -14,19 +14,20 @@ import pytest
 from tests.lifetime.rough import RoughLife
 from tests.lifetime.stamped import TRAINERS
 from tests.lifetime.surroundings import Surroundings
+from tests.support import in_ci
 
 # One life more where a repair leaves the saves that it abandons in the run.
 LIVES = [
     (format, seed)
     for format, trainer in TRAINERS.items()
-    for seed in range(int(os.environ.get("EXAMPLES", 2 + trainer.forgets)))
+    for seed in range(int(os.environ.get("EXAMPLES", in_ci(2 + trainer.forgets, 1))))
 ]
 ELSEWHERE = [
     (format, where, seed)
     for seed in range(int(os.environ.get("EXAMPLES", 0)))
     for format in TRAINERS
     for where in ("dated", "nested", "dated+nested")
-] or [(format, "dated+nested", 1) for format in TRAINERS]
+] or [(format, "dated+nested", 1) for format in in_ci(TRAINERS, ["dcp"])]
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from tests.jobs import (
     write_series,
     write_state,
 )
-from tests.support import cli, cli_json
+from tests.support import cli, cli_json, in_ci
 
 
 def test_ranks_that_disagree(tmp_path):
@@ -257,7 +257,7 @@ def a_life(rng):
     return keep, offsets, attempts
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 300))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", in_ci(300, 100)))))
 def test_latest_matches_a_simulations_truth(seed):
     keep, offsets, attempts = a_life(random.Random(seed))
     with tempfile.TemporaryDirectory() as root:
