@@ -72,7 +72,7 @@ def build_run(run: Path, now: float) -> None:
         shift = now - 2 * 3600 - clock + (24 if rank == 2 else 0)
         lines = [f'model_checkpoint_path: "{name}-{own[-1]}"']
         lines += [f'all_model_checkpoint_paths: "{name}-{step}"' for step in own]
-        lines += [f"all_model_checkpoint_timestamps: {times[step] + shift}" for step in own]
+        lines += [f"all_model_checkpoint_timestamps: {times[step] + shift:.6f}" for step in own]
         (run / below / "checkpoint").write_text("\n".join(lines) + "\n")
     os.truncate(run / "iter_ckpt_rank_01" / f"iter_ckpt_rank_01-11500{DATA}", 10)
 
