@@ -21,8 +21,8 @@ from ckptctl.formats.base import RunLocation
 from ckptctl.model import Checkpoint, Depth
 from ckptctl.records import receipts
 from ckptctl.records.receipts import Receipt
+from ckptctl.retention.facts import Permissions
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
 from ckptctl.scan.discover import Found
 from ckptctl.session import Path, Paths, Session, Settings, as_list

@@ -15,7 +15,7 @@ from ckptctl.changes.pruner import Done, Pruner
 from ckptctl.errors import CkptctlError, InputError, StorageError
 from ckptctl.lineage.selection import Selection
 from ckptctl.model import Depth
-from ckptctl.retention.protections import Permissions
+from ckptctl.retention.facts import Permissions
 from ckptctl.scan.archived import Retired
 from ckptctl.scan.discover import nothing_in
 from ckptctl.session import Failure, Paths, Session, Settings, as_list

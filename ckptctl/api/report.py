@@ -20,7 +20,7 @@ from ckptctl.lineage import secrets
 from ckptctl.lineage.assemble import Members
 from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Depth
-from ckptctl.retention.protections import Permissions
+from ckptctl.retention.facts import Permissions
 from ckptctl.scan import discover
 from ckptctl.scan.unread import Unread, sizes
 from ckptctl.session import Failure, Path, Paths, Session, Settings, as_list

@@ -9,7 +9,7 @@ from typing import Unpack
 from ckptctl.api.prune import Prune, grace_seconds, meet
 from ckptctl.changes.policies import Policies, PolicySource
 from ckptctl.changes.strip import Stripping
-from ckptctl.retention.protections import Permissions
+from ckptctl.retention.facts import Permissions
 from ckptctl.session import Paths, Session, Settings
 
 

@@ -22,7 +22,8 @@ from ckptctl.records.journal import Change
 from ckptctl.records.receipts import Receipt
 from ckptctl.records.shelf import Shelf
 from ckptctl.retention import gate
-from ckptctl.retention.protections import Facts, Protection, Stops
+from ckptctl.retention.facts import Facts
+from ckptctl.retention.protections import Protection, Stops
 from ckptctl.scan import archived, discover, load
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session

@@ -14,7 +14,7 @@ from ckptctl.lineage.bases import Base
 from ckptctl.lineage.recorded import Recorded
 from ckptctl.model import Run
 from ckptctl.records import DIRECTORY, journal
-from ckptctl.retention.protections import Need, Trashed
+from ckptctl.retention.facts import Need, Trashed
 from ckptctl.scan import adapters, models
 from ckptctl.scan.adapters import Adapter
 from ckptctl.scan.discover import Finder, Found

@@ -19,7 +19,8 @@ from ckptctl.lineage.graph import Edge
 from ckptctl.model import Depth, Leftover, Run, Save
 from ckptctl.records import Records, receipts
 from ckptctl.records import links as lineage
-from ckptctl.retention.protections import Claims, Trashed, paths_of
+from ckptctl.retention.facts import Claims, Trashed
+from ckptctl.retention.protections import paths_of
 from ckptctl.scan import homes
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.exclusion import Exclusion

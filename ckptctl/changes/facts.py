@@ -9,7 +9,7 @@ from ckptctl.analysis import resume
 from ckptctl.changes import claims, locking
 from ckptctl.database.scans import IndexedRun
 from ckptctl.model import Depth, Run
-from ckptctl.retention.protections import Claims, Facts, Trashed
+from ckptctl.retention.facts import Claims, Facts, Trashed
 from ckptctl.scan import checks, corruption, load
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan

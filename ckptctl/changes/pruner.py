@@ -22,7 +22,7 @@ from ckptctl.formats.base import RunLocation
 from ckptctl.model import Depth
 from ckptctl.records import receipts
 from ckptctl.retention import gate
-from ckptctl.retention.protections import Permissions
+from ckptctl.retention.facts import Permissions
 from ckptctl.scan import checks, discover
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan

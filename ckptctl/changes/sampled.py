@@ -9,8 +9,8 @@ from ckptctl.analysis import divergence, resume
 from ckptctl.errors import StorageError
 from ckptctl.model import Depth, Run
 from ckptctl.retention import gate
+from ckptctl.retention.facts import Facts
 from ckptctl.retention.gate import Grounds
-from ckptctl.retention.protections import Facts
 from ckptctl.scan import checks, nan_search
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session

@@ -25,8 +25,8 @@ from ckptctl.errors import CkptctlError
 from ckptctl.formats import known
 from ckptctl.model import Depth
 from ckptctl.retention import gate
+from ckptctl.retention.facts import Permissions
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Permissions
 from ckptctl.scan import discover
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan

@@ -18,7 +18,7 @@ from ckptctl.formats.trail import Trail
 from ckptctl.lineage.graph import Edge
 from ckptctl.model import Depth, Divergence, Run
 from ckptctl.retention import diverged
-from ckptctl.retention.protections import Trashed
+from ckptctl.retention.facts import Trashed
 from ckptctl.scan import checks, load, nan_search
 from ckptctl.scan.discover import Finder, Found
 from ckptctl.scan.load import Scan

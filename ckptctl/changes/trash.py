@@ -18,7 +18,7 @@ from ckptctl.records import DIRECTORY, files, journal
 from ckptctl.records.events import Event
 from ckptctl.records.journal import Change
 from ckptctl.retention import gate
-from ckptctl.retention.protections import Trashed
+from ckptctl.retention.facts import Trashed
 from ckptctl.scan.discover import Found
 from ckptctl.scan.load import Scan
 from ckptctl.session import Session

@@ -11,16 +11,9 @@ from ckptctl.analysis import divergence, resume
 from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.model import Checkpoint, File, Leftover, Repair, Role, Run, Save
 from ckptctl.retention import diverged, rules, stripping
+from ckptctl.retention.facts import Facts, Permissions
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import (
-    TOO_YOUNG,
-    Facts,
-    Permissions,
-    Protection,
-    Stops,
-    protections,
-    too_young,
-)
+from ckptctl.retention.protections import TOO_YOUNG, Protection, Stops, protections, too_young
 from ckptctl.scores import Scores
 
 Reasons = dict[int | str, dict[str, None]]  # by subject: each reason once, in order

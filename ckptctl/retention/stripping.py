@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ckptctl import text
 from ckptctl.model import Checkpoint, File, Save
-from ckptctl.retention.protections import Facts, Protection, Stops
+from ckptctl.retention.facts import Facts
+from ckptctl.retention.protections import Protection, Stops
 
 _ALREADY = "weights-only already"
 _NO_OPTIMIZER = "it has no optimizer state"

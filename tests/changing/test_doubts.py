@@ -5,7 +5,7 @@ import pytest
 from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.model import File, Problem, Repair, Series
 from ckptctl.retention import gate
-from ckptctl.retention.protections import Permissions, Trashed
+from ckptctl.retention.facts import Permissions, Trashed
 from tests.changing.values import BROKEN, UNFINISHED, kept, known, planned, saved, with_rank
 
 SERIES = (Series("/r"), Series("/r/rank", 0))

@@ -11,7 +11,7 @@ from ckptctl.changes import prune, repair, trash
 from ckptctl.errors import NoUsableCheckpoint
 from ckptctl.model import Checkpoint, Depth, File, Problem, Repair, Run, Save, Series
 from ckptctl.retention import gate
-from ckptctl.retention.protections import Claims, Facts, Permissions, Trashed
+from ckptctl.retention.facts import Claims, Facts, Permissions, Trashed
 from tests.changing import values
 from tests.support import ROOT
 

@@ -6,8 +6,8 @@ import pytest
 
 from ckptctl.model import File, Leftover, Repair, Series
 from ckptctl.retention import gate
+from ckptctl.retention.facts import Claims, Permissions, Trashed
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Claims, Permissions, Trashed
 from tests.changing.values import (
     BROKEN,
     HOUR,

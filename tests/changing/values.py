@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from ckptctl.model import Checkpoint, Depth, File, Problem, Run, Save, Series
 from ckptctl.retention import gate
+from ckptctl.retention.facts import Claims, Facts, Permissions
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Claims, Facts, Permissions
 from ckptctl.scores import Scores
 
 HOUR, DAY = 3600, 86400

@@ -5,8 +5,8 @@ from dataclasses import replace
 from ckptctl.analysis import divergence
 from ckptctl.model import Divergence, File, Repair
 from ckptctl.retention import gate, stripping
+from ckptctl.retention.facts import Permissions, Trashed
 from ckptctl.retention.policy import Policy
-from ckptctl.retention.protections import Permissions, Trashed
 from tests.changing.values import BROKEN, kept, known, saved
 
 ANYTHING = Permissions(abandoned=True, diverged=True)

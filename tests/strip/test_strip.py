@@ -16,7 +16,8 @@ from ckptctl.changes import strip as stripping
 from ckptctl.containers import torch_files
 from ckptctl.formats.huggingface import trained
 from ckptctl.retention import gate
-from ckptctl.retention.protections import Permissions, Stops
+from ckptctl.retention.facts import Permissions
+from ckptctl.retention.protections import Stops
 from tests.changing.values import known as facts_of
 from tests.changing.values import saved
 from tests.formats import helpers as h
